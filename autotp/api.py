@@ -1,0 +1,83 @@
+"""``compile``, ``shard`` and ``topology``."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeVar
+
+from torch import nn
+
+from .context import Context
+from .errors import UsageError
+from .example_inputs import Inputs
+from .graph_compiler import device_of
+from .mesh import Topology, arrange
+from .planning import derive_plan
+from .plans import Plan
+from .sharding import context_of, shard_model
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(
+    model: Model,
+    tp: int = 1,
+    *,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    example_inputs: Inputs | None = None,
+    inductor: bool | None = None,
+    exact_rng: bool = False,
+) -> Model:
+    """Like :func:`compile`, but the model runs op by op until it is given to ``torch.compile``."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
+    if any(map(context_of, model.modules())):
+        raise UsageError("this model, or a part of it, is already sharded")
+    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise UsageError(f"{empty[0]} is on the meta device and has no values. Load or initialise the weights first")
+    ranks = arrange(tp, device_of(list(model.parameters())))
+    if plan is None:
+        plan = derive_plan(model, tp, example_inputs, count_collectives=False)
+    elif not isinstance(plan, Plan):
+        plan = Plan.load(plan)
+    tensors = [(name, x.shape, x.dtype) for name, x in [*model.named_parameters(), *model.named_buffers()]]
+    ranks.require_same("the model", repr(tensors))
+    ranks.require_same("the plan or an option", repr([[plan[name].placement for name in plan], exact_rng]))
+    plan.require_fit(model, tp)
+    shard_model(model, plan, Context(ranks, exact_rng, inductor))
+    return model
+
+
+def compile(
+    model: Model,
+    tp: int = 1,
+    *,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    example_inputs: Inputs | None = None,
+    inductor: bool | None = None,
+    exact_rng: bool = False,
+) -> Model:
+    """Plan, shard and compile ``model`` in place, and return it. Every rank must call this.
+
+    Args:
+        tp: How many ranks share each layer. It must divide the world size; the quotient is dp.
+        plan: A plan, or the path of a saved one, in place of the derived plan.
+        example_inputs: Arguments for one forward, as a tuple or a dict. Needed only if none can be derived.
+        inductor: Whether to generate fused kernels. By default, wherever Inductor can run.
+        exact_rng: Draw the same dropout masks at every tp, at the cost of each rank drawing whole masks.
+    """
+    shard(model, tp, plan=plan, example_inputs=example_inputs, inductor=inductor, exact_rng=exact_rng)
+    _context(model).compiled = True
+    return model
+
+
+def topology(model: nn.Module) -> Topology:
+    """Where this rank sits in the mesh of a compiled or sharded model."""
+    return _context(model).ranks.topology
+
+
+def _context(model: nn.Module) -> Context:
+    context = next(filter(None, map(context_of, model.modules())), None)
+    if context is None:
+        raise UsageError("this model has not been through autotp.compile or autotp.shard")
+    return context

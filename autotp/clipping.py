@@ -1,0 +1,82 @@
+"""Gradient norms over the whole model, in which shards and replicas each count once."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+from .layout import Layout, layout_of
+
+_stock_total_norm = clip_grad._get_total_norm
+_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """As torch's, by the norm of the whole model's gradient, which it returns. Every rank must call this."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    pieces = [(p.grad, layout_of(p)) for p in parameters if p.grad is not None]
+    total = total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
+    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
+    return total
+
+
+@torch.no_grad()
+def total_norm(
+    pieces: Sequence[tuple[Tensor, Layout | None]], order: float, error_if_nonfinite: bool, foreach: bool | None
+) -> Tensor:
+    """A tensor without a layout is taken to be the same on every rank."""
+    if not any(layout and layout.ranks.size > 1 for _, layout in pieces):
+        return _stock_total_norm([piece for piece, _ in pieces], order, error_if_nonfinite, foreach)
+    if not order > 0:
+        raise ValueError(f"the norm of a sharded model needs a positive norm_type, not {order}")
+    first = dist.get_rank() == 0
+    owned: list[Tensor] = []
+    for piece, layout in pieces:
+        if layout is None:
+            owned += [piece] if first else []
+        elif layout.ranks.topology.dp_rank == 0:
+            owned += layout.owned(piece)
+    device = pieces[0][0].device
+    dtype = functools.reduce(torch.promote_types, (piece.dtype for piece, _ in pieces), torch.float32)
+    owned = [piece for piece in owned if piece.numel()]
+    norms = [norm.to(device) for norm in torch._foreach_norm(owned, order, dtype=dtype)] if owned else []
+    mine = torch.linalg.vector_norm(torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]), order)
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, mine)
+    total = torch.linalg.vector_norm(torch.stack(everyone), order)
+    if error_if_nonfinite and not math.isfinite(total):
+        raise RuntimeError(f"The total norm of order {order} of the gradients is non-finite, so it cannot be clipped")
+    return total
+
+
+def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
+    """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count these parameters' pieces over all ranks.
+
+    They see only plain local tensors, so this is the one place where autotp replaces a function of torch.
+    It changes nothing for other tensors.
+    """
+    _parameters.update({id(parameter): parameter for parameter in parameters})
+    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = _global_total_norm
+
+
+@functools.wraps(_stock_total_norm)
+def _global_total_norm(
+    tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
+) -> Tensor:
+    known = {id(tensor): layout_of(p) for p in _parameters.values() for tensor in (p, p.grad) if tensor is not None}
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    return total_norm([(t, known.get(id(t))) for t in tensors], float(norm_type), error_if_nonfinite, foreach)

@@ -1,0 +1,73 @@
+"""What the parts of one parallel model share."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from .errors import SlowPathWarning, UsageError
+from .mesh import Ranks
+from .passes.strategy import Settings
+
+
+@dataclass(eq=False)
+class Context:
+    ranks: Ranks
+    exact_rng: bool = False
+    inductor: bool | None = None
+    compiled: bool = False
+    _warned: set[str] = field(default_factory=set)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a sharded model cannot be copied or pickled. Copy it before sharding, or use state_dict()")
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.ranks.topology.tp, self.exact_rng)
+
+    def warn_once(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"autotp: {message}. The numbers are still right.", SlowPathWarning, stacklevel=2)
+
+    def warn_of_gathers(self, ops: Mapping[str, bool]) -> None:
+        """``ops`` says of each op that needed a gather whether it has a rule."""
+        for op, has_rule in ops.items():
+            why = "cannot run on the pieces it was given" if has_rule else "has no sharding rule"
+            self.warn_once(op, f"{op} {why}, so its inputs are gathered from all ranks")
+
+    @contextlib.contextmanager
+    def shared_rng(self, device: torch.device) -> Iterator[None]:
+        """Give a tp group its first rank's generator state, and each dp rank a stream of its own.
+
+        The group keeps the shared state afterwards, so ranks that go on to draw data or tokens draw the same.
+        """
+        generators: list[Any] = [torch.default_generator]
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index or 0])
+        topology = self.ranks.topology
+        if topology.tp > 1:
+            states = [generator.get_state() for generator in generators]
+            packed = torch.cat(states)
+            dist.broadcast(packed, group=self.ranks.tp_host, group_src=0)
+            for generator, state in zip(generators, packed.split([len(state) for state in states]), strict=True):
+                generator.set_state(state.clone())
+        if topology.dp == 1:
+            yield
+            return
+        before = [generator.get_state() for generator in generators]
+        seed = int(torch.randint(2**62, ()))
+        advanced = [generator.get_state() for generator in generators]
+        forked = [generator.manual_seed(seed + topology.dp_rank).get_state() for generator in generators]
+        try:
+            yield
+        finally:  # a forward that draws nothing leaves the generator where it was
+            used = any(not g.get_state().equal(state) for g, state in zip(generators, forked, strict=True))
+            for generator, state in zip(generators, advanced if used else before, strict=True):
+                generator.set_state(state)

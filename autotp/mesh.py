@@ -1,0 +1,104 @@
+"""The ranks, arranged as a dp x tp mesh."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+import sys
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .errors import UsageError
+from .passes.redistribute import Group
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Where this rank sits. Neighbouring ranks form a tp group. ``mesh`` is ``None`` without a process group."""
+
+    tp: int = 1
+    dp: int = 1
+    tp_rank: int = 0
+    dp_rank: int = 0
+    mesh: DeviceMesh | None = None
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A topology with its process groups. The host groups carry small CPU tensors, even beside NCCL."""
+
+    topology: Topology = field(default_factory=Topology)
+    tp_group: dist.ProcessGroup | None = None
+    dp_group: dist.ProcessGroup | None = None
+    tp_host: dist.ProcessGroup | None = None
+    world_host: dist.ProcessGroup | None = None
+
+    @property
+    def tp(self) -> Group:
+        return Group(self.tp_group.group_name if self.tp_group else "", self.topology.tp_rank, self.topology.tp)
+
+    @property
+    def size(self) -> int:
+        return self.topology.tp * self.topology.dp
+
+    def require_same(self, what: str, description: str) -> None:
+        """Raise on every rank unless all of them give the same description."""
+        if self.size > 1:
+            mine = torch.tensor(list(hashlib.sha256(description.encode()).digest()), dtype=torch.uint8)
+            digests = [mine.clone() for _ in range(self.size)]
+            dist.all_gather(digests, mine, self.world_host)
+            if others := [rank for rank, digest in enumerate(digests) if not digest.equal(digests[0])]:
+                raise UsageError(f"{what} on rank {others[0]} differs from rank 0's; every rank must pass the same")
+
+
+_made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Ranks]] = weakref.WeakKeyDictionary()
+
+
+def require_degree(name: str, degree: object) -> None:
+    if not isinstance(degree, int) or isinstance(degree, bool) or degree < 1:
+        raise UsageError(f"{name} must be a whole number of at least 1, not {degree!r}")
+
+
+def join_process_group() -> bool:
+    """Use the existing process group, or join the one that torchrun describes. False if there is neither."""
+    if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        gpus = torch.cuda.device_count()
+        if gpus:
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+        own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # NCCL takes one rank a GPU
+        dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return dist.is_initialized()
+
+
+def arrange(tp: int, device: torch.device) -> Ranks:
+    require_degree("tp", tp)
+    if not join_process_group():
+        if tp == 1:
+            return Ranks()
+        script = os.path.basename(sys.argv[0]) if sys.argv[0].endswith(".py") else "your_script.py"
+        raise UsageError(
+            f"tp={tp} needs {tp} processes, and this one was not started by a launcher. "
+            f"Run: torchrun --nproc-per-node {tp} {script}"
+        )
+    world, rank = dist.get_world_size(), dist.get_rank()
+    if world % tp:
+        fits = ", ".join(str(size) for size in range(1, world + 1) if world % size == 0)
+        raise UsageError(f"tp={tp} does not divide the world size {world}. Use one of {fits}, or start other ranks")
+    assert dist.group.WORLD is not None
+    made = _made.setdefault(dist.group.WORLD, {})
+    if (tp, device.type) not in made:
+        grid = torch.arange(world).view(-1, tp)
+        mesh = DeviceMesh(device.type, grid, mesh_dim_names=("dp", "tp"))
+        tp_host, world_host = mesh.get_group("tp"), dist.group.WORLD
+        if "cpu" not in dist.get_backend_config():
+            tp_host = dist.new_subgroups_by_enumeration(grid.tolist(), backend="gloo")[0]
+            world_host = dist.new_group(backend="gloo")
+        topology = Topology(tp, world // tp, rank % tp, rank // tp, mesh)
+        made[tp, device.type] = Ranks(topology, mesh.get_group("tp"), mesh.get_group("dp"), tp_host, world_host)
+    return made[tp, device.type]

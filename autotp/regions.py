@@ -1,0 +1,143 @@
+"""Regions: the modules that are compiled, each as one graph. Repeated blocks share one compilation."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import re
+import types
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from .context import Context
+from .errors import first_line
+from .graph_compiler import Compiled, compile_graph, wants_inductor
+from .layout import layout_of
+from .passes import torch_internals as internals
+from .passes.boundary import UNSHARD, encode
+from .split_tensor import SplitTensor, unwrap
+
+_RECOMPILE_LIMIT = 256  # some blocks specialise on their own index
+_log = logging.getLogger("autotp")
+_names = itertools.count()
+
+
+def find_regions(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated blocks, and around them the largest modules that hold none."""
+    if any(map(_is_stack, module.modules())):
+        for child in module.children():
+            yield from _callable_parts(child) if _is_stack(module) else find_regions(child)
+    else:
+        yield from _callable_parts(module)
+
+
+def _is_stack(module: nn.Module) -> bool:
+    blocks = [type(child) for child in module.children() if len(list(child.parameters())) > 2]
+    repeated = len(set(blocks)) < len(blocks)
+    return bool(blocks) and (isinstance(module, nn.ModuleList) or (repeated and _is_container(module)))
+
+
+def _is_container(module: nn.Module) -> bool:
+    return isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
+
+
+def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module).forward is nn.Module.forward:
+        for child in module.children():
+            yield from _callable_parts(child)
+    else:
+        yield module
+
+
+def parts_of(module: nn.Module) -> Iterator[nn.Module]:
+    """What to compile instead, when a region cannot be captured whole."""
+    return (part for child in module.children() for part in _callable_parts(child))
+
+
+def kind_of(module: nn.Module) -> Hashable:
+    """Modules of one kind can share their graphs."""
+    layouts = ((p.shape, layout and layout.placement) for p in module.parameters() for layout in [layout_of(p)])
+    return type(module), tuple(layouts)
+
+
+def with_own_code(function: Any, name: str) -> Any:
+    """A copy that Dynamo takes for another function: it keeps graphs and shape history by code object and name."""
+    code = function.__code__.replace(co_name=re.sub(r"\W", "_", f"{name}_{next(_names)}"))
+    return types.FunctionType(code, function.__globals__, code.co_name, function.__defaults__, function.__closure__)
+
+
+@dataclass
+class _Piece:
+    """A split argument as Dynamo sees it."""
+
+    piece: Tensor
+    where: str
+
+
+def _pack(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_pack, value))
+    if not isinstance(value, SplitTensor):
+        return value
+    piece = unwrap(value)
+    return _Piece(piece, encode(value.placement, value.context.ranks.tp)) if value.placement.cut else piece
+
+
+def _unpack(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_unpack(item) for item in value])  # noqa: C409
+    return UNSHARD(value.piece, value.where) if isinstance(value, _Piece) else value
+
+
+def _traced(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module.forward(*_unpack(args), **{name: _unpack(value) for name, value in kwargs.items()})
+
+
+class CaptureFailed(Exception):
+    """Nothing has run, and the caller should run the module uncompiled."""
+
+
+class Region:
+    """The compiled form of the modules of one kind."""
+
+    def __init__(self, name: str, context: Context, fuses: bool) -> None:
+        self.name, self.context, self.fuses = name, context, fuses
+        self.compilations = 0
+        self._failed: set[tuple[bool, bool]] = set()
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return torch.compile(with_own_code(_traced, self.name), backend=self._backend, fullgraph=True)
+
+    def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
+        self.compilations += 1
+        return compile_graph(module, inputs, self.context, inductor=self.fuses and wants_inductor(self.context, inputs))
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mode = (module.training, torch.is_grad_enabled())
+        if mode in self._failed:
+            raise CaptureFailed
+        try:
+            with internals.capture_settings(_RECOMPILE_LIMIT):
+                return self._compiled(module, _pack(args), {name: _pack(value) for name, value in kwargs.items()})
+        except internals.CAPTURE_ERRORS as error:
+            _log.debug("cannot capture %s", self.name, exc_info=True)
+            failure = CaptureFailed(_cause(error))
+        self._failed.add(mode)
+        raise failure
+
+    def forget_failures(self) -> None:
+        self._failed.clear()
+
+
+def _cause(error: Exception) -> str:
+    inner = error.inner_exception if isinstance(error, internals.BackendCompilerFailed) else error
+    explanation = re.search(r"Explanation: (.*)", str(inner))
+    frames = getattr(error, "real_stack", None)
+    where = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
+    return f"{first_line(inner)}{f': {explanation[1].rstrip(chr(46))}' if explanation else ''}{where}"

@@ -1,0 +1,279 @@
+"""A tensor of whole shape that holds only this rank's piece.
+
+It carries pieces between compiled regions, and runs uncompiled code on them one op at a time with the compiler's
+own rules. So code that Dynamo cannot capture is still parallel, at the price of Python overhead and of reducing
+each partial sum at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .context import Context
+from .errors import UsageError
+from .passes.call import Arguments, Call, as_list, members, named, replaced, unnamed
+from .passes.local_ops import Site
+from .passes.placement import WHOLE, Placement, place
+from .passes.randomness import run_op
+from .passes.redistribute import redistribute, routes
+from .passes.rules import has_rule, rule_for
+from .passes.strategy import Strategy, choose, on_whole_tensors
+from .passes.torch_internals import OpOverload, pytree, return_and_correct_aliasing, wrapper_tensor
+
+
+@dataclass
+class _Memory:
+    """What a tensor shares with its views. Once ``whole`` is set, every one of them reads and writes that."""
+
+    piece: Tensor
+    placement: Placement
+    shape: torch.Size
+    strides: tuple[int, ...]
+    is_weight: bool = False
+    whole: Tensor | None = None
+
+
+class SplitTensor(Tensor):
+    context: Context
+    _memory: _Memory
+    _piece: Tensor
+    _placement: Placement
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, piece: Tensor, placement: Placement, context: Context, like: Tensor | None = None) -> Any:
+        """``like`` gives the strides, which otherwise follow the piece's."""
+        if like is None:
+            shape = placement.whole_shape(piece.shape, context.ranks.tp.rank)
+            order = list(range(piece.ndim)) if piece.is_contiguous() else _dim_order(piece)
+            like = torch.empty_permuted(shape, order, device="meta")
+        tensor = wrapper_tensor(cls, like.shape, like.stride(), int(like.storage_offset()), piece)
+        tensor.context, tensor._piece, tensor._placement = context, piece, placement
+        tensor._memory = _Memory(piece, placement, like.shape, like.stride())
+        return tensor
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement if self._memory.whole is None else WHOLE
+
+    @property
+    def piece(self) -> Tensor:
+        whole = self._memory.whole
+        return self._piece if whole is None else whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def placed(self, placement: Placement) -> Tensor:
+        return redistribute(self.piece, self.placement, placement, self.context.ranks.tp)
+
+    def gather_memory(self) -> None:
+        """For a view or a write that pieces cannot express: from now on, this tensor and its views are whole."""
+        memory = self._memory
+        if memory.whole is None:
+            whole = redistribute(memory.piece, memory.placement, WHOLE, self.context.ranks.tp)
+            memory.whole = whole.new_empty_strided(memory.shape, memory.strides).copy_(whole)
+
+    # These read memory without going through an op.
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, {self.placement})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return gathered(self).detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return gathered(self).detach().clone()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return gathered(self).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return gathered(self).tolist()
+
+    def data_ptr(self) -> int:
+        raise UsageError("a split tensor has no memory that a kernel could read whole. Register the kernel as an op")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if not has_rule(op) and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # inference mode leaves composite ops as they are
+        result = _Dispatch(op, named(op, args, kwargs)).run()
+        return return_and_correct_aliasing(op, args, kwargs, result) if torch.Tag.inplace_view in op.tags else result
+
+
+def _dim_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+
+
+def _with_strides_like(piece: Tensor, like: Tensor) -> Tensor:
+    """A view that is valid for the whole tensor must be valid for the piece."""
+    order = _dim_order(like)
+    if piece.permute(order).is_contiguous():
+        return piece
+    return torch.empty_permuted(piece.shape, order, dtype=piece.dtype, device=piece.device).copy_(piece)
+
+
+class _Dispatch:
+    """One op with a split operand."""
+
+    def __init__(self, op: OpOverload, arguments: Arguments) -> None:
+        self.op, self.arguments = op, arguments
+        self.operands: dict[str, Tensor] = dict(members(arguments, lambda value: isinstance(value, Tensor)))
+        self.split = {name: x for name, x in self.operands.items() if isinstance(x, SplitTensor)}
+        self.context = next(iter(self.split.values())).context
+        aliased = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
+        self.written = [name for name in self.operands if aliased.get(name.split(".")[0])]
+        self.viewed = [name for name in self.split if aliased.get(name) is False]
+
+    def run(self) -> Any:
+        planned = self._plan()
+        if planned is None:
+            return self._run_whole()
+        call, strategy, likes = planned
+        group = self.context.ranks.tp
+        pieces = {
+            name: x.placed(strategy.operands[name])
+            if isinstance(x, SplitTensor)
+            else redistribute(x, WHOLE, strategy.operands[name], group)
+            for name, x in self.operands.items()
+        }
+        result = run_op(Site(call, strategy, group, self.context.exact_rng), replaced(self.arguments, pieces))
+        if self.written:
+            if result is not pieces["self"]:
+                pieces["self"].copy_(result)
+            torch.autograd.graph.increment_version(pieces["self"])  # a compiled region may have saved this piece
+            return self.operands["self"]
+        outputs = []
+        for piece, placement, like in zip(as_list(result), strategy.results, likes, strict=True):
+            if isinstance(piece, Tensor) and self.viewed:
+                piece = self._view(piece, placement, like)
+            elif isinstance(piece, Tensor):
+                reduced = place(placement.cut, placement.dim)
+                piece = redistribute(piece, placement, reduced, group)
+                if reduced.cut:
+                    piece = SplitTensor.of(_with_strides_like(piece, like), reduced, self.context, like)
+            outputs.append(piece)
+        return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
+
+    def _plan(self) -> tuple[Call, Strategy, list[Any]] | None:
+        """How to run on pieces, if that keeps the meaning of views and writes."""
+        placements = {name: self.split[name].placement if name in self.split else WHOLE for name in self.operands}
+        if all(placement == WHOLE for placement in placements.values()):
+            return None
+        if not has_rule(self.op) or torch.Tag.inplace_view in self.op.tags or self.written not in ([], ["self"]):
+            return self._gathering(False)
+        if self.op._opname.startswith(("index", "_index")) and any(x.dtype == torch.bool for x in self.operands.values()):
+            return self._gathering(True)  # the result's shape depends on the data
+        on_meta = replaced(self.arguments, {name: _on_meta(x) for name, x in self.operands.items()})
+        args, kwargs = unnamed(self.op, on_meta | ({"device": torch.device("meta")} if "device" in on_meta else {}))
+        likes = self.op(*args, **kwargs)
+        call = Call.of(self.op, args, kwargs, likes)
+        rule = rule_for(call)
+        strategy = choose(rule, placements, self.context.settings) if rule else on_whole_tensors(call)
+        unmoved = all(strategy.operands[name] == placements[name] for name in self.written + self.viewed)
+        in_place = not self.written or strategy.results[0] == placements["self"]
+        partial = any(result.partial for result in strategy.results)
+        if not (unmoved and in_place) or (partial and (self.written or self.viewed)):
+            return self._gathering(True)
+        tp = self.context.ranks.tp.size
+        if any("all_gather" in routes(placements[name], wanted, tp) for name, wanted in strategy.operands.items()):
+            self._gathering(rule is not None)
+        return call, strategy, as_list(likes)
+
+    def _gathering(self, has_rule: bool) -> None:
+        self.context.warn_of_gathers({str(self.op): has_rule})
+
+    def _run_whole(self) -> Any:
+        for name in self.written + self.viewed:
+            if name in self.split:
+                if name in self.written and self.split[name]._memory.is_weight and not self._only_reshapes():
+                    raise UsageError(f"forward writes to a split weight with {self.op}. Make it replicated in the plan")
+                self.split[name].gather_memory()
+        wholes = {name: x.placed(WHOLE) for name, x in self.split.items()}
+        args, kwargs = unnamed(self.op, replaced(self.arguments, wholes))
+        result = self.op(*args, **kwargs)
+        originals = {id(whole): self.split[name] for name, whole in wholes.items() if name in self.written}
+        if self.viewed:
+            return pytree.tree_map_only(Tensor, lambda view: self._view(view, WHOLE, view), result)
+        return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
+
+    def _only_reshapes(self) -> bool:
+        return torch.Tag.inplace_view in self.op.tags
+
+    def _view(self, piece: Tensor, placement: Placement, like: Tensor) -> SplitTensor:
+        view = SplitTensor.of(piece, placement, self.context, like)
+        view._memory = self.split[self.viewed[0]]._memory
+        return view
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    span = x.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return torch.empty(max(int(span), 0), dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _piece_of(x: Tensor, placement: Placement, context: Context) -> Tensor:
+    return x.placed(placement) if isinstance(x, SplitTensor) else redistribute(x, WHOLE, placement, context.ranks.tp)
+
+
+class _Wrap(torch.autograd.Function):
+    """A piece as a split tensor. Backward: this rank's piece of the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, piece: Tensor, placement: Placement, context: Context, cls: type[SplitTensor]) -> Tensor:
+        ctx.placement, ctx.context = placement, context
+        return cls.of(piece.detach(), placement, context)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _piece_of(grad, ctx.placement, ctx.context), None, None, None
+
+
+class _Unwrap(torch.autograd.Function):
+    """A split tensor's piece under a placement. Backward: the gradient, split as the tensor was."""
+
+    @staticmethod
+    def forward(ctx: Any, x: SplitTensor, placement: Placement) -> Tensor:
+        ctx.source, ctx.target, ctx.context = x.placement, placement, x.context
+        return x.placed(placement).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        piece = redistribute(grad, ctx.target, ctx.source, ctx.context.ranks.tp).contiguous()
+        return SplitTensor.of(piece, ctx.source, ctx.context) if ctx.source.cut else piece, None
+
+
+def wrap(piece: Tensor, placement: Placement, context: Context, cls: type[SplitTensor] = SplitTensor) -> SplitTensor:
+    return _Wrap.apply(piece, placement, context, cls)
+
+
+def wrap_weight(piece: Tensor, placement: Placement, context: Context) -> SplitTensor:
+    weight = wrap(piece, placement, context)
+    weight._memory.is_weight = True
+    return weight
+
+
+def unwrap(x: SplitTensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return _Unwrap.apply(x, x.placement)
+
+
+def gathered(x: SplitTensor) -> Tensor:
+    """The whole tensor, as a plain one. Every rank must call this."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return _Unwrap.apply(x, WHOLE).contiguous()
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kinds: type | Sequence[type]) -> Any:
+    """Apply ``function`` inside nested outputs, rebuilding them only if there is something to apply it to."""
+    leaves, structure = pytree.tree_flatten(value)
+    if not any(isinstance(leaf, kinds) for leaf in leaves):  # type: ignore[arg-type]
+        return value
+    return pytree.tree_unflatten([function(x) if isinstance(x, kinds) else x for x in leaves], structure)  # type: ignore[arg-type]

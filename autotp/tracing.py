@@ -1,0 +1,151 @@
+"""Record a model's ATen ops as a graph, on tensors that have shapes and no values."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import operator
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from .errors import UsageError, first_line
+from .example_inputs import Arguments, Inputs, as_arguments, guess_inputs
+from .passes import torch_internals as internals
+from .passes.torch_internals import pytree
+
+
+class Trace(internals.TorchDispatchMode):
+    """One forward of a copy of the model.
+
+    Where the code reads a value, it gets ``guess``. With no guess, the model runs on its real weights.
+    """
+
+    def __init__(self, model: nn.Module, arguments: Arguments, guess: int | None) -> None:
+        super().__init__()
+        self.graph, self._guess = fx.Graph(), guess
+        self._fake = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
+        self._stand_ins: dict[int, Tensor] = {}
+        twin = _copy_structure(model, self._stand_in, {})
+        self._parameters = dict(twin.named_parameters())
+        self.weights = {self._node(parameter): name for name, parameter in self._parameters.items()}
+        device = next(model.parameters()).device if guess is None else torch.device("cpu")
+        args, kwargs = pytree.tree_map_only(Tensor, lambda x: self._stand_in(x).to(device), arguments)
+        self.inputs = {self._node(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        with self._recording():
+            result = twin(*args, **kwargs)
+        self._outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        self.graph.output([self._node(x) for x in self._outputs])
+
+    def add_backward(self) -> dict[str, fx.Node]:
+        """Extend the graph to a whole step, whose outputs are the loss alone. Returns each weight's gradient."""
+        self.graph.erase_node(self.graph.output_node())
+        trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
+        losses = sorted((x for x in self._outputs if x.requires_grad), key=Tensor.dim)[:1]
+        with self._recording():
+            seeds = [torch.ones(loss.shape, dtype=loss.dtype, device=loss.device) for loss in losses]
+            grads = torch.autograd.grad(losses, list(trained.values()), seeds, allow_unused=True) if losses else []
+        nodes = {name: self._node(grad) for name, grad in zip(trained, grads, strict=False) if grad is not None}
+        self.graph.output([self._node(loss) for loss in losses])
+        return nodes
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        fake = contextlib.nullcontext() if self._guess is None else self._fake
+        log = logging.getLogger(type(self._fake).__module__)  # it logs each failed guess with a traceback
+        disabled, log.disabled = log.disabled, True
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.enable_grad(), fake, self:
+                yield
+        finally:
+            log.disabled = disabled
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._stand_ins:
+            if self._guess is None:
+                twin = tensor.detach().clone()
+            else:
+                with self._fake:
+                    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            # Frozen weights are traced as trainable, so that the plan does not depend on what is frozen.
+            trainable = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            self._stand_ins[id(tensor)] = nn.Parameter(twin) if trainable else twin
+        return self._stand_ins[id(tensor)]
+
+    def _node(self, tensor: Tensor) -> fx.Node:
+        if id(tensor) not in self._nodes:
+            self._bind(tensor, self.graph.placeholder(f"input_{len(self._nodes)}"))
+        return self._nodes[id(tensor)][1]
+
+    def _bind(self, tensor: Tensor, node: fx.Node) -> None:
+        node.meta["val"] = tensor
+        self._nodes[id(tensor)] = (tensor, node)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            result = op(*args, **kwargs)
+        except internals.DataDependentOutputException:
+            is_flag = op is not torch.ops.aten._local_scalar_dense.default or args[0].dtype == torch.bool
+            return bool(self._guess) if is_flag else self._guess
+        except internals.DynamicOutputShapeException:
+            if op is not torch.ops.aten.nonzero.default:
+                raise
+            result = args[0].new_empty((args[0].numel(), args[0].ndim), dtype=torch.long)
+        if isinstance(result, (Tensor, list, tuple)):
+            node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._argument)  # type: ignore[misc]
+            node = self.graph.call_function(op, node_args, node_kwargs)
+            node.meta["val"] = result
+            if isinstance(result, Tensor):
+                self._bind(result, node)
+            for index, item in enumerate(() if isinstance(result, Tensor) else result):
+                if isinstance(item, Tensor):
+                    self._bind(item, self.graph.call_function(operator.getitem, (node, index)))
+        return result
+
+    def _argument(self, value: Any) -> Any:
+        return self._node(value) if isinstance(value, Tensor) else value
+
+
+def _copy_structure(module: nn.Module, stand_in: Callable[[Tensor], Tensor], made: dict[int, Any]) -> nn.Module:
+    """A copy without hooks, so that neither what forward stores on a module nor what hooks do reaches the model."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return _copy_structure(value, stand_in, made)
+        if type(value) in (dict, OrderedDict):
+            return type(value)((key, copied(item)) for key, item in value.items())
+        if type(value) is list:
+            return [copied(item) for item in value]
+        return stand_in(value) if isinstance(value, Tensor) else value
+
+    if id(module) not in made:
+        twin = made[id(module)] = object.__new__(type(module))
+        for name, value in vars(module).items():
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") and name[0] == "_" else copied(value)
+        if hasattr(config := vars(module).get("config"), "to_dict"):
+            vars(twin)["config"] = copy.copy(config)
+    return made[id(module)]
+
+
+def trace(model: nn.Module, example_inputs: Inputs | None) -> Trace:
+    candidates = list(guess_inputs(model)) if example_inputs is None else [as_arguments(example_inputs)]
+    has_values = not any(parameter.is_meta for parameter in model.parameters())
+    errors = []
+    for guess in (0, 1, None) if has_values else (0, 1):
+        for arguments in candidates:
+            try:
+                return Trace(model, arguments, guess)
+            except Exception as error:  # whatever the model's own code raises
+                errors.append(error)
+    name = type(model).__name__
+    if example_inputs is None:
+        problem = f"could not derive inputs for {name}. Pass example_inputs=, a tuple or a dict of its arguments"
+        raise UsageError(f"{problem}. The first guess failed with: {first_line(errors[0])}") from errors[0]
+    raise UsageError(f"{name} failed on example_inputs: {first_line(errors[-1])}") from errors[-1]

@@ -1,0 +1,1 @@
+"""The compiler: graph in, graph out. Nothing here imports the runtime."""

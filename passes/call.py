@@ -1,0 +1,130 @@
+"""One use of an ATen op, described by the whole shapes of its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .extents import Shape, estimate, extent
+from .torch_internals import OpOverload
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a rule may know of a tensor."""
+
+    shape: Shape
+    dtype: torch.dtype
+    numel: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Spec:
+        return Spec(tuple(map(extent, tensor.shape)), tensor.dtype, math.prod(map(estimate, tensor.shape)))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+@dataclass
+class Call:
+    """``operands`` are the tensor arguments by name; the members of a list are ``tensors.0``, ``tensors.1``, ..."""
+
+    op: OpOverload
+    arguments: Arguments
+    operands: dict[str, Spec]
+    results: list[Spec | None]
+
+    @staticmethod
+    def of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
+        arguments = {name: _describe(value) for name, value in named(op, args, kwargs).items()}
+        results = [Spec.of(value) if isinstance(value, Tensor) else None for value in as_list(result)]
+        return Call(op, arguments, dict(members(arguments, lambda value: isinstance(value, Spec))), results)
+
+    @staticmethod
+    def of_node(node: fx.Node) -> Call:
+        assert isinstance(node.target, OpOverload)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+        return Call.of(node.target, args, kwargs, node.meta.get("val"))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    @property
+    def name(self) -> str:
+        return op_name(self.op)
+
+    @property
+    def first(self) -> Spec:
+        return next(iter(self.operands.values()))
+
+    @property
+    def result(self) -> Spec:
+        assert self.results[0] is not None
+        return self.results[0]
+
+
+def op_name(op: OpOverload) -> str:
+    """The name that rules go by: an in-place op shares its functional twin's."""
+    name = op._schema.name.removeprefix("aten::")
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def named(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """Every argument of the op's schema by name, with defaults filled in."""
+    return {
+        formal.name: args[index] if index < len(args) else kwargs.get(formal.name, _default(formal))
+        for index, formal in enumerate(op._schema.arguments)
+    }
+
+
+def unnamed(op: OpOverload, arguments: Arguments) -> tuple[list[Any], Arguments]:
+    """The inverse of :func:`named`. Keywords left at their default are dropped."""
+    args = [arguments[formal.name] for formal in op._schema.arguments if not formal.kwarg_only]
+    keywords = [formal for formal in op._schema.arguments if formal.kwarg_only]
+    return args, {f.name: arguments[f.name] for f in keywords if arguments[f.name] is not _default(f)}
+
+
+def members(arguments: Arguments, wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    for name, value in arguments.items():
+        if isinstance(value, (list, tuple)):
+            yield from ((f"{name}.{index}", item) for index, item in enumerate(value) if wanted(item))
+        elif wanted(value):
+            yield name, value
+
+
+def replaced(arguments: Arguments, operands: Mapping[str, Any]) -> Arguments:
+    """``arguments`` with the named operands swapped in."""
+    return {
+        name: [operands.get(f"{name}.{index}", item) for index, item in enumerate(value)]
+        if isinstance(value, (list, tuple))
+        else operands.get(name, value)
+        for name, value in arguments.items()
+    }
+
+
+def as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
+def _default(formal: Any) -> Any:
+    return formal.default_value if formal.has_default_value() else None
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_describe(item) for item in value]
+    if isinstance(value, Tensor):
+        return Spec.of(value)
+    return extent(value) if isinstance(value, torch.SymInt) else value

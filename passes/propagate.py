@@ -1,0 +1,169 @@
+"""Decide a strategy for every node of an ATen graph. Nothing is traced or run."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import fx
+
+from .boundary import SHARD, UNSHARD, decode
+from .call import Call, members, named
+from .placement import WHOLE, Placement
+from .redistribute import routes
+from .rule import Rule
+from .rules import rule_for
+from .strategy import Settings, Strategy, build, choose, is_random, on_whole_tensors
+from .torch_internals import OpOverload
+
+Value = tuple[fx.Node, int]  # one result of a node
+SIZE_QUERIES = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
+
+
+def value_of(node: fx.Node) -> Value:
+    if node.target is operator.getitem and isinstance(source := node.args[0], fx.Node):
+        if isinstance(source.target, OpOverload) and isinstance(index := node.args[1], int):
+            return source, index
+    return node, 0
+
+
+class Ops:
+    """The ATen nodes of a graph, each with its operands, and its rule once that is asked for."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.operands: dict[fx.Node, dict[str, Value]] = {}
+        self.users: dict[Value, list[tuple[fx.Node, str]]] = {}
+        self._calls: dict[fx.Node, Call] = {}
+        self._rules: dict[fx.Node, Rule | None] = {}
+        for node in graph.nodes:
+            if node.target in SIZE_QUERIES or value_of(node)[0] is not node:
+                continue
+            if isinstance(node.target, OpOverload):
+                inputs = members(named(node.target, node.args, node.kwargs), _is_tensor)
+                self.operands[node] = {name: value_of(arg) for name, arg in inputs}
+                uses = list(self.operands[node].items())
+            else:
+                uses = [("", value_of(arg)) for arg in node.all_input_nodes]
+            for name, value in uses:
+                self.users.setdefault(value, []).append((node, name))
+
+    def call(self, node: fx.Node) -> Call:
+        if node not in self._calls:
+            self._calls[node] = Call.of_node(node)
+        return self._calls[node]
+
+    def rule(self, node: fx.Node) -> Rule | None:
+        if node not in self._rules:
+            self._rules[node] = rule_for(self.call(node)) if node in self.operands else None
+        return self._rules[node]
+
+
+def _is_tensor(arg: object) -> bool:
+    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("val"), torch.Tensor)
+
+
+class Propagation:
+    """Placements flow forward from each ``unshard``, and backward from each use of only a piece.
+
+    A node without an entry in ``strategies`` runs on whole tensors.
+    """
+
+    def __init__(self, graph: fx.Graph, settings: Settings) -> None:
+        self.ops, self.settings = Ops(graph), settings
+        self.strategies: dict[fx.Node, Strategy] = {}
+        self._forward(self.ops.operands)
+        self._forward(self._worth_delaying())
+        self._backward()
+
+    def placement(self, value: Value) -> Placement:
+        strategy = self.strategies.get(value[0])
+        return strategy.results[value[1]] if strategy else WHOLE
+
+    def wanted(self, user: fx.Node, name: str) -> Placement:
+        strategy = self.strategies.get(user)
+        return strategy.operands[name] if strategy else WHOLE
+
+    def collectives(self) -> Counter[str]:
+        """How many collectives of each kind the lowered graph has."""
+        counts: Counter[str] = Counter()
+        for value, users in self.ops.users.items():
+            for wanted in {self.wanted(*user) for user in users}:
+                counts.update(routes(self.placement(value), wanted, self.settings.ranks))
+        for node, strategy in self.strategies.items():
+            if strategy.coupled:
+                name = self.ops.call(node).name
+                gathers = name.endswith(("softmax", "logsumexp", "amax"))
+                counts["all_gather" if gathers else "all_reduce"] += 2 if name == "native_layer_norm" else 1
+        return counts
+
+    def gathering_ops(self) -> dict[str, bool]:
+        """The ops that get a whole tensor made from pieces, and whether each has a rule."""
+        return {
+            str(user.target): self.ops.rule(user) is not None
+            for value, users in self.ops.users.items()
+            for user, name in users
+            if user.op != "output" and "all_gather" in routes(self.placement(value), self.wanted(user, name), self.ranks)
+        }
+
+    @property
+    def ranks(self) -> int:
+        return self.settings.ranks
+
+    def _placements(self, node: fx.Node) -> Mapping[str, Placement]:
+        return {name: self.placement(value) for name, value in self.ops.operands[node].items()}
+
+    def _forward(self, delaying: Collection[fx.Node]) -> None:
+        """Only the nodes in ``delaying`` may pass a partial sum on without reducing it."""
+        self.strategies = {}
+        for node, operands in self.ops.operands.items():
+            placements = self._placements(node)
+            if node.target is UNSHARD:
+                self.strategies[node] = Strategy({"local": WHOLE}, [decode(str(node.args[1]))[0]])
+            elif node.target is SHARD:
+                self.strategies[node] = Strategy({"whole": decode(str(node.args[1]))[0]}, [WHOLE])
+            elif any(placement != WHOLE for placement in placements.values()):
+                call, rule = self.ops.call(node), self.ops.rule(node)
+                size = sum(result.numel for result in call.results if result)
+                lazy = [
+                    name
+                    for name, value in operands.items()
+                    if node in delaying and len(self.ops.users[value]) == 1 and size <= call.operands[name].numel
+                ]
+                self.strategies[node] = choose(rule, placements, self.settings, lazy) if rule else on_whole_tensors(call)
+
+    def _worth_delaying(self) -> set[fx.Node]:
+        """A reduction is put off only on the way to another partial sum, or to a smaller tensor."""
+        worth: set[fx.Node] = set()
+        for node, strategy in reversed(self.strategies.items()):
+            placements = self._placements(node)
+            delayed = [name for name, wanted in strategy.operands.items() if wanted.partial and placements[name].partial]
+            if delayed:
+                call = self.ops.call(node)
+                saves = sum(call.operands[name].nbytes for name in delayed) > sum(r.nbytes for r in call.results if r)
+                if saves or any(user in worth for user, _ in self.ops.users.get((node, 0), ())):
+                    worth.add(node)
+        return worth
+
+    def _backward(self) -> None:
+        """Where every user takes the same piece of a result, compute only that piece."""
+        for node in reversed(self.ops.operands):
+            wanted = {self.wanted(*user) for user in self.ops.users.get((node, 0), ()) if not self._ignores(*user)}
+            if len(wanted) != 1:
+                continue
+            piece, current = wanted.pop(), self.placement((node, 0))
+            if not piece.cut or piece.partial or piece == current or routes(current, piece, self.ranks):
+                continue
+            rule = self.ops.rule(node)
+            if rule is None or len(rule.call.results) > 1 or is_random(rule.call):
+                continue
+            placements, lifted = self._placements(node), rule.lift(0, piece)
+            narrow = lifted and build(rule, placements, *lifted)
+            if narrow and not narrow.coupled and narrow.results[0] == piece:
+                if not any(routes(placements[name], want, self.ranks) for name, want in narrow.operands.items()):
+                    self.strategies[node] = narrow
+
+    def _ignores(self, user: fx.Node, name: str) -> bool:
+        rule = self.ops.rule(user) if user in self.strategies else None
+        return rule is not None and name in rule.ignored

@@ -1,0 +1,85 @@
+"""Sets of indices, stored as sorted half-open spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A set of integers. Spans are sorted, not empty and never touch, so equal sets compare equal."""
+
+    spans: tuple[Span, ...] = ()
+
+    @staticmethod
+    def of(spans: Iterable[Span]) -> Runs:
+        merged: list[Span] = []
+        for start, stop in sorted(spans):
+            if start >= stop:
+                continue
+            if merged and start <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+            else:
+                merged.append((start, stop))
+        return Runs(tuple(merged))
+
+    @staticmethod
+    def span(start: int, stop: int) -> Runs:
+        return Runs.of([(start, stop)])
+
+    @staticmethod
+    def union(sets: Iterable[Runs]) -> Runs:
+        return Runs.of(span for runs in sets for span in runs)
+
+    def __iter__(self) -> Iterator[Span]:
+        return iter(self.spans)
+
+    def __bool__(self) -> bool:
+        return bool(self.spans)
+
+    def __or__(self, other: Runs) -> Runs:
+        return Runs.of(self.spans + other.spans)
+
+    def __and__(self, other: Runs) -> Runs:
+        shared, i, j = [], 0, 0
+        while i < len(self.spans) and j < len(other.spans):
+            (a, b), (c, d) = self.spans[i], other.spans[j]
+            shared.append((max(a, c), min(b, d)))
+            i, j = (i + 1, j) if b < d else (i, j + 1)
+        return Runs.of(shared)
+
+    def __sub__(self, other: Runs) -> Runs:
+        if not self:
+            return self
+        edges = [self.spans[0][0], *(edge for span in other for edge in span), self.spans[-1][1]]
+        return self & Runs.of(zip(edges[::2], edges[1::2], strict=True))
+
+    def __le__(self, other: Runs) -> bool:
+        return self & other == self
+
+    def __str__(self) -> str:
+        return ",".join(f"{start}:{stop}" for start, stop in self)
+
+    @property
+    def count(self) -> int:
+        return sum(stop - start for start, stop in self)
+
+    def position(self, index: int) -> int:
+        """How many members are smaller than ``index``: where it sits once the set is packed together."""
+        return sum(min(stop, index) - start for start, stop in self if start < index)
+
+    def shift(self, offset: int) -> Runs:
+        return Runs(tuple((start + offset, stop + offset) for start, stop in self))
+
+    def scale(self, factor: int) -> Runs:
+        return Runs(tuple((start * factor, stop * factor) for start, stop in self))
+
+    def coarsen(self, factor: int) -> Runs:
+        """The blocks of ``factor`` indices that hold a member."""
+        return Runs.of((start // factor, -(-stop // factor)) for start, stop in self)
+
+    def tile(self, period: int, times: int) -> Runs:
+        return Runs.of((start + k * period, stop + k * period) for k in range(times) for start, stop in self)

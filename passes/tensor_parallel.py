@@ -1,0 +1,135 @@
+"""The tensor-parallel pass: rewrite a graph traced at whole shapes into the graph of one rank.
+
+It runs on AOTAutograd's joint graph, where differentiation has already happened, so it only has to preserve values.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .boundary import SHARD, UNSHARD
+from .call import as_list, named, replaced
+from .extents import Extent, extent
+from .local_ops import Site
+from .placement import WHOLE, Placement
+from .propagate import SIZE_QUERIES, Propagation, Value, value_of
+from .randomness import SEED, run_op
+from .redistribute import Group, redistribute
+from .strategy import on_whole_tensors
+from .torch_internals import OpOverload, current_graph, evaluate_expression, retrace
+
+# What the partitioner reads to tell forward from backward, and what to recompute.
+_KEPT_META = ("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "stack_trace", "seq_nr", "custom")
+
+
+def lower(
+    module: fx.GraphModule,
+    propagation: Propagation,
+    group: Group,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> fx.GraphModule:
+    """The graph of one rank, with the inputs and outputs of ``module``."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    lowered = retrace(_Lowering(module, propagation, group).run, [node.meta.get("val") for node in inputs], decompositions)
+    for old, new in zip(inputs, lowered.graph.find_nodes(op="placeholder"), strict=True):
+        new._rename(old.name)
+        new.target = old.target
+        new.meta.update(old.meta)
+    lowered.graph.output_node().meta.update(
+        {key: value for key, value in module.graph.output_node().meta.items() if key not in ("val", "tensor_meta")}
+    )
+    lowered.meta.update(module.meta)
+    lowered.graph.eliminate_dead_code()
+    lowered.recompile()
+    return lowered
+
+
+class _Lowering:
+    """Runs each node on this rank's pieces while the result is being traced."""
+
+    def __init__(self, module: fx.GraphModule, propagation: Propagation, group: Group) -> None:
+        self.module, self.propagation, self.group = module, propagation, group
+        self.results: dict[fx.Node, Any] = {}
+        self.moved: dict[tuple[Value, Placement], Tensor] = {}
+        self.symbols: dict[Extent, Any] = {}
+
+    def run(self, *inputs: Any) -> Any:
+        self.results.update(zip(self.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in self.module.graph.nodes:
+            if node.op == "output":
+                return fx.node.map_arg(node.args[0], self._whole)
+            if node.op != "placeholder":
+                self.results[node] = self._tagged(node, lambda node=node: self._run_node(node))  # type: ignore[misc]
+            result = self.results[node]
+            for size in result.shape if node.op == "placeholder" and isinstance(result, Tensor) else [result]:
+                if isinstance(size, torch.SymInt):
+                    self.symbols.setdefault(extent(size), size)
+        raise AssertionError("a graph ends with its output")
+
+    def _run_node(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return getattr(self.module, str(node.target))
+        source, index = value_of(node)
+        if source is not node:
+            return self.results[source][index]
+        if node.target in SIZE_QUERIES:
+            return self._size(node)
+        assert callable(node.target)
+        if not isinstance(node.target, OpOverload):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._whole)
+            return node.target(*args, **kwargs)
+        call = self.propagation.ops.call(node)
+        strategy = self.propagation.strategies.get(node) or on_whole_tensors(call)
+        rule = self.propagation.ops.rule(node) if node in self.propagation.strategies else None
+        operands = {
+            name: self._placed(value, None if rule and name in rule.ignored else strategy.operands[name])
+            for name, value in self.propagation.ops.operands[node].items()
+        }
+        if node.target in (SHARD, UNSHARD):
+            return next(iter(operands.values()))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.results.__getitem__)
+        site = Site(call, strategy, self.group, self.propagation.settings.exact_rng, self._evaluate)
+        return run_op(site, replaced(named(node.target, args, kwargs), operands))
+
+    def _size(self, node: fx.Node) -> Any:
+        """Sizes in the graph stay those of the whole tensor."""
+        assert isinstance(node.args[0], fx.Node)
+        placement = self.propagation.placement(value_of(node.args[0]))
+        shape = torch.Size(placement.whole_shape(self.results[node.args[0]].shape, self.group.rank))
+        return shape[node.args[1]] if len(node.args) > 1 else shape.numel()  # type: ignore[index]
+
+    def _whole(self, node: fx.Node) -> Any:
+        value = value_of(node)
+        return self.results[node] if self.propagation.placement(value) == WHOLE else self._placed(value, WHOLE)
+
+    def _placed(self, value: Value, wanted: Placement | None) -> Tensor:
+        node, index = value
+        local, current = as_list(self.results[node])[index], self.propagation.placement(value)
+        if wanted is None or wanted == current:
+            return local
+        if (value, wanted) not in self.moved:
+            self.moved[value, wanted] = redistribute(local, current, wanted, self.group, self._evaluate)
+        return self.moved[value, wanted]
+
+    def _evaluate(self, size: Extent) -> Any:
+        return size if isinstance(size, int) else evaluate_expression(size, self.symbols)
+
+    def _tagged(self, node: fx.Node, emit: Callable[[], Any]) -> Any:
+        """Give the nodes that ``emit`` adds the tags of the node they come from."""
+        graph = current_graph()
+        before = len(graph.nodes)
+        result = emit()
+        for new in itertools.islice(reversed(graph.nodes), len(graph.nodes) - before):
+            new.meta.update({key: node.meta[key] for key in _KEPT_META if key in node.meta})
+            if new.target is SEED:
+                new.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            elif new.meta.get("recompute") is CheckpointPolicy.PREFER_RECOMPUTE:
+                # Left to choose, ranks with uneven pieces could recompute different collectives.
+                new.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        return result

@@ -1,0 +1,169 @@
+"""Every import from a private part of torch, so that a new torch release touches one file."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._prims.rng_prims import run_with_rng_state
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, return_and_correct_aliasing
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "BackendCompilerFailed",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "aot_autograd",
+    "min_cut_rematerialization_partition",
+    "pytree",
+    "return_and_correct_aliasing",
+    "run_with_rng_state",
+]
+
+CAPTURE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
+
+
+def retrace(
+    function: Callable[..., Any], inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]] | None
+) -> fx.GraphModule:
+    """Trace ``function`` on the fake values of an existing graph, whose casts and gradients are already explicit."""
+    fake_mode = detect_fake_mode(inputs) or contextlib.nullcontext()
+    with fake_mode, torch.no_grad(), torch._C._DisableAutocast(), torch._dispatch.python.enable_python_dispatcher():
+        return make_fx(lambda *args: function(*args), decompositions)(*inputs)
+
+
+def user_outputs(module: fx.GraphModule) -> dict[int, fx.Node]:
+    """The outputs of one of AOTAutograd's graphs that the captured code returns, by their position there."""
+    output = module.graph.output_node()
+    described = zip(output.meta["desc"], pytree.tree_leaves(output.args), strict=True)
+    return {d.idx: node for d, node in described if isinstance(d, PlainAOTOutput) and isinstance(node, fx.Node)}
+
+
+def boxed(module: fx.GraphModule) -> Callable[..., Any]:
+    """The graph as a function that empties the list of its inputs, so each is freed after its last use."""
+    module.graph.set_codegen(fx.graph._BoxedCodeGen())
+    module.recompile()
+
+    def run(inputs: list[Any]) -> Any:
+        return module.forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def current_graph() -> fx.Graph:
+    mode = get_proxy_mode()
+    assert mode is not None
+    return mode.tracer.graph
+
+
+def evaluate_expression(expression: Any, symbols: dict[Any, Any]) -> Any:
+    return symbols[expression] if expression in symbols else sympy_interp(PythonReferenceAnalysis, symbols, expression)
+
+
+def recomputing() -> bool:
+    """Whether backward is running forward code again. Hooks also run during backward, but with gradients off."""
+    return torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled()
+
+
+def under_dispatch_mode() -> bool:
+    """Dynamo does not compile while a mode such as ``FlopCounterMode`` is watching ops."""
+    return _get_current_dispatch_mode() is not None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def wrapper_tensor(cls: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: torch.Tensor) -> Any:
+    """A tensor of class ``cls`` that has a shape and no elements."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
+
+
+@torch.compiler.assume_constant_result
+def tracing_one_graph() -> bool:
+    """While Dynamo traces: whether the caller forbade graph breaks."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+@contextlib.contextmanager
+def capture_settings(recompile_limit: int) -> Iterator[None]:
+    """Dynamo's settings for autotp's own calls."""
+    config = torch._dynamo.config
+    logs = {getattr(logging.Logger, name, None) for name in ("debug", "info", "warning", "warning_once", "info_once")}
+    with config.patch(
+        recompile_limit=recompile_limit,
+        ignore_logging_functions=config.ignore_logging_functions | (logs - {None}) | {warnings.warn},
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        skip_nnmodule_hook_guards=False,  # or a hook added after compilation would not run
+    ):
+        yield
+
+
+def autograd_settings() -> Any:
+    """Backward as in plain PyTorch: outside autocast, and able to run twice."""
+    return torch._functorch.config.patch(backward_pass_autocast="off", donated_buffer=False)
+
+
+def inductor_can_run(device: torch.device) -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+    from torch.utils._triton import has_triton
+
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return False
+    return device.type == "cpu" or has_triton()
+
+
+class Inductor:
+    """Inductor's stages, which ``compile_fx`` would run in one go, so that the passes can come first."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        from torch._inductor import compile_fx, config
+
+        self._stages, self._settings = compile_fx, lambda: config.patch(dict(options))
+
+    def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
+        with self._settings():
+            return self._stages.select_decomp_table()
+
+    def partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        with self._settings():
+            return self._stages.partition_fn(joint, inputs, **kwargs)
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Any:
+        output = module.graph.output_node()
+        values: Any = output.args[0]
+        # Outputs keep their traced strides, which the next graph was traced with.
+        output.meta["user_visible_output_idxs"] = [k for k, value in enumerate(values) if isinstance(value, fx.Node)]
+        with self._settings(), detect_fake_mode(inputs) or contextlib.nullcontext():
+            if stage == "inference":
+                module = self._stages._recursive_joint_graph_passes(module)
+        with self._settings():
+            return self._stages.compile_fx_inner(
+                module, inputs, is_backward=stage == "backward", is_inference=stage == "inference"
+            )

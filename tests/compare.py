@@ -1,0 +1,146 @@
+"""Compare a parallel model with plain PyTorch, and count what a step really does."""
+
+import collections
+import copy
+import dataclasses
+import math
+
+import torch
+import torch.distributed as dist
+
+import autotp
+import zoo
+
+TASKS = {"bert": "masked-lm", "t5": "seq2seq", "vit": "image-classification", "whisper": "speech-seq2seq"}
+TOLERANCE = 1e-4
+
+
+def build(name, task=None, attention=None, **sizes):
+    model, batch = zoo.build(name, task or TASKS.get(name, "causal-lm"), **sizes)
+    if attention:
+        model.set_attn_implementation(attention)
+    return model, batch
+
+
+def compiled_copy(model, tp=None, **options):
+    return autotp.compile(copy.deepcopy(model), tp or dist.get_world_size(), **{"inductor": False} | options)
+
+
+def loss_of(model, batch):
+    output = model(**batch) if isinstance(batch, dict) else model(*batch)
+    if isinstance(output, tuple):
+        output = output[0]
+    loss = getattr(output, "loss", output)
+    return loss if loss.ndim == 0 else (loss * torch.arange(loss.numel()).cos().view(loss.shape).to(loss)).sum()
+
+
+def step(model, batch):
+    model.zero_grad()
+    loss = loss_of(model, batch)
+    loss.backward()
+    return loss.detach()
+
+
+def assert_close(actual, expected, what="", tolerance=TOLERANCE, floor=1e-30):
+    """Within ``tolerance`` of the tensor's largest value, so that small gradients are held to the same standard."""
+    assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"
+    error = (actual.double() - expected.double()).abs().max().item() / max(expected.abs().max().item(), floor)
+    assert error <= tolerance, f"{what}: relative error {error:.2e}"
+    return error
+
+
+def assert_same_gradients(model, reference, tolerance=TOLERANCE):
+    expected = {name: p.grad for name, p in reference.named_parameters()}
+    assert [name for name, _ in model.named_parameters()] == list(expected)
+    # A key bias has no gradient in theory, and only rounding in practice.
+    floor = 1e-3 * max(grad.abs().max().item() for grad in expected.values() if grad is not None)
+    errors = [0.0]
+    for name, parameter in model.named_parameters():
+        actual = autotp.get_full_grad(parameter)
+        if expected[name] is None:
+            assert actual is None or not actual.any(), f"{name} should have no gradient"
+        else:
+            assert actual is not None, f"{name} has no gradient"
+            errors.append(assert_close(actual, expected[name], name, tolerance, floor))
+    return max(errors)
+
+
+def assert_same_weights(model, reference, tolerance=TOLERANCE):
+    for (name, actual), expected in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert_close(autotp.get_full_param(actual), expected.detach(), name, tolerance)
+
+
+def assert_same_step(model, reference, batch, tolerance=TOLERANCE):
+    error = assert_close(step(model, batch), step(reference, batch), "loss", tolerance)
+    return max(error, assert_same_gradients(model, reference, tolerance))
+
+
+def assert_same_on_all_ranks(tensor, what="", group=None):
+    copies = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(copies, tensor.detach().contiguous(), group)
+    assert all(other.equal(copies[0]) for other in copies), f"{what} differs between ranks"
+
+
+@dataclasses.dataclass
+class Work:
+    multiplications: int
+    collectives: collections.Counter
+    gathered: list  # the shape that went into each all-gather
+    largest: int  # elements of the largest tensor that an op read
+
+
+def _multiplications(event):
+    name, shapes = event.name.removeprefix("aten::"), event.input_shapes
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        left, right = shapes[1:3] if "add" in name else shapes[:2]
+        return math.prod(left) * right[-1]
+    if name in ("convolution", "convolution_backward"):
+        backward = name.endswith("backward")
+        x, weight = shapes[backward : backward + 2]
+        positions = math.prod(x[2:]) // math.prod(event.concrete_inputs[3 + backward])
+        return (1 + backward) * x[0] * positions * math.prod(weight)
+    if name.startswith("_scaled_dot_product") and "math" not in name:
+        backward = name.endswith("backward")
+        query, key = shapes[backward : backward + 2]
+        return (5 if backward else 2) * math.prod(query) * key[-2]
+    return 0
+
+
+def measure(function):
+    """What this rank does in ``function``, as the profiler sees it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        function()
+
+    def innermost(event):  # an op on a split tensor shows at whole shapes, with the op on pieces inside it
+        return sum(map(innermost, event.cpu_children)) or _multiplications(event)
+
+    events = profile.events()
+    calls = [event for event in events if event.name.startswith(("gloo:", "nccl:"))]
+    real = [e for e in events if e.name.startswith("aten::") and e.name[6:] in ("mm", "sum", "exp", "where", "amax")]
+    return Work(
+        sum(innermost(event) for event in events if event.cpu_parent is None),
+        collections.Counter(event.name.split(":")[1] for event in calls),
+        [tuple(event.input_shapes[0]) for event in calls if "gather" in event.name],
+        max((math.prod(s) for event in real for s in event.input_shapes if s and isinstance(s[0], int)), default=0),
+    )
+
+
+def parameter_share(model, reference):
+    return sum(p.numel() for p in model.parameters()) / sum(p.numel() for p in reference.parameters())
+
+
+def survey(reference, batch, **options):
+    """Check one step against plain PyTorch, and return this rank's shares."""
+    model = compiled_copy(reference, **options)
+    error = assert_same_step(model, reference, batch)
+    work = measure(lambda: step(model, batch))
+    return {
+        "error": error,
+        "parameters": parameter_share(model, reference),
+        "work": work.multiplications / measure(lambda: step(reference, batch)).multiplications,
+        "collectives": dict(work.collectives),
+    }
+
+
+def survey_zoo(name, task=None, attention=None, inductor=False, **sizes):
+    return survey(*build(name, task, attention, **sizes), inductor=inductor)

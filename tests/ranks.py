@@ -1,0 +1,83 @@
+"""A pool of real processes that many tests share, so that torch is imported once a rank."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import tempfile
+import time
+import traceback
+import warnings
+
+
+def _serve(rank, pipe):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    current = None
+    while job := pipe.recv():
+        store, world, function, args, kwargs = job
+        try:
+            if store != current:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world)
+                current = store
+            torch.manual_seed(0)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "autotp")  # a test that expects the slow path says so
+                reply = (True, function(*args, **kwargs))
+            pipe.send_bytes(pickle.dumps(reply))  # by value: tensors must not go through shared memory
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+class Ranks:
+    """``ranks(2, function, *args)`` runs a module-level function on two ranks and returns each one's result."""
+
+    def __init__(self, timeout=300):
+        self.timeout = timeout
+        self.folder = tempfile.TemporaryDirectory()
+        self.workers, self.store, self.world = [], None, 0
+
+    def __call__(self, world, function, /, *args, **kwargs):
+        context = multiprocessing.get_context("spawn")
+        while len(self.workers) < world:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+        if world != self.world:
+            self.store, self.world = os.path.join(self.folder.name, str(time.monotonic_ns())), world
+        pipes = [pipe for _, pipe in self.workers[:world]]
+        for pipe in pipes:
+            pipe.send((self.store, world, function, args, kwargs))
+        replies, deadline = {}, time.monotonic() + self.timeout
+        while len(replies) < world:
+            waiting = [pipe for rank, pipe in enumerate(pipes) if rank not in replies]
+            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                break
+            for pipe in ready:
+                try:
+                    reply = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    reply = (False, "the process died")
+                replies[pipes.index(pipe)] = reply
+                if not reply[0]:
+                    deadline = min(deadline, time.monotonic() + 3)
+        failures = [(rank, text) for rank, (ok, text) in replies.items() if not ok]
+        if len(replies) < world or any("process died" in text for _, text in failures):
+            self.close()
+        if failures:
+            raise AssertionError("rank {} failed:\n{}".format(*failures[0]))
+        assert len(replies) == world, f"ranks {sorted(set(range(world)) - set(replies))} hung"
+        return [replies[rank][1] for rank in range(world)]
+
+    def close(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers, self.world = [], 0

@@ -1,0 +1,1 @@
+"""GPU kernels. Importing this package does not import Triton."""
