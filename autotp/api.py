@@ -11,7 +11,7 @@ from .context import Context
 from .errors import UsageError
 from .example_inputs import Inputs
 from .graph_compiler import device_of
-from .mesh import Topology, arrange
+from .mesh import Topology, arrange, everyone, shared_errors
 from .planning import derive_plan
 from .plans import Plan
 from .sharding import context_of, shard_model
@@ -29,21 +29,19 @@ def shard(
     exact_rng: bool = False,
 ) -> Model:
     """Like :func:`compile`, but the model runs op by op until it is given to ``torch.compile``."""
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
-    if any(map(context_of, model.modules())):
-        raise UsageError("this model, or a part of it, is already sharded")
-    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise UsageError(f"{empty[0]} is on the meta device and has no values. Load or initialise the weights first")
+    everyone().require_same("tp or another option", repr((tp, exact_rng)))
+    with shared_errors():
+        _require_shardable(model)
     ranks = arrange(tp, device_of(list(model.parameters())))
-    if plan is None:
-        plan = derive_plan(model, tp, example_inputs, count_collectives=False)
-    elif not isinstance(plan, Plan):
-        plan = Plan.load(plan)
     tensors = [(name, x.shape, x.dtype) for name, x in [*model.named_parameters(), *model.named_buffers()]]
     ranks.require_same("the model", repr(tensors))
-    ranks.require_same("the plan or an option", repr([[plan[name].placement for name in plan], exact_rng]))
-    plan.require_fit(model, tp)
+    with shared_errors():
+        if plan is None:
+            plan = derive_plan(model, tp, example_inputs, count_collectives=False)
+        elif not isinstance(plan, Plan):
+            plan = Plan.load(plan)
+        plan.require_fit(model, tp)
+    ranks.require_same("the plan", repr([plan[name].placement for name in sorted(plan)]))
     shard_model(model, plan, Context(ranks, exact_rng, inductor))
     return model
 
@@ -81,3 +79,12 @@ def _context(model: nn.Module) -> Context:
     if context is None:
         raise UsageError("this model has not been through autotp.compile or autotp.shard")
     return context
+
+
+def _require_shardable(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
+    if any(map(context_of, model.modules())):
+        raise UsageError("this model, or a part of it, is already sharded")
+    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise UsageError(f"{empty[0]} is on the meta device and has no values. Load or initialise the weights first")

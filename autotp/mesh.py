@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import hashlib
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .errors import UsageError
 from .passes.redistribute import Group
+
+_TEXT_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -46,14 +50,20 @@ class Ranks:
     def size(self) -> int:
         return self.topology.tp * self.topology.dp
 
+    def exchange(self, text: str) -> list[str]:
+        """Every rank's text, cut to a few lines' length."""
+        if self.size == 1:
+            return [text]
+        mine = torch.tensor(list(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")), dtype=torch.uint8)
+        texts = [mine.clone() for _ in range(self.size)]
+        dist.all_gather(texts, mine, self.world_host)
+        return [bytes(each.tolist()).rstrip(b"\0").decode(errors="ignore") for each in texts]
+
     def require_same(self, what: str, description: str) -> None:
         """Raise on every rank unless all of them give the same description."""
-        if self.size > 1:
-            mine = torch.tensor(list(hashlib.sha256(description.encode()).digest()), dtype=torch.uint8)
-            digests = [mine.clone() for _ in range(self.size)]
-            dist.all_gather(digests, mine, self.world_host)
-            if others := [rank for rank, digest in enumerate(digests) if not digest.equal(digests[0])]:
-                raise UsageError(f"{what} on rank {others[0]} differs from rank 0's; every rank must pass the same")
+        digests = self.exchange(hashlib.sha256(description.encode()).hexdigest())
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise UsageError(f"{what} on rank {others[0]} differs from rank 0's; every rank must pass the same")
 
 
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Ranks]] = weakref.WeakKeyDictionary()
@@ -64,14 +74,15 @@ def require_degree(name: str, degree: object) -> None:
         raise UsageError(f"{name} must be a whole number of at least 1, not {degree!r}")
 
 
-def join_process_group() -> bool:
+def join_process_group(store: dist.Store | None = None) -> bool:
     """Use the existing process group, or join the one that torchrun describes. False if there is neither."""
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         gpus = torch.cuda.device_count()
         if gpus:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
         own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # NCCL takes one rank a GPU
-        dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo")
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.is_initialized()
 
@@ -102,3 +113,24 @@ def arrange(tp: int, device: torch.device) -> Ranks:
         topology = Topology(tp, world // tp, rank % tp, rank // tp, mesh)
         made[tp, device.type] = Ranks(topology, mesh.get_group("tp"), mesh.get_group("dp"), tp_host, world_host)
     return made[tp, device.type]
+
+
+def everyone() -> Ranks:
+    """All ranks, for exchanging messages before any of them is trusted to want the same mesh."""
+    return arrange(1, torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def shared_errors() -> Iterator[None]:
+    """A ``UsageError`` on any rank, such as a file missing on one host, is raised on all."""
+    ranks, mine = everyone(), None
+    try:
+        yield
+    except UsageError as error:
+        mine = error
+    messages = ranks.exchange(str(mine or ""))
+    if mine:
+        raise mine
+    for rank, message in enumerate(messages):
+        if message:
+            raise UsageError(f"rank {rank}: {message}")

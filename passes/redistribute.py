@@ -26,8 +26,8 @@ class Group:
     rank: int
     size: int
 
-    def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        return _collectives.wait_tensor(_collectives.all_reduce(x.contiguous(), op, self.name))
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return _collectives.wait_tensor(_collectives.all_reduce(x.contiguous(), "sum", self.name))
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's ``x``, stacked along a new first dimension."""

@@ -1,0 +1,58 @@
+"""``autotp plan`` and ``autotp check``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checking import check
+from ..errors import UsageError
+from ..example_inputs import guess_inputs
+from ..planning import plan
+from ..mesh import shared_errors
+from . import launch, models
+
+
+def show_plan(name: str, tp: int, out: Path | None) -> None:
+    derived = plan(models.empty_model(models.load_config(name)), tp)
+    print(derived)
+    try:
+        if out:
+            derived.save(out)
+    except OSError as error:
+        raise UsageError(f"cannot write {out}: {error.strerror}") from error
+
+
+@dataclass
+class Check:
+    model: str
+    options: dict[str, Any]
+    rows: int
+    length: int
+
+    def validate(self) -> None:
+        models.model_class(models.load_config(self.model))
+
+    def run(self, device: torch.device) -> int:
+        with shared_errors():
+            model = models.load_model(self.model, models.model_class(models.load_config(self.model))).to(device)
+        result = check(model, {name: x.to(device) for name, x in self._batch(model).items()}, **self.options)
+        if launch.is_first_rank():
+            print(result, flush=True)
+        return 0 if result.ok else 1
+
+    def _batch(self, model: Any) -> dict[str, torch.Tensor]:
+        """Random inputs. Labels are given to models that predict tokens; the others' outputs are weighted."""
+        torch.manual_seed(0)
+        guess = {name: x for name, x in next(guess_inputs(model))[1].items() if isinstance(x, torch.Tensor)}
+        if model.get_output_embeddings() is None:
+            guess.pop("labels", None)
+        return {
+            name: torch.randn(self.rows, *x.shape[1:])
+            if x.is_floating_point()
+            else torch.randint(model.config.get_text_config().vocab_size, (self.rows, self.length))
+            for name, x in guess.items()
+        }

@@ -1,0 +1,70 @@
+"""Run a job on several ranks: start them here, or join those of torchrun."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from ..errors import SlowPathWarning, UsageError
+from ..mesh import everyone, join_process_group, shared_errors
+from . import models
+
+
+class Job(Protocol):
+    def validate(self) -> None:
+        """Raise ``UsageError`` for what can be seen to be wrong without loading weights."""
+
+    def run(self, device: torch.device) -> int:
+        """One rank's work. Returns the exit status."""
+
+
+def run(job: Job, processes: int) -> None:
+    if "RANK" in os.environ or processes == 1:
+        sys.exit(_run_rank(job))
+    job.validate()
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            mp.spawn(_spawned, (job, processes, os.path.join(folder, "store")), processes)
+        except mp.ProcessExitedException as ended:
+            if ended.exit_code < 0:
+                print(f"autotp: rank {ended.error_index} was killed by {ended.signal_name}", file=sys.stderr)
+            sys.exit(ended.exit_code if ended.exit_code > 0 else 1)
+
+
+def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // processes, 1))
+    models.quiet_transformers()
+    join_process_group(dist.FileStore(store, processes))
+    try:
+        status = _run_rank(job)
+    except UsageError as error:
+        if rank == 0:
+            print(f"autotp: error: {error}", file=sys.stderr, flush=True)
+        status = 2
+    everyone().exchange("")  # the first rank to end stops the others
+    dist.destroy_process_group()
+    sys.exit(status)
+
+
+def _run_rank(job: Job) -> int:
+    join_process_group()
+    if not is_first_rank():
+        warnings.simplefilter("ignore", SlowPathWarning)
+    with shared_errors():
+        job.validate()
+    return job.run(torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu"))
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0

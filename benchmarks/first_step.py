@@ -1,0 +1,40 @@
+"""Seconds from ``autotp.compile`` to the end of the first backward, by depth. Each depth gets fresh processes.
+
+python benchmarks/first_step.py [--inductor]
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import torch
+import transformers
+
+import autotp
+from ranks import Ranks
+
+
+def first_step(layers, inductor):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=256, **sizes))
+    ids = torch.randint(256, (2, 16))
+    start = time.perf_counter()
+    autotp.compile(model, 2, inductor=inductor)(input_ids=ids, labels=ids).loss.backward()
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--inductor", action="store_true")
+    inductor, ranks, seconds = parser.parse_args().inductor, Ranks(), {}
+    for layers in (2, 32):
+        runs = [(max(ranks(2, first_step, layers, inductor)), ranks.close())[0] for _ in range(3)]
+        seconds[layers] = sorted(runs)[1]
+        print(f"{layers} layers: {seconds[layers]:.2f} s, {seconds[layers] / seconds[2]:.2f}x (median of 3)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""What the timing benchmarks share: ranks, the model, and turn-by-turn measurement."""
+
+import importlib.metadata
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+import transformers
+
+
+def start(processes):
+    """Restart this script under torchrun, join the process group, and return this rank's device."""
+    if "RANK" not in os.environ:
+        environment = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1)), **os.environ}
+        environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment["PATH"]])  # for ninja
+        if not torch.cuda.is_available():
+            environment["DS_ACCELERATOR"] = "cpu"
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        sys.exit(subprocess.call([*launcher, "--local-addr=127.0.0.1", *sys.argv], env=environment))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if gpus >= processes else "gloo")
+    return device
+
+
+def model_arguments(parser):
+    for name, default in {"layers": 4, "hidden": 1024, "mlp": 2816, "heads": 16, "kv-heads": 8, "vocab": 512}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name, default in {"rows": 2, "length": 256, "rounds": 21}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+
+
+def llama(arguments, dtype):
+    config = transformers.LlamaConfig(
+        num_hidden_layers=arguments.layers,
+        hidden_size=arguments.hidden,
+        intermediate_size=arguments.mlp,
+        num_attention_heads=arguments.heads,
+        num_key_value_heads=arguments.kv_heads,
+        vocab_size=arguments.vocab,
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config).to(dtype).train()
+
+
+def race(contenders, rounds, device):
+    """Milliseconds of the slowest rank. The contenders take turns, so that noise falls on all alike."""
+    times = {name: [] for name in contenders}
+    for turn in range(3 + rounds):
+        for name, step in contenders.items():
+            dist.all_reduce(torch.zeros(1))
+            begin = time.perf_counter()
+            step()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            elapsed = torch.tensor(time.perf_counter() - begin)
+            dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+            if turn >= 3:
+                times[name].append(1000 * elapsed.item())
+    return times
+
+
+def summary(times):
+    low, median, high = statistics.quantiles(times, n=4)
+    return f"{median:.0f} ({low:.0f} to {high:.0f})" if median > 20 else f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def say(*lines):
+    if dist.get_rank() == 0:
+        print(*lines, sep="\n", flush=True)
+
+
+def machine(device):
+    processor = torch.cuda.get_device_name() if device.type == "cuda" else platform.machine()
+    packages = [name for name in ("torch", "transformers", "deepspeed") if name in sys.modules]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    return f"{processor}, {dist.get_world_size()} ranks of {torch.get_num_threads()} threads, {dist.get_backend()}; {versions}"

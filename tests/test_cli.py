@@ -1,0 +1,112 @@
+"""The command line, as real processes, and its data files."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import autotp
+import compare
+from autotp.cli import data
+
+
+def make_tokenizer():
+    vocabulary = {chr(code): code for code in range(128)} | {"<end>": 128}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    compare.build("gpt2", heads=3, vocab=129, dropout=0.1)[0].save_pretrained(path)
+    make_tokenizer().save_pretrained(path)
+    return path
+
+
+def autotp_command(*arguments, launcher=()):
+    command = [sys.executable, *launcher, "-m", "autotp", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240)
+
+
+def losses(folder, log, *arguments, launcher=()):
+    options = ["--steps", 4, "--seq-len", 32, "--lr", 1e-3, "--log", log, "--no-inductor"]
+    result = autotp_command("train", folder, *options, *arguments, launcher=launcher)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("tokens/s") == 4 and "GiB a rank" in result.stdout
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [record["step"] for record in records] == [1, 2, 3, 4]
+    return [record["loss"] for record in records]
+
+
+def test_train_gives_one_curve_for_every_tp_and_launcher(folder, tmp_path):
+    alone = losses(folder, tmp_path / "1.jsonl")
+    assert alone[-1] < alone[0]
+    assert losses(folder, tmp_path / "2.jsonl", "--tp", 2) == pytest.approx(alone, rel=1e-4)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    assert losses(folder, tmp_path / "3.jsonl", "--tp", 2, launcher=torchrun) == pytest.approx(alone, rel=1e-4)
+
+
+def test_plan_needs_only_a_config(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
+    result = autotp_command("plan", tmp_path, "--tp", 8, "--out", tmp_path / "plan.json")
+    assert "q_proj.weight (x80)" in result.stdout and "324 all-reduce" in result.stdout, result.stderr
+    assert autotp.Plan.load(tmp_path / "plan.json").share < 0.126
+
+
+@pytest.mark.parametrize(("tolerance", "status", "verdict"), [(1e-4, 0, "OK"), (1e-12, 1, "MISMATCH")])
+def test_check_exit_status(folder, tolerance, status, verdict):
+    result = autotp_command("check", folder, "--tp", 2, "--no-inductor", "--tolerance", tolerance)
+    assert (result.returncode, result.stdout.count(verdict)) == (status, 1), result.stderr
+
+
+@pytest.mark.parametrize("case", ["model", "missing", "empty", "log"])
+def test_bad_input_is_one_line(folder, tmp_path, case):
+    (tmp_path / "empty.txt").write_text(" \n")
+    arguments, message = {
+        "model": ([tmp_path], "cannot load the config"),
+        "missing": ([folder, "--data", tmp_path / "missing.txt"], "missing.txt"),
+        "empty": ([folder, "--data", tmp_path / "empty.txt"], "empty.txt is empty"),
+        "log": ([folder, "--log", tmp_path / "no" / "log"], "cannot write the log"),  # only rank 0 can see this
+    }[case]
+    result = autotp_command("train", *arguments, "--tp", 2)
+    assert result.returncode == 2 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8")).filter(str.strip), min_size=1, max_size=4),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+    st.booleans(),
+)
+def test_json_lines_as_people_save_them(tmp_path_factory, texts, newline, encoding, escaped):
+    path = tmp_path_factory.getbasetemp() / "data.JSONL"
+    path.write_bytes(newline.join(json.dumps({"text": text}, ensure_ascii=escaped) for text in texts).encode(encoding))
+    assert list(data.passages(path)) == [(text, True) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"text": "a"}\n{"text": \n', "line 2: not one JSON object"),
+        (b'{"body": "a"}\n', "line 1.*'body'"),
+        (b"[" * 100_000, "nested too deeply"),
+        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+    ],
+    ids=["cut", "field", "nested", "utf-16"],
+)
+def test_a_bad_line_is_named(tmp_path, content, message):
+    (tmp_path / "data.jsonl").write_bytes(content)
+    with pytest.raises(autotp.UsageError, match=message):
+        data.require_text(tmp_path / "data.jsonl")
+
+
+def test_a_short_file_repeats(tmp_path):
+    (tmp_path / "data.txt").write_bytes(b"\xef\xbb\xbf\r\na\r\nb\r\n")
+    assert next(data.batches(tmp_path / "data.txt", make_tokenizer(), 2, 3)).tolist() == [[97, 10, 98], [128, 97, 10]]
