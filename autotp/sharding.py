@@ -161,16 +161,19 @@ def _original(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state: _State = vars(module)["_autotp"]
     state.context.compiled |= compile
-    if _thread.in_forward:
-        state.outermost = False
-        return _run(module, state, args, kwargs)
-    if internals.recomputing() and not state.outermost:
-        with _in_forward():
-            return _run(module, state, args, kwargs)
-    state.outermost = True
-    args, kwargs = map_tensors(Deferred.read, (args, kwargs), Deferred)
-    with _in_forward(), state.context.shared_rng(device_of([next(module.parameters(), None)])):
-        return release(_run(module, state, args, kwargs))
+    uncached = cache_is_unwanted(module, args, kwargs)
+    kwargs = kwargs | {"use_cache": False} if uncached else kwargs
+    state.outermost = not _thread.in_forward and (state.outermost or not internals.recomputing())
+    if state.outermost:
+        args, kwargs = map_tensors(Deferred.read, (args, kwargs), Deferred)
+        with _in_forward(), state.context.shared_rng(device_of([next(module.parameters(), None)])):
+            outputs = release(_run(module, state, args, kwargs))
+    else:
+        with contextlib.nullcontext() if _thread.in_forward else _in_forward():
+            outputs = _run(module, state, args, kwargs)
+    if uncached:
+        mark_missing_cache(outputs)
+    return outputs
 
 
 @contextlib.contextmanager
@@ -186,10 +189,6 @@ def _in_forward() -> Iterator[None]:
 
 
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if cache_is_unwanted(module, args, kwargs):
-        outputs = _run(module, state, args, kwargs | {"use_cache": False})
-        mark_missing_cache(outputs)
-        return outputs
     region = state.region if state.context.compiled and not internals.under_dispatch_mode() else None
     # A block that is given a cache would be compiled once for each layer index.
     if region is None or holds_cache([*args, *kwargs.values()]):

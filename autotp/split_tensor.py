@@ -36,6 +36,7 @@ class _Memory:
     shape: torch.Size
     strides: tuple[int, ...]
     is_weight: bool = False
+    has_views: bool = False
     whole: Tensor | None = None
 
 
@@ -192,8 +193,7 @@ class _Dispatch:
     def _run_whole(self) -> Any:
         for name in self.written + self.viewed:
             if name in self.split:
-                if name in self.written and self.split[name]._memory.is_weight and not self._only_reshapes():
-                    raise UsageError(f"forward writes to a split weight with {self.op}. Make it replicated in the plan")
+                self._require_writable(name)
                 self.split[name].gather_memory()
         wholes = {name: x.placed(WHOLE) for name, x in self.split.items()}
         args, kwargs = unnamed(self.op, replaced(self.arguments, wholes))
@@ -203,12 +203,18 @@ class _Dispatch:
             return pytree.tree_map_only(Tensor, lambda view: self._view(view, WHOLE, view), result)
         return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
-    def _only_reshapes(self) -> bool:
-        return torch.Tag.inplace_view in self.op.tags
+    def _require_writable(self, name: str) -> None:
+        memory = self.split[name]._memory
+        if torch.Tag.inplace_view in self.op.tags:
+            if memory.has_views and self.op._opname != "detach_":  # autograd would replay them on the new shape
+                raise UsageError(f"{self.op} reshapes a split tensor that has views. Use the op that is not in place")
+        elif name in self.written and memory.is_weight:
+            raise UsageError(f"forward writes to a split weight with {self.op}. Make it replicated in the plan")
 
     def _view(self, piece: Tensor, placement: Placement, like: Tensor) -> SplitTensor:
         view = SplitTensor.of(piece, placement, self.context, like)
         view._memory = self.split[self.viewed[0]]._memory
+        view._memory.has_views = True
         return view
 
 

@@ -59,6 +59,7 @@ class _Finder:
         self.projected: set[fx.Node] = set()  # comes after a weight product
         self.products: dict[fx.Node, tuple[str, str]] = {}  # the names of the activation and of the weight
         self.lookups: list[fx.Node] = []
+        self.written: set[fx.Node] = set()
         for node in graph.nodes:
             for marked in (self.data, weighted, self.projected):
                 if not marked.isdisjoint(node.all_input_nodes):
@@ -68,6 +69,11 @@ class _Finder:
 
     def _classify(self, node: fx.Node, weighted: set[fx.Node]) -> None:
         name, operands = node.target._opname, self.ops.operands[node]  # type: ignore[union-attr]
+        if node.target._schema.is_mutable and operands:  # type: ignore[union-attr]
+            target = next(iter(operands.values()))[0]
+            while getattr(target.target, "is_view", False):
+                target = self.ops.operands[target]["self"][0]
+            self.written |= {target} & self.weights.keys()
         fixed = [key for key, (source, _) in operands.items() if source in weighted and source not in self.data]
         if name in LOOKUPS and fixed == list(operands)[:1] and self.ops.rule(node):
             self.lookups.append(node)
@@ -88,7 +94,7 @@ class _Finder:
         dims, choices = self._dims(), {}
         for node, name in self.weights.items():
             style, placement = self.claims.get(node, ("", Placement()))
-            if placement := self._filled(node, placement):
+            if placement := self._filled(placement):
                 choices[name] = Choice(style, placement, dims={**dims.get(node, {}), style: placement.dim})
             else:
                 choices[name] = Choice(reason=self._reason(node), dims=dims.get(node, {}))
@@ -106,7 +112,9 @@ class _Finder:
                 self._explain(pull, "looked up by position, not by token")
             elif rows < _MIN_ROWS_A_RANK * self.ranks:
                 self._explain(pull, "too few rows to be worth a collective")
-            elif not pull.failure:
+            elif pull.failure:
+                self._explain(pull, pull.failure)
+            else:
                 self._claim(pull, "vocabulary")
                 sizes.add(rows)
         return sizes
@@ -129,19 +137,23 @@ class _Finder:
 
     def _split_pair(self, node: fx.Node) -> None:
         activation, weight = self.products[node]
-        tried = []
-        for along in self._cuts(self._length(node, weight, "k")):
-            rows = self._pull(self._seed(node, weight, "k", along))
-            columns = self._pull(self._seed(node, activation, "k", along), node)
-            if rows.failure or columns.failure:
-                self._explain(rows, rows.failure or columns.failure)
-                return
-            if columns.products:
-                tried.append((rows, columns))
-            if columns.exact and along.disjoint:
-                break
+        length = self._length(node, weight, "k")
+        probe, tried = self._pull(self._seed(node, weight, "k", deal(length, 2))), []
+        # A weight with more than two dimensions may have been flattened with its heads on the inside.
+        inner = [size for w, _ in self._reached(probe) if w.meta["val"].ndim > 2 for size in w.meta["val"].shape]
+        for period in dict.fromkeys(size for size in [length, *inner] if length % size == 0):
+            for along in self._cuts(period):
+                rows = self._pull(self._seed(node, weight, "k", along))
+                columns = self._pull(self._seed(node, activation, "k", along), node)
+                if rows.failure or columns.failure:
+                    self._explain(probe, rows.failure or columns.failure)
+                    return
+                if columns.products:
+                    tried.append((rows, columns))
+                if rows.exact and columns.exact and along.disjoint:
+                    break
         if not tried:
-            self._explain(rows, "its input does not come from a product that can be split")
+            self._explain(probe, "its input does not come from a product that can be split")
             return
         rows, columns = min(tried, key=lambda pair: self._price(*pair))
         self._claim(rows, "row")
@@ -151,22 +163,21 @@ class _Finder:
         """Cuts from the finest to the coarsest; then those that keep each rank within one group."""
         counts = sympy.divisors(length)[::-1]
         options = [(units, groups) for groups in range(1, self.ranks) for units in counts if units % groups == 0]
-        cuts = (deal(length, self.ranks, units, groups) for units, groups in options)
         seen = set()
-        for along in cuts:
+        for along in (deal(length, self.ranks, units, groups) for units, groups in options):
             if along and along not in seen:
                 seen.add(along)
                 yield along
 
-    def _price(self, rows: _Pull, columns: _Pull) -> tuple[int, bool, float, float]:
-        """Most weights split; then no rows shared, as each costs a collective; then the fewest elements held."""
-        held, shared = [0.0] * self.ranks, False
+    def _price(self, rows: _Pull, columns: _Pull) -> tuple[int, int, float, float]:
+        """Most products split; then fewest weights with shared rows, as those cost collectives; then least held."""
+        saved, shared = [0.0] * self.ranks, 0
         for node, placement in [*self._reached(rows), *self._reached(columns)]:
-            assert placement.cut is not None
-            shared |= not placement.cut.disjoint
-            for rank, piece in enumerate(placement.cut.pieces):
-                held[rank] += node.meta["val"].numel() * piece.count / placement.cut.size
-        return -len(columns.products), shared, max(held), sum(held)
+            shared += placement.cut is not None and not placement.cut.disjoint
+            along = (self._filled(placement) or Placement()).cut
+            for rank, piece in enumerate(along.pieces if along else ()):
+                saved[rank] += node.meta["val"].numel() * (1 - piece.count / along.size)  # type: ignore[union-attr]
+        return -len(columns.products), shared, -min(saved), -sum(saved)
 
     # Pulling a cut backward
 
@@ -204,15 +215,16 @@ class _Finder:
         node = value[0]
         if node in self.claims and self.claims[node][1].dim != demand.dim:
             return "its input is a sum over the ranks, and no later product contracts its output"
+        if node in self.written:
+            return "forward writes to it, or to a weight that is split with it"
         if node not in self.projected:
             return ""
         for user, name in self.ops.users.get(value, ()):
-            if user is seed or user not in self.ops.operands or (user, 0) in pull.demands:
-                if user is seed or user not in self.products:
-                    continue
-            widens = user in self.products and self.products[user][0] == name and self._narrowing(user) <= 1
-            skips = self.ops.call(user).name == "add" and seed is not None and self.order[user] > self.order[seed]
-            if skips or (widens and self._contracts(user, name, demand) and seed is not None):
+            if seed is None or user is seed or user not in self.ops.operands:
+                continue
+            skips = self.ops.call(user).name == "add" and self.order[user] > self.order[seed]
+            widens = user in self.products and self._contracts(user, name, demand) and self._narrowing(user) <= 1
+            if skips or widens:
                 return "its input is on the residual path, and no later product contracts its output"
         return ""
 
@@ -248,7 +260,7 @@ class _Finder:
         for node, _ in self._reached(pull):
             self.reasons.setdefault(node, reason)
 
-    def _filled(self, node: fx.Node, placement: Placement) -> Placement | None:
+    def _filled(self, placement: Placement) -> Placement | None:
         """Rows that no split asked for, such as a lone key head in a fused weight, go to every rank."""
         if placement.cut is None:
             return None

@@ -102,6 +102,8 @@ def _slice(site: Site, a: Arguments) -> Tensor:
         return site.run(a, **changes)
     start, piece = slice_start(call, source.shape[dim]), site.piece(source.shape[dim])
     assert start is not None
+    if a["step"] > 1:
+        return site.run(a, start=start, end=piece.count, **changes)
     return site.run(a, start=piece.position(start), end=piece.position(start + window.shape[dim]), **changes)
 
 

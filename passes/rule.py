@@ -21,6 +21,7 @@ class Part:
     factor: Factor
     offset: int = 0
     repeat: int = 1
+    whole_blocks: bool = False  # a rank must hold all ``repeat`` indices or none
 
 
 Dims = Sequence[Factor | Part | None]  # ``None`` marks a dimension that is needed whole
@@ -102,7 +103,10 @@ class Rule:
         inside = Runs.span(0, length * part.repeat)
         pieces = tuple(piece.shift(-part.offset) & inside for piece in along.over(total))
         projected = tuple(piece.coarsen(part.repeat) for piece in pieces)
-        if part.repeat > 1:  # kernels pair heads by position, so each of a rank's groups must be equally full
+        if part.whole_blocks:
+            if any(blocks.scale(part.repeat) != piece for piece, blocks in zip(pieces, projected, strict=True)):
+                return None
+        elif part.repeat > 1:  # kernels pair heads by position, so each of a rank's groups must be equally full
             for piece, groups in zip(pieces, projected, strict=True):
                 blocks = (Runs.span(k, k + 1).scale(part.repeat) for span in groups for k in range(*span))
                 if len({(piece & block).count for block in blocks}) > 1:

@@ -137,9 +137,9 @@ def _repeat(call: Call) -> Rule:
 
 
 def slice_start(call: Call, length: object) -> int | None:
-    """Where a slice of a dimension begins, if it is a fixed run of indices."""
+    """Where a slice of a dimension begins, if its bounds are fixed."""
     start, end = call["start"] or 0, call["end"] or 0
-    if all(isinstance(value, int) for value in (length, start, end)) and call["step"] == 1:
+    if all(isinstance(value, int) for value in (length, start, end)):
         assert isinstance(length, int)
         return slice(start, None).indices(length)[0]
     return None
@@ -150,12 +150,12 @@ def _slice(call: Call) -> Rule:
     dim, dims = _dim(call), range(call.first.ndim)
     source, window = (call.first, call.result) if call.name == "slice" else (call.result, call.first)
     start = slice_start(call, source.shape[dim])
-    if source.shape[dim] == window.shape[dim] and start is not None:
-        sides: list[Dims] = [dims, dims]
-    elif start is None or window.shape[dim] == 0:
-        sides = [_without(len(dims), [dim])] * 2
-    else:
+    step = call["step"]
+    sides: list[Dims] = [_without(len(dims), [dim])] * 2
+    if start is not None and step == 1 and window.shape[dim] > 0:
         sides = [dims, _with(dims, dim, Part(dim, start))]
+    elif start is not None and isinstance(step, int) and window.shape[dim] * step == source.shape[dim]:
+        sides = [dims, _with(dims, dim, Part(dim, 0, step, whole_blocks=True))]  # one of several interleaved parts
     operand, result = sides if call.name == "slice" else reversed(sides)
     name = next(iter(call.operands))
     return Rule(call, {name: operand}, [result], [[name]])

@@ -143,27 +143,34 @@ class Inductor:
     """Inductor's stages, which ``compile_fx`` would run in one go, so that the passes can come first."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        from torch._inductor import compile_fx, config
+        from torch._inductor import compile_fx
 
-        self._stages, self._settings = compile_fx, lambda: config.patch(dict(options))
+        self._stages, self._options = compile_fx, dict(options)
+
+    @contextlib.contextmanager
+    def _settings(self, inputs: Any = None) -> Iterator[None]:
+        from torch._inductor import config
+        from torch._inductor.virtualized import V
+
+        with config.patch(self._options), V.set_fake_mode(detect_fake_mode(inputs)):
+            yield
 
     def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
         with self._settings():
             return self._stages.select_decomp_table()
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-        with self._settings():
+        with self._settings(inputs):
             return self._stages.partition_fn(joint, inputs, **kwargs)
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Any:
-        output = module.graph.output_node()
-        values: Any = output.args[0]
-        # Outputs keep their traced strides, which the next graph was traced with.
-        output.meta["user_visible_output_idxs"] = [k for k, value in enumerate(values) if isinstance(value, fx.Node)]
-        with self._settings(), detect_fake_mode(inputs) or contextlib.nullcontext():
+        with self._settings(inputs):
             if stage == "inference":
                 module = self._stages._recursive_joint_graph_passes(module)
-        with self._settings():
+            output = module.graph.output_node()
+            values: Any = output.args[0]
+            # Outputs keep their traced strides, which the next graph was traced with.
+            output.meta["user_visible_output_idxs"] = [k for k, x in enumerate(values) if isinstance(x, fx.Node)]
             return self._stages.compile_fx_inner(
                 module, inputs, is_backward=stage == "backward", is_inference=stage == "inference"
             )

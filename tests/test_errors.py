@@ -57,7 +57,7 @@ def bad_batch():
     for key in ("input_ids", "labels"):
         with pytest.raises(IndexError):
             model(**batch | {key: torch.full_like(batch[key], 256)})
-    with pytest.raises(RuntimeError, match="size"):
+    with pytest.raises(RuntimeError, match="reduction dim"):
         model.model.layers[0].mlp(torch.ones(2, 3, 5))
     compare.assert_same_step(model, reference, batch)
 

@@ -71,6 +71,7 @@ PROGRAMS = {
     "permute": lambda: r(2, 3, 4).permute(2, 0, 1).transpose(-1, 0)[0].t(),
     "expand": lambda: r(3, 1, 4).expand(2, -1, 5, 4) + r(3, 5, 2).repeat(2, 1, 1, 2),
     "slice": lambda: r(4, 12)[:, 2:-4][1:, ::2] + r(4, 12)[-3:, 9:10],
+    "interleaved": lambda: r(3, 12)[:, ::2] * r(3, 18)[:, 2::3],
     "split": lambda: torch.cat([*r(3, 12).split([6, 5, 1], -1)[::-1], *r(3, 8).chunk(2, 1), torch.ones(0)], 1),
     "stack": lambda: torch.stack(r(3, 2, 4).unbind(1), -1),
     "scatter_views": lambda: r(3, 4, 5).select_scatter(r(3, 5), 1, 2).slice_scatter(r(3, 4, 2), 2, 1, 3),

@@ -43,8 +43,7 @@ def with_writes(x):
     row = x[0]
     x[:, 20:30] *= 2
     x[..., 3] = 0.5
-    x.unsqueeze_(0)
-    return x[0] + row.mul_(3)
+    return (x + row.mul_(3)).sin() + (row * 1).unsqueeze_(0)
 
 
 def run(between, overrides=True):
@@ -97,7 +96,8 @@ class Clamping(models.Mlp):
 
 def writes_to_weights():
     reference, batch = Clamping(), (torch.randn(3, 16),)
-    model = compare.compiled_copy(reference)
+    assert "writes" in autotp.plan(reference, 2)["down.weight"].reason
+    model = compare.compiled_copy(reference, plan=autotp.plan(models.Mlp(), 2))
     with pytest.warns(autotp.SlowPathWarning):
         compare.assert_same_step(model, reference, batch)
     compare.assert_same_weights(model, reference)
