@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, fx, nn
 
 from .context import Context
+from .data_parallel import average_gradients
 from .errors import UsageError
 from .graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
 from .mesh import arrange
@@ -18,7 +19,6 @@ from .outputs import release
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.find_splits import Choice, find_splits
 from .sharding import context_of
-from .data_parallel import average_gradients
 
 _OPTIONS = ("tp", "inductor", "exact_rng")
 _adopted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

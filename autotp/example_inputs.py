@@ -20,7 +20,9 @@ def as_arguments(inputs: Inputs) -> Arguments:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     if not isinstance(inputs, (Tensor, tuple, list)):
-        raise UsageError(f"example_inputs must be a tuple or a dict of forward's arguments, not {type(inputs).__name__}")
+        raise UsageError(
+            f"example_inputs must be a tuple or a dict of forward's arguments, not {type(inputs).__name__}"
+        )
     return ((inputs,) if isinstance(inputs, Tensor) else tuple(inputs)), {}
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from . import cpu_attention
 from .context import Context
 from .passes import torch_internals as internals
 from .passes.boundary import SHARD, UNSHARD, encode
+from .passes.overlap import overlap
 from .passes.placement import Placement, place
 from .passes.propagate import Propagation, value_of
 from .passes.tensor_parallel import lower
@@ -90,7 +92,8 @@ def _takes_data(node: fx.Node) -> bool:
 class _Compiler:
     def __init__(self, context: Context, inductor: bool) -> None:
         self.context = context
-        self.inductor = internals.Inductor({"fallback_random": context.exact_rng}) if inductor else None
+        options = {"fallback_random": context.exact_rng, "reorder_for_peak_memory": False}  # it would undo the overlap
+        self.inductor = internals.Inductor(options) if inductor else None
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], watch: bool) -> Compiled:
         """With ``watch``, raises ``_Found`` if an output would have to be gathered."""
@@ -119,10 +122,12 @@ class _Compiler:
         if split:
             raise _Found(split)
         self.context.warn_of_gathers(propagation.gathering_ops())
-        decompositions = self.inductor.decompositions() if self.inductor else None
+        decompositions = {**(self.inductor.decompositions() if self.inductor else {}), **cpu_attention.replacements()}
         return lower(module, propagation, self.context.ranks.tp, decompositions)
 
     def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
+        if stage == "backward":
+            overlap(module)
         if self.inductor:
             return self.inductor.compile(module, inputs, stage)
         return internals.boxed(module)

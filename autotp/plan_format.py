@@ -50,7 +50,9 @@ def dump(model: str, tp: int, collectives: dict[str, int] | None, parameters: di
     """One line a parameter, for editing by hand."""
     head = {"format": "autotp-plan", "version": VERSION, "model": model, "tp": tp, "collectives": collectives}
     fields = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
-    rows = [f"    {json.dumps(name)}: {json.dumps(p.model_dump(exclude_defaults=True))}" for name, p in parameters.items()]
+    rows = [
+        f"    {json.dumps(name)}: {json.dumps(p.model_dump(exclude_defaults=True))}" for name, p in parameters.items()
+    ]
     fields += [f'  "counted_for": "{_digest(parameters)}"', '  "parameters": {\n' + ",\n".join(rows) + "\n  }"]
     return "{\n" + ",\n".join(fields) + "\n}\n"
 

@@ -90,7 +90,7 @@ def _pack(value: Any) -> Any:
 
 def _unpack(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple([_unpack(item) for item in value])  # noqa: C409
+        return tuple([_unpack(item) for item in value])
     return UNSHARD(value.piece, value.where) if isinstance(value, _Piece) else value
 
 

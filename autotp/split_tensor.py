@@ -7,9 +7,10 @@ each partial sum at once.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .passes.placement import WHOLE, Placement, place
 from .passes.randomness import run_op
 from .passes.redistribute import redistribute, routes
 from .passes.rules import has_rule, rule_for
-from .passes.strategy import Strategy, choose, on_whole_tensors
+from .passes.strategy import Settings, Strategy, choose, on_whole_tensors
 from .passes.torch_internals import OpOverload, pytree, return_and_correct_aliasing, wrapper_tensor
 
 
@@ -169,14 +170,15 @@ class _Dispatch:
             return None
         if not has_rule(self.op) or torch.Tag.inplace_view in self.op.tags or self.written not in ([], ["self"]):
             return self._gathering(False)
-        if self.op._opname.startswith(("index", "_index")) and any(x.dtype == torch.bool for x in self.operands.values()):
+        if self.op._opname.startswith(("index", "_index")) and any(
+            x.dtype == torch.bool for x in self.operands.values()
+        ):
             return self._gathering(True)  # the result's shape depends on the data
-        on_meta = replaced(self.arguments, {name: _on_meta(x) for name, x in self.operands.items()})
-        args, kwargs = unnamed(self.op, on_meta | ({"device": torch.device("meta")} if "device" in on_meta else {}))
-        likes = self.op(*args, **kwargs)
-        call = Call.of(self.op, args, kwargs, likes)
-        rule = rule_for(call)
-        strategy = choose(rule, placements, self.context.settings) if rule else on_whole_tensors(call)
+        described = {
+            name: _Geometry(x.shape, x.stride(), int(x.storage_offset()), x.dtype) for name, x in self.operands.items()
+        }
+        arguments = tuple(_hashable(value) for value in replaced(self.arguments, described).values())
+        call, strategy, likes = _decide(self.op, tuple(placements.items()), self.context.settings, *arguments)
         unmoved = all(strategy.operands[name] == placements[name] for name in self.written + self.viewed)
         in_place = not self.written or strategy.results[0] == placements["self"]
         partial = any(result.partial for result in strategy.results)
@@ -184,8 +186,8 @@ class _Dispatch:
             return self._gathering(True)
         tp = self.context.ranks.tp.size
         if any("all_gather" in routes(placements[name], wanted, tp) for name, wanted in strategy.operands.items()):
-            self._gathering(rule is not None)
-        return call, strategy, as_list(likes)
+            self._gathering(True)
+        return call, strategy, likes
 
     def _gathering(self, has_rule: bool) -> None:
         self.context.warn_of_gathers({str(self.op): has_rule})
@@ -218,9 +220,37 @@ class _Dispatch:
         return view
 
 
-def _on_meta(x: Tensor) -> Tensor:
-    span = x.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return torch.empty(max(int(span), 0), dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
+class _Geometry(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _decide(
+    op: OpOverload, placements: tuple[tuple[str, Placement], ...], settings: Settings, *values: Any
+) -> tuple[Call, Strategy, list[Any]]:
+    """The strategy, and meta tensors like the whole results."""
+
+    def on_meta(value: Any) -> Any:
+        if isinstance(value, _Geometry):
+            shape, strides, offset, dtype = value
+            span = offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+            return torch.empty(span, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+        if isinstance(value, tuple):
+            return [on_meta(item) for item in value]
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    args, kwargs = unnamed(op, named(op, [on_meta(value) for value in values], {}))
+    likes = op(*args, **kwargs)
+    call = Call.of(op, args, kwargs, likes)
+    rule = rule_for(call)
+    return call, choose(rule, dict(placements), settings) if rule else on_whole_tensors(call), as_list(likes)
 
 
 def _piece_of(x: Tensor, placement: Placement, context: Context) -> Tensor:

@@ -34,7 +34,10 @@ def main():
                 continue
             error, parameters, work = (max(each[key] for each in results) for key in ("error", "parameters", "work"))
             counts = [results[0]["collectives"].get(kind, 0) for kind in ("all_reduce", "all_gather")]
-            print(f"| {name} | {tp} | {error:.0e} | {parameters:.3f} | {work:.3f} | {counts[0]} | {counts[1]} |", flush=True)
+            print(
+                f"| {name} | {tp} | {error:.0e} | {parameters:.3f} | {work:.3f} | {counts[0]} | {counts[1]} |",
+                flush=True,
+            )
     ranks.close()
     sys.exit(failed)
 

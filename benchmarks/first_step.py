@@ -12,9 +12,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
 import transformers
+from ranks import Ranks
 
 import autotp
-from ranks import Ranks
 
 
 def first_step(layers, inductor):

@@ -9,10 +9,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import compare
 import torch
 import transformers
-
-import compare
 from ranks import Ranks
 
 MODELS = {

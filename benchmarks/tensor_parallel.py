@@ -7,6 +7,7 @@ import argparse
 import statistics
 import tempfile
 
+import harness
 import torch
 import torch.distributed as dist
 import transformers
@@ -14,7 +15,6 @@ from safetensors.torch import save_file
 from transformers.distributed import DistributedConfig
 
 import autotp
-import harness
 
 
 def training_step(model, ids):
@@ -32,7 +32,9 @@ def transformers_tp(model, tp):
         model.config.save_pretrained(folder)
         save_file(model.state_dict(), f"{folder}/model.safetensors")
         config = DistributedConfig(tp_size=tp)
-        return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=model.dtype, distributed_config=config).train()
+        return transformers.LlamaForCausalLM.from_pretrained(
+            folder, dtype=model.dtype, distributed_config=config
+        ).train()
 
 
 def deepspeed_tp(model, tp, rows):

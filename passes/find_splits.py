@@ -271,7 +271,9 @@ class _Finder:
 
     def _dims(self) -> dict[fx.Node, dict[str, int]]:
         dims: dict[fx.Node, dict[str, int]] = {}
-        uses = [(node, next(iter(self.ops.operands[node])), {"vocabulary": "v", "column": "e"}) for node in self.lookups]
+        uses = [
+            (node, next(iter(self.ops.operands[node])), {"vocabulary": "v", "column": "e"}) for node in self.lookups
+        ]
         for node, (activation, weight) in self.products.items():
             rule = self.ops.rule(node)
             outer = "n" if rule and rule.dim_of(weight, "n") is not None else "m"

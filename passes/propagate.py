@@ -104,7 +104,8 @@ class Propagation:
             str(user.target): self.ops.rule(user) is not None
             for value, users in self.ops.users.items()
             for user, name in users
-            if user.op != "output" and "all_gather" in routes(self.placement(value), self.wanted(user, name), self.ranks)
+            if user.op != "output"
+            and "all_gather" in routes(self.placement(value), self.wanted(user, name), self.ranks)
         }
 
     @property
@@ -131,14 +132,18 @@ class Propagation:
                     for name, value in operands.items()
                     if node in delaying and len(self.ops.users[value]) == 1 and size <= call.operands[name].numel
                 ]
-                self.strategies[node] = choose(rule, placements, self.settings, lazy) if rule else on_whole_tensors(call)
+                self.strategies[node] = (
+                    choose(rule, placements, self.settings, lazy) if rule else on_whole_tensors(call)
+                )
 
     def _worth_delaying(self) -> set[fx.Node]:
         """A reduction is put off only on the way to another partial sum, or to a smaller tensor."""
         worth: set[fx.Node] = set()
         for node, strategy in reversed(self.strategies.items()):
             placements = self._placements(node)
-            delayed = [name for name, wanted in strategy.operands.items() if wanted.partial and placements[name].partial]
+            delayed = [
+                name for name, wanted in strategy.operands.items() if wanted.partial and placements[name].partial
+            ]
             if delayed:
                 call = self.ops.call(node)
                 saves = sum(call.operands[name].nbytes for name in delayed) > sum(r.nbytes for r in call.results if r)

@@ -27,7 +27,15 @@ class Group:
     size: int
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if x.device.type == "cpu" and x.dtype in (torch.bfloat16, torch.float16):  # gloo adds these one at a time
+            x = x.contiguous()
+            return x + self._swap(x) if self.size == 2 else self.all_reduce(x.float()).to(x.dtype)
         return _collectives.wait_tensor(_collectives.all_reduce(x.contiguous(), "sum", self.name))
+
+    def _swap(self, x: Tensor) -> Tensor:
+        """The ``x`` of the other rank of two."""
+        counts = [self.rank, 1 - self.rank]
+        return _collectives.wait_tensor(_collectives.all_to_all_single(x[None], counts, counts, self.name))[0]
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's ``x``, stacked along a new first dimension."""

@@ -143,4 +143,6 @@ class Reshape(Rule):
         if slot == 0:
             return result
         operand = reshaped(result, self.call.result.shape, self.call.first.shape)
-        return operand if operand and reshaped(operand, self.call.first.shape, self.call.result.shape) == result else None
+        return (
+            operand if operand and reshaped(operand, self.call.first.shape, self.call.result.shape) == result else None
+        )

@@ -65,7 +65,12 @@ def choose(rule: Rule, placements: Mapping[str, Placement], settings: Settings, 
 def candidates(rule: Rule, placements: Mapping[str, Placement], settings: Settings) -> Iterator[Strategy]:
     found = []
     for factor, along in _cuts(rule, placements):
-        if along and rule.call.name in ATTENTION and is_random(rule.call) and (settings.exact_rng or not along.disjoint):
+        if (
+            along
+            and rule.call.name in ATTENTION
+            and is_random(rule.call)
+            and (settings.exact_rng or not along.disjoint)
+        ):
             continue  # a fused kernel cannot draw a slice of the whole mask
         for group in [(), *rule.linear]:
             if strategy := build(rule, placements, factor, along, group):

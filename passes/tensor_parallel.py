@@ -36,7 +36,9 @@ def lower(
 ) -> fx.GraphModule:
     """The graph of one rank, with the inputs and outputs of ``module``."""
     inputs = module.graph.find_nodes(op="placeholder")
-    lowered = retrace(_Lowering(module, propagation, group).run, [node.meta.get("val") for node in inputs], decompositions)
+    lowered = retrace(
+        _Lowering(module, propagation, group).run, [node.meta.get("val") for node in inputs], decompositions
+    )
     for old, new in zip(inputs, lowered.graph.find_nodes(op="placeholder"), strict=True):
         new._rename(old.name)
         new.target = old.target

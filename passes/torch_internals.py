@@ -174,3 +174,7 @@ class Inductor:
             return self._stages.compile_fx_inner(
                 module, inputs, is_backward=stage == "backward", is_inference=stage == "inference"
             )
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())

@@ -7,9 +7,9 @@ import math
 
 import torch
 import torch.distributed as dist
+import zoo
 
 import autotp
-import zoo
 
 TASKS = {"bert": "masked-lm", "t5": "seq2seq", "vit": "image-classification", "whisper": "speech-seq2seq"}
 TOLERANCE = 1e-4

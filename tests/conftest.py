@@ -1,6 +1,5 @@
 import hypothesis
 import pytest
-
 from ranks import Ranks
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -40,7 +40,9 @@ def scatter(whole, placement, size):
         if placement.cut:
             for rank, weight in enumerate(weights):
                 index = _indices(placement, whole.shape, rank)
-                weights[rank] = torch.zeros_like(weight).index_add(placement.dim, index, weight.index_select(placement.dim, index))
+                weights[rank] = torch.zeros_like(weight).index_add(
+                    placement.dim, index, weight.index_select(placement.dim, index)
+                )
         shares = [whole * weight / sum(weights) for weight in weights]
     if not placement.cut:
         return [share.clone() for share in shares]
@@ -55,5 +57,9 @@ def assert_pieces_of(pieces, placement, whole):
         return
     total = torch.zeros_like(whole)
     for rank, piece in enumerate(pieces):
-        total = total.index_add(placement.dim, _indices(placement, whole.shape, rank), piece) if placement.cut else total + piece
+        total = (
+            total.index_add(placement.dim, _indices(placement, whole.shape, rank), piece)
+            if placement.cut
+            else total + piece
+        )
     torch.testing.assert_close(total, whole, **close)

@@ -1,11 +1,10 @@
 """Whole models on real ranks: every gradient, each rank's share, and what is communicated."""
 
+import compare
+import models
 import pytest
 import torch
 from torch import nn
-
-import compare
-import models
 
 
 def assert_split(results, tp, gathers=1):
@@ -15,7 +14,9 @@ def assert_split(results, tp, gathers=1):
         assert max(result["parameters"], result["work"]) <= {2: 0.6, 3: 0.56, 4: 0.45}[tp]
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt2", "gpt_neox", "codegen", "falcon", "olmo2", "bert", "vit", "whisper"])
+@pytest.mark.parametrize(
+    "name", ["gemma3_text", "gpt2", "gpt_neox", "codegen", "falcon", "olmo2", "bert", "vit", "whisper"]
+)
 def test_zoo_at_tp_2(ranks, name):
     assert_split(ranks(2, compare.survey_zoo, name), 2, gathers=name != "vit")
 

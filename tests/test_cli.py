@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import compare
 import pytest
 import tokenizers
 import transformers
@@ -11,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotp
-import compare
 from autotp.cli import data
 
 

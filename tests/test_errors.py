@@ -1,12 +1,12 @@
 """Bad input gets one clear error on every rank, and the ranks stay usable."""
 
+import compare
+import models
 import pytest
 import torch
 import torch.distributed as dist
 
 import autotp
-import compare
-import models
 from autotp import UsageError
 
 

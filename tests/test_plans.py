@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import compare
+import models
 import pytest
 import torch
 import transformers
@@ -11,8 +13,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autotp
-import compare
-import models
 from autotp import Plan, UsageError
 
 STORED = Path(__file__).with_name("data") / "plan-v1.json"
@@ -36,7 +36,11 @@ def test_nine_heads_split_by_whole_groups_on_the_meta_device():
     sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
     plan = autotp.plan(llama(**sizes, vocab_size=49152, tie_word_embeddings=True), 2)
     attention = "model.layers.1.self_attn"
-    assert plan[f"{attention}.q_proj.weight"].pieces == plan[f"{attention}.o_proj.weight"].pieces == [[(0, 384)], [(384, 576)]]
+    assert (
+        plan[f"{attention}.q_proj.weight"].pieces
+        == plan[f"{attention}.o_proj.weight"].pieces
+        == [[(0, 384)], [(384, 576)]]
+    )
     assert plan[f"{attention}.v_proj.weight"].pieces == [[(0, 128)], [(128, 192)]]
     assert plan["model.embed_tokens.weight"].style == "vocabulary" and "lm_head.weight" not in plan
     assert plan.collectives == {"all_gather": 1, "all_reduce": 12}
@@ -58,7 +62,9 @@ def test_fused_weights_are_cut_in_each_segment():
 
 def test_bare_parameters():
     plan = autotp.plan(models.LanguageModel(models.EinsumBlock), 2)
-    found = {name.removeprefix("blocks.0."): (entry.style, entry.dim) for name, entry in plan.items() if ".1." not in name}
+    found = {
+        name.removeprefix("blocks.0."): (entry.style, entry.dim) for name, entry in plan.items() if ".1." not in name
+    }
     assert found == {
         "table": ("vocabulary", 0),
         "qkv": ("column", 2),

@@ -2,16 +2,16 @@
 
 import copy
 
+import compare
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from compare import assert_close, assert_same_on_all_ranks, build, compiled_copy, step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autotp
-import compare
-from compare import assert_close, assert_same_on_all_ranks, build, compiled_copy, step
 
 
 class Dropping(nn.Module):

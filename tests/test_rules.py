@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from simulate import assert_pieces_of, on_threads, scatter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotp.passes import rules
@@ -14,7 +15,6 @@ from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.redistribute import Group, redistribute, routes
 from autotp.passes.runs import Runs
 from autotp.passes.strategy import Settings, candidates, choose
-from simulate import assert_pieces_of, on_threads, scatter
 
 aten = torch.ops.aten
 
@@ -88,9 +88,13 @@ PROGRAMS = {
     "products": lambda: torch.addmm(r(6), r(3, 4) @ r(4, 5), r(5, 6), beta=0.5) @ r(6),
     "batched": lambda: torch.baddbmm(r(4, 1, 5), r(4, 3, 6) @ r(4, 6, 2), r(4, 2, 5)),
     "convolution": lambda: F.conv_transpose1d(F.conv1d(r(3, 4, 7), r(6, 4, 3), r(6)), r(6, 5, 2), r(5)),
-    "attention": lambda: F.scaled_dot_product_attention(r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 3).detach()),
+    "attention": lambda: F.scaled_dot_product_attention(
+        r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 3).detach()
+    ),
     "grouped": lambda: F.scaled_dot_product_attention(r(2, 6, 3, 4), r(2, 2, 3, 4), r(2, 2, 3, 4), enable_gqa=True),
-    "one_key_head": lambda: F.scaled_dot_product_attention(r(2, 4, 3, 4), r(2, 1, 3, 4), r(2, 1, 3, 4), enable_gqa=True),
+    "one_key_head": lambda: F.scaled_dot_product_attention(
+        r(2, 4, 3, 4), r(2, 1, 3, 4), r(2, 1, 3, 4), enable_gqa=True
+    ),
     "embedding": lambda: F.embedding(ids(7, 3, 5), r(7, 4), padding_idx=2, scale_grad_by_freq=True),
     "index_select": lambda: r(3, 7, 4).index_select(1, ids(7, 5)),
     "gather": lambda: r(3, 7).gather(1, ids(7, 3, 2)) + r(3, 2).scatter(1, ids(2, 3, 1), 2.0),

@@ -3,14 +3,14 @@
 import copy
 import warnings
 
+import compare
+import models
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import autotp
-import compare
-import models
 
 
 @torch.library.custom_op("autotp_tests::mix", mutates_args=())

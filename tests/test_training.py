@@ -4,17 +4,17 @@ import copy
 import functools
 import io
 
+import compare
+import models
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from compare import assert_close, assert_same_step, build, compiled_copy, measure, step
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import autotp
-import compare
-import models
-from compare import assert_close, assert_same_step, build, compiled_copy, measure, step
 
 
 def train(name, optimizer, clip, tp=None, masked=True, **sizes):
@@ -100,7 +100,9 @@ def logits():
     assert type(unlabelled) is torch.Tensor
     assert_close(unlabelled, reference(batch["input_ids"]).logits)
     lazy, file = model(**batch).logits, io.BytesIO()
-    assert_close(torch.compile(lambda x: x.sin().sum(-1), backend="aot_eager")(lazy), reference(**batch).logits.sin().sum(-1))
+    assert_close(
+        torch.compile(lambda x: x.sin().sum(-1), backend="aot_eager")(lazy), reference(**batch).logits.sin().sum(-1)
+    )
     torch.save(model(**batch).logits, file)
     assert torch.load(io.BytesIO(file.getvalue())).shape == (2, 12, 1001)
 
@@ -134,7 +136,9 @@ def low_precision(autocast):
         with torch.autocast("cpu", enabled=autocast):
             loss = each(**batch).loss
         loss.backward()
-    for (name, ours), theirs, true in zip(model.named_parameters(), plain.parameters(), exact.parameters(), strict=True):
+    for (name, ours), theirs, true in zip(
+        model.named_parameters(), plain.parameters(), exact.parameters(), strict=True
+    ):
         grad = autotp.get_full_grad(ours)
         assert grad.dtype == theirs.grad.dtype
         assert (grad - true.grad).norm() <= 1.5 * (theirs.grad - true.grad).norm(), name

@@ -11,8 +11,8 @@ import torch
 from ..checking import check
 from ..errors import UsageError
 from ..example_inputs import guess_inputs
-from ..planning import plan
 from ..mesh import shared_errors
+from ..planning import plan
 from . import launch, models
 
 

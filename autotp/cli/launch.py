@@ -63,7 +63,9 @@ def _run_rank(job: Job) -> int:
         warnings.simplefilter("ignore", SlowPathWarning)
     with shared_errors():
         job.validate()
-    return job.run(torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu"))
+    return job.run(
+        torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    )
 
 
 def is_first_rank() -> bool:
