@@ -54,7 +54,7 @@ class CheckResult:
             f"loss {self.loss:.6f}, one process {self.reference_loss:.6f} (error {self.loss_error:.1e})",
             f"{len(worst)} gradients; largest error: " + ", ".join(f"{error:.1e} in {name}" for name, error in listed),
             f"a rank holds at most {self.parameter_share:.1%} of the parameters",
-            f"OK: all within {self.tolerance:g}" if self.ok else f"MISMATCH: {len(self.mismatches)} above {self.tolerance:g}",
+            f"{'OK: none' if self.ok else f'MISMATCH: {len(self.mismatches)}'} above {self.tolerance:g}",
         ])  # fmt: skip
 
 
@@ -84,7 +84,8 @@ def check(
     for tensor in [*reference.parameters(), *reference.buffers(), *pytree.tree_leaves((args, kwargs))]:
         if isinstance(tensor, Tensor):
             take_from_rank_zero(tensor, ranks)
-    parallel = api.compile(copy.deepcopy(reference), tp, **{"example_inputs": inputs, "exact_rng": True} | options)
+    options = {"example_inputs": inputs, "exact_rng": True} | options
+    parallel = api.compile(copy.deepcopy(reference), tp, **options)
 
     def step(module: nn.Module) -> float:
         module.zero_grad()

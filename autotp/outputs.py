@@ -36,7 +36,7 @@ class Deferred(SplitTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read().detach().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return super().__repr__() if self._whole is None else repr(self._whole)
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -11,7 +11,7 @@ from .example_inputs import Inputs
 from .layout import layout_of
 from .mesh import require_degree
 from .passes.boundary import SHARD, UNSHARD, encode
-from .passes.find_splits import Choice, find_splits
+from .passes.find_splits import find_splits
 from .passes.propagate import Propagation
 from .passes.redistribute import Group
 from .passes.strategy import Settings
@@ -29,14 +29,14 @@ def plan(model: nn.Module, tp: int, *, example_inputs: Inputs | None = None) -> 
 def derive_plan(model: nn.Module, tp: int, example_inputs: Inputs | None, count_collectives: bool) -> Plan:
     require_degree("tp", tp)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    name = type(model).__name__
     if tp == 1 or not shapes:
-        choices, counter = dict.fromkeys(shapes, Choice(reason="tp is 1")), lambda _: {}
-    else:
-        traced = trace(model, example_inputs)
-        choices = find_splits(traced.graph, traced.weights, traced.inputs, tp)
-        counter = _Step(traced, tp).collectives if count_collectives else None  # type: ignore[assignment]
-    entries = {name: Entry(shape, **vars(choices[name])) for name, shape in shapes.items()}
-    return Plan(type(model).__name__, tp, entries, counter)
+        whole = {key: Entry(shape, "replicated", reason="tp is 1") for key, shape in shapes.items()}
+        return Plan(name, tp, whole, lambda _: {})
+    traced = trace(model, example_inputs)
+    choices = find_splits(traced.graph, traced.weights, traced.inputs, tp)
+    entries = {key: Entry(shape, **vars(choices[key])) for key, shape in shapes.items()}
+    return Plan(name, tp, entries, _Step(traced, tp).collectives if count_collectives else None)
 
 
 class _Step:

@@ -62,7 +62,7 @@ def parts_of(module: nn.Module) -> Iterator[nn.Module]:
 def kind_of(module: nn.Module) -> Hashable:
     """Modules of one kind can share their graphs."""
     layouts = ((p.shape, layout and layout.placement) for p in module.parameters() for layout in [layout_of(p)])
-    return type(module), tuple(layouts)
+    return (id(type(module)), *layouts)
 
 
 def with_own_code(function: Any, name: str) -> Any:

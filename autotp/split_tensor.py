@@ -47,7 +47,7 @@ class SplitTensor(Tensor):
     _piece: Tensor
     _placement: Placement
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
     def of(cls, piece: Tensor, placement: Placement, context: Context, like: Tensor | None = None) -> Any:
@@ -82,7 +82,7 @@ class SplitTensor(Tensor):
 
     # These read memory without going through an op.
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, {self.placement})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -110,7 +110,7 @@ class SplitTensor(Tensor):
 
 
 def _dim_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
 
 
 def _with_strides_like(piece: Tensor, like: Tensor) -> Tensor:
@@ -169,11 +169,13 @@ class _Dispatch:
         if all(placement == WHOLE for placement in placements.values()):
             return None
         if not has_rule(self.op) or torch.Tag.inplace_view in self.op.tags or self.written not in ([], ["self"]):
-            return self._gathering(False)
+            self._gathering(False)
+            return None
         if self.op._opname.startswith(("index", "_index")) and any(
             x.dtype == torch.bool for x in self.operands.values()
         ):
-            return self._gathering(True)  # the result's shape depends on the data
+            self._gathering(True)  # the result's shape depends on the data
+            return None
         described = {
             name: _Geometry(x.shape, x.stride(), int(x.storage_offset()), x.dtype) for name, x in self.operands.items()
         }
@@ -183,7 +185,8 @@ class _Dispatch:
         in_place = not self.written or strategy.results[0] == placements["self"]
         partial = any(result.partial for result in strategy.results)
         if not (unmoved and in_place) or (partial and (self.written or self.viewed)):
-            return self._gathering(True)
+            self._gathering(True)
+            return None
         tp = self.context.ranks.tp.size
         if any("all_gather" in routes(placements[name], wanted, tp) for name, wanted in strategy.operands.items()):
             self._gathering(True)

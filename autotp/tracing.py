@@ -99,7 +99,7 @@ class Trace(internals.TorchDispatchMode):
                 raise
             result = args[0].new_empty((args[0].numel(), args[0].ndim), dtype=torch.long)
         if isinstance(result, (Tensor, list, tuple)):
-            node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._argument)  # type: ignore[misc]
+            node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._argument)
             node = self.graph.call_function(op, node_args, node_kwargs)
             node.meta["val"] = result
             if isinstance(result, Tensor):

@@ -84,4 +84,5 @@ def machine(device):
     processor = torch.cuda.get_device_name() if device.type == "cuda" else platform.machine()
     packages = [name for name in ("torch", "transformers", "deepspeed") if name in sys.modules]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return f"{processor}, {dist.get_world_size()} ranks of {torch.get_num_threads()} threads, {dist.get_backend()}; {versions}"
+    ranks = f"{dist.get_world_size()} ranks of {torch.get_num_threads()} threads"
+    return f"{processor}, {ranks}, {dist.get_backend()}; {versions}"

@@ -94,8 +94,8 @@ class _Finder:
         dims, choices = self._dims(), {}
         for node, name in self.weights.items():
             style, placement = self.claims.get(node, ("", Placement()))
-            if placement := self._filled(placement):
-                choices[name] = Choice(style, placement, dims={**dims.get(node, {}), style: placement.dim})
+            if filled := self._filled(placement):
+                choices[name] = Choice(style, filled, dims={**dims.get(node, {}), style: filled.dim})
             else:
                 choices[name] = Choice(reason=self._reason(node), dims=dims.get(node, {}))
         return choices
@@ -297,7 +297,8 @@ class _Finder:
 
     def _unknown_op_after(self, start: fx.Node) -> str | None:
         """An op without a rule between a weight and the next product."""
-        frontier, seen = [(start, False)], set()
+        frontier = [(start, False)]
+        seen: set[fx.Node] = set()
         while frontier and len(seen) < 64:
             node, past_product = frontier.pop(0)
             for user in node.users:

@@ -23,9 +23,9 @@ SIZE_QUERIES = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
 
 
 def value_of(node: fx.Node) -> Value:
-    if node.target is operator.getitem and isinstance(source := node.args[0], fx.Node):
-        if isinstance(source.target, OpOverload) and isinstance(index := node.args[1], int):
-            return source, index
+    source, index = node.args if node.target is operator.getitem else (None, None)
+    if isinstance(source, fx.Node) and isinstance(source.target, OpOverload) and isinstance(index, int):
+        return source, index
     return node, 0
 
 
@@ -165,9 +165,10 @@ class Propagation:
                 continue
             placements, lifted = self._placements(node), rule.lift(0, piece)
             narrow = lifted and build(rule, placements, *lifted)
-            if narrow and not narrow.coupled and narrow.results[0] == piece:
-                if not any(routes(placements[name], want, self.ranks) for name, want in narrow.operands.items()):
-                    self.strategies[node] = narrow
+            if not narrow or narrow.coupled or narrow.results[0] != piece:
+                continue
+            if not any(routes(placements[name], want, self.ranks) for name, want in narrow.operands.items()):
+                self.strategies[node] = narrow
 
     def _ignores(self, user: fx.Node, name: str) -> bool:
         rule = self.ops.rule(user) if user in self.strategies else None

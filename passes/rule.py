@@ -60,7 +60,7 @@ class Rule:
 
     def __str__(self) -> str:
         def show(slot: Slot) -> str:
-            spec, by_dim = self.spec(slot), {dim: part for dim, part in self._axes.get(slot, {}).values()}
+            spec, by_dim = self.spec(slot), dict(self._axes.get(slot, {}).values())
             return "".join(str(by_dim[d].factor) if d in by_dim else "." for d in range(spec.ndim if spec else 0))
 
         return f"{','.join(map(show, self.call.operands))}->{','.join(map(show, range(len(self.call.results))))}"

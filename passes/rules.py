@@ -233,7 +233,7 @@ def _pad(call: Call) -> Rule:
 
 @_rule("sum", "mean", "amax", "logsumexp", "all", "amin", "any", "argmax", "argmin", "linalg_vector_norm")
 @_rule("max", "min", "std", "var", "var_mean")
-def _reduction(call: Call) -> Rule:
+def _reduction(call: Call) -> Rule | None:
     if "other" in call.operands:
         return _pointwise(call)
     ndim, reduced = call.first.ndim, _dims(call)

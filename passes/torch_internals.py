@@ -12,6 +12,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
@@ -48,7 +49,7 @@ def retrace(
 ) -> fx.GraphModule:
     """Trace ``function`` on the fake values of an existing graph, whose casts and gradients are already explicit."""
     fake_mode = detect_fake_mode(inputs) or contextlib.nullcontext()
-    with fake_mode, torch.no_grad(), torch._C._DisableAutocast(), torch._dispatch.python.enable_python_dispatcher():
+    with fake_mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
         return make_fx(lambda *args: function(*args), decompositions)(*inputs)
 
 

@@ -1,5 +1,6 @@
 """Index sets and cuts, against Python sets and plain tensors."""
 
+import itertools
 import math
 
 import torch
@@ -69,7 +70,7 @@ def two_shapes(draw):
     def grouping():
         order = draw(st.permutations(primes))
         edges = [0, *sorted(draw(st.sets(st.integers(1, len(primes) - 1)))), len(primes)]
-        return tuple(math.prod(order[a:b]) for a, b in zip(edges, edges[1:], strict=False))
+        return tuple(math.prod(order[a:b]) for a, b in itertools.pairwise(edges))
 
     return grouping(), grouping()
 

@@ -57,7 +57,8 @@ def ids(limit, *shape):
 
 
 def cross_entropy(reduction, *extra, **options):
-    return lambda: F.cross_entropy(r(4, 7, *extra), ids(7, 4, *extra).fill_(3).tril() if extra else torch.tensor([0, 6, 2, 3]), reduction=reduction, **options)  # fmt: skip
+    target = torch.arange(12).view(4, 3) % 7 if extra else torch.tensor([0, 6, 2, 3])
+    return lambda: F.cross_entropy(r(4, 7, *extra), target, reduction=reduction, **options)
 
 
 # Each program's ops are recorded, forward and backward.
