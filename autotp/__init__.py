@@ -1,26 +1,61 @@
 """Tensor parallelism for any PyTorch model, derived from its graph."""
 
-from .access import get_full_grad, get_full_param
+from .access import (
+    get_full_grad,
+    get_full_param,
+    get_full_state,
+    get_local_grad,
+    get_local_param,
+    get_local_state,
+    set_full_grad,
+    set_full_param,
+    set_full_state,
+    set_local_grad,
+    set_local_param,
+    set_local_state,
+)
 from .api import compile, shard, topology
 from .checking import CheckResult, check
 from .clipping import clip_grad_norm_
-from .errors import SlowPathWarning, UsageError
+from .data_parallel import loss_denominator, no_sync, sampler, step_status
+from .errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
 from .mesh import Topology
 from .planning import plan
 from .plans import Plan
+from .settings import Precision, Zero
+from .zero.scaling import StepStatus
 
 __all__ = [
     "CheckResult",
+    "NonFiniteError",
     "Plan",
+    "Precision",
+    "SkippedStepWarning",
     "SlowPathWarning",
+    "StepStatus",
     "Topology",
     "UsageError",
+    "Zero",
     "check",
     "clip_grad_norm_",
     "compile",
     "get_full_grad",
     "get_full_param",
+    "get_full_state",
+    "get_local_grad",
+    "get_local_param",
+    "get_local_state",
+    "loss_denominator",
+    "no_sync",
     "plan",
+    "sampler",
+    "set_full_grad",
+    "set_full_param",
+    "set_full_state",
+    "set_local_grad",
+    "set_local_param",
+    "set_local_state",
     "shard",
+    "step_status",
     "topology",
 ]

@@ -1,4 +1,8 @@
-"""Whole tensors, in the original model's shape and order."""
+"""Read and write parameters, gradients and optimizer state in full precision.
+
+The ``full`` functions deal in the original model's shape and order, and every rank must call them, the setters
+with the same value. The ``local`` ones deal in what this rank holds and do not communicate.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +10,114 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from .context import context_of
+from .errors import UsageError
 from .layout import layout_of
 
 
 def get_full_param(parameter: Tensor) -> Tensor:
-    """A copy of the whole parameter. Every rank must call this."""
+    """A copy of the whole parameter."""
     return _whole(parameter, parameter)
 
 
 def get_full_grad(parameter: Tensor) -> Tensor | None:
-    """A copy of the whole gradient, or ``None`` if there is none. Every rank must call this."""
+    """A copy of the whole gradient, averaged over dp and unscaled, or ``None`` if there is none."""
+    finish_reductions(parameter)
     return None if parameter.grad is None else _whole(parameter, parameter.grad)
 
 
-def _whole(parameter: Tensor, piece: Tensor) -> Tensor:
-    layout, piece = layout_of(parameter), piece.detach()
-    whole = layout.whole_from(piece) if layout else piece
-    return whole.clone(memory_format=torch.contiguous_format) if whole is piece else whole.contiguous()
+def get_full_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    """A copy of the whole state ``key``, such as ``"exp_avg"``. A step count is returned as it is."""
+    value = _state(optimizer, parameter, key)
+    return _whole(parameter, value) if _is_elementwise(value, parameter) else get_local_state(optimizer, parameter, key)
+
+
+def set_full_param(parameter: Tensor, value: Tensor) -> None:
+    """It takes effect at the next forward."""
+    set_local_param(parameter, _local(parameter, value))
+
+
+def set_full_grad(parameter: Tensor, value: Tensor) -> None:
+    finish_reductions(parameter)
+    set_local_grad(parameter, _local(parameter, value))
+
+
+def set_full_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
+    elementwise = _is_elementwise(_state(optimizer, parameter, key), parameter)
+    set_local_state(optimizer, parameter, key, _local(parameter, value) if elementwise else value)
+
+
+def get_local_param(parameter: Tensor) -> Tensor:
+    return parameter.detach().clone()
+
+
+def get_local_grad(parameter: Tensor) -> Tensor | None:
+    return None if parameter.grad is None else parameter.grad.clone()
+
+
+def get_local_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    value = _state(optimizer, parameter, key)
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def set_local_param(parameter: Tensor, value: Tensor) -> None:
+    _write(parameter.detach(), value, parameter)
+
+
+def set_local_grad(parameter: Tensor, value: Tensor) -> None:
+    parameter.grad = _write(torch.empty_like(parameter.detach()), value, parameter)
+    if (context := context_of(parameter)) and context.runtime:
+        context.runtime.judged = False
+
+
+def set_local_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
+    if isinstance(current := _state(optimizer, parameter, key), Tensor):
+        _write(current, torch.as_tensor(value), parameter)
+    else:
+        optimizer.state[parameter][key] = value
+
+
+def finish_reductions(parameter: Tensor) -> None:
+    if (context := context_of(parameter)) and context.runtime:
+        context.runtime.reducer.flush()
+
+
+def _name(parameter: Tensor) -> str:
+    layout = layout_of(parameter)
+    return layout.name if layout else "the parameter"
+
+
+def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    state = optimizer.state.get(parameter, {})
+    if key not in state:
+        has = f"it has {', '.join(state)}" if state else "state appears at the first step in which it has a gradient"
+        raise UsageError(f"the optimizer has no {key!r} for {_name(parameter)}; {has}")
+    return state[key]
+
+
+def _is_elementwise(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape
+
+
+def _whole(parameter: Tensor, local: Tensor) -> Tensor:
+    layout, local = layout_of(parameter), local.detach()
+    whole = layout.whole_from(local) if layout else local
+    return whole.clone(memory_format=torch.contiguous_format) if whole is local else whole.contiguous()
+
+
+def _local(parameter: Tensor, whole: Tensor) -> Tensor:
+    layout = layout_of(parameter)
+    if layout and whole.shape != layout.shape:
+        raise UsageError(f"{layout.name} has the whole shape {layout.shape}, not {tuple(whole.shape)}")
+    return layout.local_of(whole.detach()) if layout else whole
+
+
+def _write(target: Tensor, value: Tensor, parameter: Tensor) -> Tensor:
+    if value.shape != target.shape:
+        raise UsageError(f"this rank holds {tuple(target.shape)} of {_name(parameter)}, not {tuple(value.shape)}")
+    return target.copy_(value.detach())
 
 
 def keep_state_dict_whole(module: nn.Module) -> None:
@@ -33,23 +127,18 @@ def keep_state_dict_whole(module: nn.Module) -> None:
 
 
 def _gather_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    gathered = getattr(state, "__dict__", {}).setdefault("_gathered", {})  # tied parameters stay one tensor
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layout = layout_of(parameter)
-        if layout and layout.shape != parameter.shape and prefix + name in state:
-            # Tied parameters stay one tensor.
-            gathered = vars(state).setdefault("_gathered", {}) if hasattr(state, "__dict__") else {}
-            if layout.name not in gathered:
-                gathered[layout.name] = get_full_param(parameter)
-            state[prefix + name] = gathered[layout.name]
+        if layout and layout.is_split and prefix + name in state:
+            if id(parameter) not in gathered:
+                gathered[id(parameter)] = get_full_param(parameter)
+            state[prefix + name] = gathered[id(parameter)]
 
 
-def _cut_state(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    errors = rest[-1]
+def _cut_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+    if metadata.get("assign_to_params_buffers"):
+        raise UsageError("load_state_dict(assign=True) would replace sharded parameters. Leave assign out")
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        layout, value = layout_of(parameter), state.get(prefix + name)
-        if layout and isinstance(value, Tensor):
-            if value.shape == layout.shape:
-                state[prefix + name] = layout.piece_of(value)
-            else:
-                errors.append(f"{prefix + name} must have the whole shape {layout.shape}, not {tuple(value.shape)}")
-                state[prefix + name] = parameter.detach()
+        if isinstance(value := state.get(prefix + name), Tensor):
+            state[prefix + name] = _local(parameter, value)

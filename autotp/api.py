@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 from typing import TypeVar
 
+import torch
 from torch import nn
 
-from .context import Context
+from .context import Context, context_of, require_context
 from .errors import UsageError
 from .example_inputs import Inputs
 from .graph_compiler import device_of
 from .mesh import Topology, arrange, everyone, shared_errors
 from .planning import derive_plan
 from .plans import Plan
-from .sharding import context_of, shard_model
+from .settings import Precision, Zero
+from .sharding import shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,15 +25,19 @@ def shard(
     model: Model,
     tp: int = 1,
     *,
+    zero: int | Zero = 0,
+    dtype: torch.dtype | Precision | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     example_inputs: Inputs | None = None,
     inductor: bool | None = None,
     exact_rng: bool = False,
 ) -> Model:
     """Like :func:`compile`, but the model runs op by op until it is given to ``torch.compile``."""
-    everyone().require_same("tp or another option", repr((tp, exact_rng)))
     with shared_errors():
         _require_shardable(model)
+        zero = zero if isinstance(zero, Zero) else Zero(zero)
+        precision = dtype if isinstance(dtype, Precision) else Precision(dtype)
+    everyone().require_same("tp or another option", repr((tp, zero, precision, exact_rng)))
     ranks = arrange(tp, device_of(list(model.parameters())))
     tensors = [(name, x.shape, x.dtype) for name, x in [*model.named_parameters(), *model.named_buffers()]]
     ranks.require_same("the model", repr(tensors))
@@ -42,7 +48,7 @@ def shard(
             plan = Plan.load(plan)
         plan.require_fit(model, tp)
     ranks.require_same("the plan", repr([plan[name].placement for name in sorted(plan)]))
-    shard_model(model, plan, Context(ranks, exact_rng, inductor))
+    shard_model(model, plan, Context(ranks, exact_rng, inductor), zero, precision)
     return model
 
 
@@ -50,6 +56,8 @@ def compile(
     model: Model,
     tp: int = 1,
     *,
+    zero: int | Zero = 0,
+    dtype: torch.dtype | Precision | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     example_inputs: Inputs | None = None,
     inductor: bool | None = None,
@@ -59,26 +67,21 @@ def compile(
 
     Args:
         tp: How many ranks share each layer. It must divide the world size; the quotient is dp.
+        zero: What to shard over dp: 1 optimizer state, 2 also gradients, 3 also weights. Or a :class:`Zero`.
+        dtype: The compute type; parameters become float32 masters. Or a :class:`Precision`.
         plan: A plan, or the path of a saved one, in place of the derived plan.
         example_inputs: Arguments for one forward, as a tuple or a dict. Needed only if none can be derived.
         inductor: Whether to generate fused kernels. By default, wherever Inductor can run.
         exact_rng: Draw the same dropout masks at every tp, at the cost of each rank drawing whole masks.
     """
-    shard(model, tp, plan=plan, example_inputs=example_inputs, inductor=inductor, exact_rng=exact_rng)
-    _context(model).compiled = True
+    shard(model, tp, zero=zero, dtype=dtype, plan=plan, example_inputs=example_inputs, inductor=inductor, exact_rng=exact_rng)
+    require_context(model).compiled = True
     return model
 
 
 def topology(model: nn.Module) -> Topology:
     """Where this rank sits in the mesh of a compiled or sharded model."""
-    return _context(model).ranks.topology
-
-
-def _context(model: nn.Module) -> Context:
-    context = next(filter(None, map(context_of, model.modules())), None)
-    if context is None:
-        raise UsageError("this model has not been through autotp.compile or autotp.shard")
-    return context
+    return require_context(model).ranks.topology
 
 
 def _require_shardable(model: nn.Module) -> None:

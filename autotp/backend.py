@@ -10,15 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
-from .context import Context
-from .data_parallel import average_gradients
+from .context import Context, context_of
 from .errors import UsageError
 from .graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
 from .mesh import arrange
 from .outputs import release
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.find_splits import Choice, find_splits
-from .sharding import context_of
 
 _OPTIONS = ("tp", "inductor", "exact_rng")
 _adopted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -54,12 +52,21 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
 
 
 def _adopt(parameters: list[nn.Parameter], context: Context) -> None:
-    """At its first use, a parameter takes rank 0's values."""
+    """At its first use, a parameter takes rank 0's values, and its gradient is from then on averaged over dp."""
+
+    def average(grad: Tensor) -> Tensor:
+        grad = grad / context.ranks.topology.dp
+        dist.all_reduce(grad, group=context.ranks.dp_group)
+        return grad
+
     for parameter in parameters:
         if id(parameter) not in _adopted:
             _adopted[id(parameter)] = parameter
-            dist.broadcast(parameter.data, 0)
-            average_gradients([parameter], context.ranks)
+            context.ranks.take_from_first(parameter.data)
+            if context.ranks.topology.dp > 1 and parameter.is_floating_point():
+                trainable = parameter.requires_grad
+                parameter.requires_grad_().register_hook(average)
+                parameter.requires_grad_(trainable)
 
 
 def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Context) -> None:

@@ -19,7 +19,6 @@ from .example_inputs import Inputs, as_arguments
 from .graph_compiler import device_of
 from .mesh import arrange
 from .passes.torch_internals import pytree
-from .sharding import take_from_rank_zero
 
 _FLOOR = 1e-3  # a gradient that is zero in theory is only rounding, so it is judged against this share of the largest
 
@@ -83,7 +82,7 @@ def check(
     reference = copy.deepcopy(model).train(model.training and device.type == "cpu" and ranks.topology.dp == 1)
     for tensor in [*reference.parameters(), *reference.buffers(), *pytree.tree_leaves((args, kwargs))]:
         if isinstance(tensor, Tensor):
-            take_from_rank_zero(tensor, ranks)
+            ranks.take_from_first(tensor)
     options = {"example_inputs": inputs, "exact_rng": True} | options
     parallel = api.compile(copy.deepcopy(reference), tp, **options)
 

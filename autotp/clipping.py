@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from .access import finish_reductions
 from .layout import Layout, layout_of
 
 _stock_total_norm = clip_grad._get_total_norm
@@ -28,6 +29,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """As torch's, by the norm of the whole model's gradient, which it returns. Every rank must call this."""
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    for parameter in parameters:
+        finish_reductions(parameter)
     pieces = [(p.grad, layout_of(p)) for p in parameters if p.grad is not None]
     total = total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
     torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
@@ -48,7 +51,7 @@ def total_norm(
     for piece, layout in pieces:
         if layout is None:
             owned += [piece] if first else []
-        elif layout.ranks.topology.dp_rank == 0:
+        else:
             owned += layout.owned(piece)
     device = pieces[0][0].device
     dtype = functools.reduce(torch.promote_types, (piece.dtype for piece, _ in pieces), torch.float32)
@@ -66,8 +69,8 @@ def total_norm(
 def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
     """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count these parameters' pieces over all ranks.
 
-    They see only plain local tensors, so this is the one place where autotp replaces a function of torch.
-    It changes nothing for other tensors.
+    They see only plain local tensors, so the function behind both is replaced.
+    That changes nothing for other tensors.
     """
     _parameters.update({id(parameter): parameter for parameter in parameters})
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = _global_total_norm
@@ -77,6 +80,10 @@ def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
 def _global_total_norm(
     tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
-    known = {id(tensor): layout_of(p) for p in _parameters.values() for tensor in (p, p.grad) if tensor is not None}
+    known = {id(tensor): p for p in _parameters.values() for tensor in (p, p.grad) if tensor is not None}
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    return total_norm([(t, known.get(id(t))) for t in tensors], float(norm_type), error_if_nonfinite, foreach)
+    for tensor in tensors:
+        if id(tensor) in known:
+            finish_reductions(known[id(tensor)])
+    pieces = [(t, layout_of(known[id(t)]) if id(t) in known else None) for t in tensors]
+    return total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)

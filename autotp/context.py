@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from .errors import SlowPathWarning, UsageError
 from .mesh import Ranks
 from .passes.strategy import Settings
+from .zero.runtime import Runtime
 
 
 @dataclass(eq=False)
@@ -22,6 +24,7 @@ class Context:
     exact_rng: bool = False
     inductor: bool | None = None
     compiled: bool = False
+    runtime: Runtime | None = None  # with dp > 1 or a compute type
     _warned: set[str] = field(default_factory=set)
 
     def __reduce__(self) -> NoReturn:
@@ -71,3 +74,15 @@ class Context:
             used = any(not g.get_state().equal(state) for g, state in zip(generators, forked, strict=True))
             for generator, state in zip(generators, advanced if used else before, strict=True):
                 generator.set_state(state)
+
+
+def context_of(owner: object) -> Context | None:
+    """The context of a sharded module or of one of its parameters."""
+    return getattr(owner, "__dict__", {}).get("_autotp_context")
+
+
+def require_context(model: nn.Module) -> Context:
+    context = next(filter(None, map(context_of, model.modules())), None)
+    if context is None:
+        raise UsageError("this model has not been through autotp.compile or autotp.shard")
+    return context

@@ -18,6 +18,7 @@ from .passes.overlap import overlap
 from .passes.placement import Placement, place
 from .passes.propagate import Propagation, value_of
 from .passes.tensor_parallel import lower
+from .passes.zero import save_only_weights
 from .split_tensor import SplitTensor, wrap
 
 Compiled = Callable[..., Any]
@@ -100,7 +101,10 @@ class _Compiler:
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
             split = self.inductor.partition if self.inductor else internals.min_cut_rematerialization_partition
-            return split(self._lower(joint, watch), joint_inputs, **kwargs)
+            joint = self._lower(joint, watch)
+            released = [k for k, value in enumerate(inputs) if getattr(value, "_autotp_released", False)]
+            save_only_weights(joint.graph, [node for k, node in internals.user_inputs(joint).items() if k in released])
+            return split(joint, joint_inputs, **kwargs)
 
         def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
             return self._generate(self._lower(graph, watch), example, "inference")

@@ -1,9 +1,17 @@
-"""Which elements of a parameter a rank holds."""
+"""Which elements of a parameter a rank holds.
+
+tp cuts the whole tensor into *pieces*. From ZeRO stage 1 on, dp cuts each piece into *shards*: consecutive runs of
+its elements. The parameter object holds the shard, or the piece where there are no shards.
+"""
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .mesh import Ranks
@@ -11,36 +19,79 @@ from .passes.placement import WHOLE, Placement, owners
 from .passes.redistribute import redistribute
 
 _ATTRIBUTE = "_autotp_layout"
+_UNEVEN_ROWS = 16  # with this many rows a rank, one more or less hardly matters
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The one description that the accessors and the gradient norm read. It fits gradients and moments too."""
+    """The one description that the accessors, ZeRO and the gradient norm read. It fits gradients and moments too."""
 
     name: str
     shape: tuple[int, ...]
     placement: Placement
     ranks: Ranks
+    shards: int = 1
 
     def attach(self, parameter: Tensor) -> None:
         setattr(parameter, _ATTRIBUTE, self)
 
-    def piece_of(self, whole: Tensor) -> Tensor:
-        return redistribute(whole, WHOLE, self.placement, self.ranks.tp)
+    @property
+    def is_split(self) -> bool:
+        return self.placement.cut is not None or self.shards > 1
 
-    def whole_from(self, piece: Tensor) -> Tensor:
+    @functools.cached_property
+    def piece_shape(self) -> tuple[int, ...]:
+        return tuple(self.placement.local_shape(self.shape, self.ranks.topology.tp_rank))
+
+    @functools.cached_property
+    def _row(self) -> tuple[int, ...]:
+        """A shard is whole rows where that is balanced. Either way it keeps the number of dimensions."""
+        rows, *rest = self.piece_shape or (1,)
+        balanced = rows % self.shards == 0 or rows >= _UNEVEN_ROWS * self.shards
+        return tuple(rest) if balanced and all(rest) else (1,) * len(rest)
+
+    @functools.cached_property
+    def stride(self) -> int:
+        """The elements of the longest shard."""
+        row = math.prod(self._row)
+        return -(-math.prod(self.piece_shape) // (row * self.shards)) * row
+
+    def span(self, dp_rank: int | None = None) -> slice:
+        """Where a shard lies in the flattened piece."""
+        index = (self.ranks.topology.dp_rank if dp_rank is None else dp_rank) % self.shards
+        start, stop = (min(k * self.stride, math.prod(self.piece_shape)) for k in (index, index + 1))
+        return slice(start, stop)
+
+    def shard_of(self, piece: Tensor) -> Tensor:
+        if self.shards == 1:
+            return piece
+        flat = piece.reshape(-1)[self.span()]
+        return flat.view(len(flat) // math.prod(self._row), *self._row)
+
+    def local_of(self, whole: Tensor) -> Tensor:
+        return self.shard_of(redistribute(whole, WHOLE, self.placement, self.ranks.tp))
+
+    def whole_from(self, local: Tensor) -> Tensor:
         """Every rank must call this."""
-        return redistribute(piece, self.placement, WHOLE, self.ranks.tp)
+        if self.shards > 1:
+            padded = local.new_empty(self.shards, self.stride)
+            mine = torch.nn.functional.pad(local.reshape(-1), (0, self.stride - local.numel()))
+            dist.all_gather(list(padded), mine, self.ranks.dp_group)
+            local = padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
+        return redistribute(local, self.placement, WHOLE, self.ranks.tp)
 
-    def owned(self, piece: Tensor) -> list[Tensor]:
-        """The parts of a piece that this rank answers for. Over all ranks, they hold each element once."""
-        along, dim, rank = self.placement.cut, self.placement.dim, self.ranks.topology.tp_rank
-        if along is None:
-            return [piece] if rank == 0 else []
-        if along.disjoint:
-            return [piece]
+    def owned(self, local: Tensor) -> list[Tensor]:
+        """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
+        along, dim, topology = self.placement.cut, self.placement.dim, self.ranks.topology
+        if (self.shards == 1 and topology.dp_rank > 0) or (along is None and topology.tp_rank > 0):
+            return []
+        if along is None or along.disjoint:
+            return [local]
         held = along.over(self.shape[dim])
-        return [piece.narrow(dim, held[rank].position(start), stop - start) for start, stop in owners(held)[rank]]
+        mask = torch.zeros(self.piece_shape, dtype=torch.bool, device=local.device)
+        for start, stop in owners(held)[topology.tp_rank]:
+            mask.narrow(dim, held[topology.tp_rank].position(start), stop - start).fill_(True)
+        return [local.where(self.shard_of(mask), 0)]
 
 
 def layout_of(parameter: Tensor) -> Layout | None:

@@ -40,7 +40,9 @@ class Ranks:
     tp_group: dist.ProcessGroup | None = None
     dp_group: dist.ProcessGroup | None = None
     tp_host: dist.ProcessGroup | None = None
+    dp_host: dist.ProcessGroup | None = None
     world_host: dist.ProcessGroup | None = None
+    dp_reductions: dist.ProcessGroup | None = None  # apart from the gathers, so neither waits for the other
 
     @property
     def tp(self) -> Group:
@@ -49,6 +51,14 @@ class Ranks:
     @property
     def size(self) -> int:
         return self.topology.tp * self.topology.dp
+
+    def take_from_first(self, tensor: torch.Tensor) -> None:
+        """Overwrite a tensor with rank 0's."""
+        if self.size > 1 and tensor.numel():
+            packed = tensor.detach().contiguous()
+            dist.broadcast(packed.reshape(-1).view(torch.uint8), 0, self.world_host if tensor.is_cpu else None)
+            if not tensor.is_contiguous() and not packed.equal(tensor):
+                tensor.detach().copy_(packed)
 
     def exchange(self, text: str) -> list[str]:
         """Every rank's text, cut to a few lines' length."""
@@ -106,13 +116,17 @@ def arrange(tp: int, device: torch.device) -> Ranks:
     if (tp, device.type) not in made:
         grid = torch.arange(world).view(-1, tp)
         mesh = DeviceMesh(device.type, grid, mesh_dim_names=("dp", "tp"))
-        tp_host, world_host = mesh.get_group("tp"), dist.group.WORLD
+        tp_group, dp_group = mesh.get_group("tp"), mesh.get_group("dp")
+        hosts = tp_group, dp_group, dist.group.WORLD
         if "cpu" not in dist.get_backend_config():
-            tp_host = dist.new_subgroups_by_enumeration(grid.tolist(), backend="gloo")[0]
-            world_host = dist.new_group(backend="gloo")
+            hosts = _group(grid, "gloo"), _group(grid.T, "gloo"), _group(grid.view(1, -1), "gloo")
         topology = Topology(tp, world // tp, rank % tp, rank // tp, mesh)
-        made[tp, device.type] = Ranks(topology, mesh.get_group("tp"), mesh.get_group("dp"), tp_host, world_host)
+        made[tp, device.type] = Ranks(topology, tp_group, dp_group, *hosts, _group(grid.T) if world > tp else None)
     return made[tp, device.type]
+
+
+def _group(rows: torch.Tensor, backend: str | None = None) -> dist.ProcessGroup:
+    return dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend)[0]
 
 
 def everyone() -> Ranks:

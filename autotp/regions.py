@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import math
 import re
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,17 +28,29 @@ _log = logging.getLogger("autotp")
 _names = itertools.count()
 
 
-def find_regions(module: nn.Module) -> Iterator[nn.Module]:
-    """The repeated blocks, and around them the largest modules that hold none."""
-    if any(map(_is_stack, module.modules())):
-        for child in module.children():
-            yield from _callable_parts(child) if _is_stack(module) else find_regions(child)
+def find_regions(module: nn.Module, limit: float | None = None) -> Iterator[nn.Module]:
+    """The repeated blocks, and around them the largest modules that hold none.
+
+    ZeRO holds a region's weights and gradients at once. It gives a ``limit`` on their elements, and under one,
+    even a stack of single layers counts as blocks.
+    """
+    is_stack = functools.partial(_is_stack, least=3 if limit is None else 1)
+    if not any(map(is_stack, module.modules())):
+        found: Iterable[nn.Module] = _callable_parts(module)
+    elif is_stack(module):
+        found = parts_of(module)
     else:
-        yield from _callable_parts(module)
+        found = (region for child in module.children() for region in find_regions(child, limit))
+    for region in found:
+        elements = sum(math.prod(layout.piece_shape) for layout in map(layout_of, region.parameters()) if layout)
+        if limit is not None and elements > limit and any(True for _ in region.children()):
+            yield from (part for child in region.children() for part in find_regions(child, limit))
+        else:
+            yield region
 
 
-def _is_stack(module: nn.Module) -> bool:
-    blocks = [type(child) for child in module.children() if len(list(child.parameters())) > 2]
+def _is_stack(module: nn.Module, least: int) -> bool:
+    blocks = [type(child) for child in module.children() if len(list(child.parameters())) >= least]
     repeated = len(set(blocks)) < len(blocks)
     return bool(blocks) and (isinstance(module, nn.ModuleList) or (repeated and _is_container(module)))
 

@@ -6,22 +6,24 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch.distributed as dist
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._prims.rng_prims import run_with_rng_state
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, return_and_correct_aliasing
 from torch.utils._sympy.interp import sympy_interp
@@ -41,6 +43,10 @@ __all__ = [
     "run_with_rng_state",
 ]
 
+Class = TypeVar("Class", bound=type)
+# torch 2.13 renamed these two.
+all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 CAPTURE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
 
@@ -51,6 +57,12 @@ def retrace(
     fake_mode = detect_fake_mode(inputs) or contextlib.nullcontext()
     with fake_mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
         return make_fx(lambda *args: function(*args), decompositions)(*inputs)
+
+
+def user_inputs(module: fx.GraphModule) -> dict[int, fx.Node]:
+    """The inputs of one of AOTAutograd's graphs that the captured code takes, by their position there."""
+    described = ((node.meta.get("desc"), node) for node in module.graph.find_nodes(op="placeholder"))
+    return {d.idx: node for d, node in described if isinstance(d, PlainAOTInput)}
 
 
 def user_outputs(module: fx.GraphModule) -> dict[int, fx.Node]:
@@ -94,6 +106,27 @@ def under_dispatch_mode() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """The sequence number of the next autograd node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def backward_nodes() -> list[Any]:
+    """The autograd nodes of the backward that is running."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch._C._current_graph_task_execution_order()
+
+
+def saved_tensor_hooks() -> tuple[Any, Any]:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+
+
+def allow_foreach(cls: Class) -> Class:
+    """Let optimizers choose their many-tensor kernels for parameters of this class."""
+    _foreach_supported_types.append(cls)
+    return cls
 
 
 def wrapper_tensor(cls: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: torch.Tensor) -> Any:

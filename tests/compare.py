@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import math
 
 import torch
@@ -123,6 +124,14 @@ def measure(function):
         [tuple(event.input_shapes[0]) for event in calls if "gather" in event.name],
         max((math.prod(s) for event in real for s in event.input_shapes if s and isinstance(s[0], int)), default=0),
     )
+
+
+def peak_bytes(function):
+    """The most that ``function`` adds to what the CPU allocator has handed out."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def parameter_share(model, reference):

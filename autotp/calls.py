@@ -1,0 +1,171 @@
+"""What happens when a module of a sharded model is called."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .context import Context
+from .graph_compiler import device_of
+from .kv_cache import cache_is_unwanted, holds_cache, mark_missing_cache
+from .layout import layout_of
+from .outputs import Deferred, release
+from .passes import torch_internals as internals
+from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
+from .split_tensor import SplitTensor, map_tensors, unwrap, wrap
+from .zero.gathering import Unit
+
+Keywords = dict[str, Any]
+
+
+@dataclass
+class _State:
+    """What autotp keeps on a module."""
+
+    context: Context
+    regions: dict[Hashable, Region]  # of the whole model, by kind
+    is_root: bool
+    own_forward: Callable[..., Any] | None  # a forward that was set on the instance
+    region: Region | None = None
+    unit: Unit = ()  # the weights that the ZeRO runtime lends to each call
+    outermost: bool = False  # its last call came from outside the model
+
+
+class _Thread(threading.local):
+    in_forward = False
+
+
+_thread = _Thread()
+_entries: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def in_forward() -> bool:
+    return _thread.in_forward
+
+
+def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context) -> None:
+    kinds: dict[Hashable, Region] = {}
+    for module in model.modules():
+        vars(module)["_autotp"] = _State(context, kinds, module is model, vars(module).get("forward"))
+        has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+        if has_forward and (module is model or any(True for _ in module.parameters())):
+            module.forward = types.MethodType(_entry(type(module)), module)
+    _make_regions(regions)
+
+
+def _make_regions(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        state: _State = vars(module)["_autotp"]
+        if runtime := state.context.runtime:
+            state.unit = tuple(runtime.weights[id(p)] for p in module.parameters() if id(p) in runtime.weights)
+        layouts = [layout_of(parameter) for parameter in module.parameters()]
+        fuses = any(True for _ in module.children()) or len(layouts) > 2  # a lone layer has nothing to fuse
+        if state.region is None and layouts and (fuses or any(each and each.placement.cut for each in layouts)):
+            region = Region(type(module).__name__, state.context, fuses)
+            state.region = state.regions.setdefault(kind_of(module), region)
+
+
+def _entry(cls: type[nn.Module]) -> Callable[..., Any]:
+    """The forward of a sharded module, with the signature of its class's."""
+    if cls not in _entries:
+        _entries[cls] = functools.wraps(cls.forward, updated=())(with_own_code(_forward, cls.__name__))
+    return _entries[cls]
+
+
+def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return _call(self, False, args, kwargs)
+    if internals.tracing_one_graph():
+        return _original(self, args, kwargs)
+    return _call(self, True, args, kwargs)  # under the user's torch.compile, which then compiles region by region
+
+
+def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    own = module._autotp.own_forward
+    return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    state: _State = vars(module)["_autotp"]
+    state.context.compiled |= compile
+    uncached = cache_is_unwanted(module, args, kwargs)
+    kwargs = kwargs | {"use_cache": False} if uncached else kwargs
+    state.outermost = not _thread.in_forward and (state.outermost or not internals.recomputing())
+    with contextlib.nullcontext() if _thread.in_forward else _in_forward():
+        outputs = (_run_outermost if state.outermost else _run)(module, state, args, kwargs)
+    if uncached:
+        mark_missing_cache(outputs)
+    return outputs
+
+
+@contextlib.contextmanager
+def _in_forward() -> Iterator[None]:
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # a whole layer as one op could not be split
+    _thread.in_forward = True
+    try:
+        yield
+    finally:
+        _thread.in_forward = False
+        torch.backends.mha.set_fastpath_enabled(fused)
+
+
+def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    args, kwargs = map_tensors(Deferred.read, (args, kwargs), Deferred)
+    device, runtime = device_of([next(module.parameters(), None)]), state.context.runtime
+    if runtime is None:
+        with state.context.shared_rng(device):
+            return release(_run(module, state, args, kwargs))
+
+    def leaving(x: Tensor) -> Tensor:
+        if isinstance(x, SplitTensor):
+            piece = leaving(unwrap(x))
+            return wrap(piece, x.placement, x.context) if x.placement.cut else piece
+        return runtime.leaving(x)
+
+    first_node = internals.next_node_number()
+    if runtime.precision.dtype:
+        labels = {name: kwargs[name] for name in ("labels",) if name in kwargs}  # regression targets keep their bits
+        args, kwargs = map_tensors(runtime.entering, (args, kwargs), Tensor)
+        kwargs |= labels
+    with state.context.shared_rng(device), runtime.forward(module, state.is_root, device):
+        outputs = _run(module, state, args, kwargs)
+    outputs = map_tensors(leaving, outputs, Tensor) if torch.is_grad_enabled() else outputs
+    runtime.scaler.note_forward(first_node)
+    return release(outputs)
+
+
+def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    runtime = state.context.runtime
+    with runtime.lending(state.unit) if runtime and state.unit else contextlib.nullcontext():
+        return _run_region(module, state, args, kwargs)
+
+
+def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    region = state.region if state.context.compiled and not internals.under_dispatch_mode() else None
+    # A block that is given a cache would be compiled once for each layer index.
+    if region is None or holds_cache([*args, *kwargs.values()]):
+        return _original(module, args, kwargs)
+    try:
+        return region(module, args, kwargs)
+    except CaptureFailed as failure:
+        cause = str(failure)
+    _make_regions(parts_of(module))
+    try:
+        outputs = _original(module, args, kwargs)
+    except Exception:
+        region.forget_failures()  # the input was at fault, not the capture
+        raise
+    if cause:
+        state.context.warn_once(cause, f"graph break in {region.name}, part of which runs uncompiled: {cause}")
+    return outputs

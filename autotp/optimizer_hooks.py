@@ -1,0 +1,105 @@
+"""Let unwrapped torch optimizers drive a parallel model, and refuse those that cannot."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .context import context_of
+from .errors import UsageError
+from .layout import layout_of
+from .zero.runtime import Runtime
+
+_elementwise: dict[type, bool] = {}
+
+
+@functools.cache
+def install() -> None:
+    """Each of these does nothing for an optimizer without a parameter of autotp's."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    stock = Optimizer.add_param_group
+
+    @functools.wraps(stock)
+    def add_param_group(self: Optimizer, param_group: dict[str, Any]) -> None:
+        stock(self, param_group)
+        _require_elementwise(self, param_group["params"])
+
+    Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _runtimes(optimizer: Optimizer) -> list[Runtime]:
+    contexts = dict.fromkeys(map(context_of, _parameters(optimizer)))
+    return [context.runtime for context in contexts if context and context.runtime]
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _require_elementwise(optimizer, _parameters(optimizer))  # it may be older than the sharding
+    runtimes = _runtimes(optimizer)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def prepared() -> Any:
+        loss = closure() if closure else None
+        for runtime in runtimes:
+            runtime.before_step()
+        return loss
+
+    if not (closure and runtimes):
+        return prepared() if runtimes else None
+    return ((args[0], prepared, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": prepared})
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for runtime in _runtimes(optimizer):
+        runtime.after_step()
+
+
+def _require_elementwise(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+    cls = type(optimizer)
+    if _elementwise.get(cls):
+        return
+    split = next((layout for layout in map(layout_of, parameters) if layout and layout.is_split), None)
+    if split and not _elementwise.setdefault(cls, _is_elementwise(cls, getattr(optimizer, "defaults", {}))):
+        raise UsageError(
+            f"{cls.__name__} does not update each element by itself, so on the shards of {split.name} it would "
+            "compute something else than on one device. Use an elementwise optimizer, such as AdamW or SGD"
+        )
+
+
+def _is_elementwise(cls: type[Optimizer], defaults: dict[str, Any]) -> bool:
+    """Whether steps on a matrix equal steps on its halves. A class that cannot be tried this way gets the benefit."""
+    options = {key: value for key, value in defaults.items() if key in inspect.signature(cls).parameters}
+    options |= {key: False for key in ("fused", "capturable") if key in options}
+    options |= {"lr": 0.01} if options.get("lr") is not None else {}
+    generator = torch.Generator().manual_seed(0)
+    start, *grads = torch.randn(3, 8, 6, generator=generator, device="cpu") * torch.arange(1, 9, device="cpu")[:, None]
+
+    def moved(rows: slice) -> Tensor:
+        parameter = nn.Parameter(start[rows].clone())
+        optimizer = cls([parameter], **options)
+        for grad in grads:
+            optimizer.step(functools.partial(pull, parameter, grad[rows]))
+        return parameter.detach() - start[rows]
+
+    def pull(parameter: Tensor, toward: Tensor) -> float:
+        parameter.grad = parameter.detach() - toward
+        return float(parameter.grad.square().sum() / 2)
+
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+            whole, halves = moved(slice(8)), torch.cat([moved(slice(4)), moved(slice(4, 8))])
+    except Exception:  # it needs other arguments, or another device
+        return True
+    return bool((whole - halves).norm() <= 1e-3 * whole.norm())

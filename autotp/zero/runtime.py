@@ -1,0 +1,232 @@
+"""Lend compute copies to forward, get them back for backward, and hand their gradients to the reducer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from ..errors import UsageError
+from ..mesh import Ranks
+from ..passes import torch_internals as internals
+from ..settings import Precision, Zero
+from .gathering import Gatherer, Unit
+from .reduction import Reducer
+from .scaling import Scaler
+from .weight import Weight
+
+
+class Slot:
+    """Where a module finds a weight while it is lent. It holds nothing else, so that Dynamo guards on nothing else."""
+
+    tensor: Tensor | None = None
+
+
+@dataclass
+class _Saved:
+    """What backward keeps of a weight in place of its values."""
+
+    weight: Weight
+    unit: Unit
+    geometry: tuple[Any, ...]
+    state: tuple[int, int]
+
+
+class Runtime:
+    def __init__(
+        self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, precision: Precision, ranks: Ranks
+    ) -> None:
+        self.precision = precision
+        self.weights = {id(weight.parameter): weight for weight in weights}
+        self.slots = {weight: Slot() for weight in weights}
+        self.gatherer = Gatherer(weights, units, zero, ranks)
+        self.reducer = Reducer(weights, units, zero, precision, ranks)
+        self.scaler = Scaler(precision, ranks)
+        self.releases = not all(weight.persistent for weight in weights)
+        self.steps = 0  # of any optimizer; fused ones do not advance version counters
+        self.judged = False
+        self._first_order = list(units)
+        self._orders: dict[int, list[Unit]] = {}  # the uses of each outermost module's last forward
+        self._uses: list[Unit] = []
+        self._backward_uses: list[Unit] = []
+        self._pack: Callable[[Tensor], Any] | None = None
+        self._trains = self._in_backward = False
+        self._backward_unit: Unit | None = None
+
+    # Forward
+
+    @contextlib.contextmanager
+    def forward(self, module: nn.Module, is_root: bool, device: torch.device) -> Iterator[None]:
+        """Around an outermost call."""
+        with contextlib.ExitStack() as stack:
+            if self.precision.is_mixed:  # for activations that a float32 buffer has widened
+                stack.enter_context(torch.autocast(device.type, self.precision.dtype, cache_enabled=False))
+            if self.releases and torch.is_grad_enabled():
+                stack.enter_context(self._saving_references())
+            if internals.recomputing():
+                yield
+                return
+            self.gatherer.refresh()
+            self._trains, self._in_backward, self._backward_unit = torch.is_grad_enabled(), False, None
+            self._uses, self._backward_uses = [], []
+            order = self._orders.get(id(module), self._first_order if is_root else [])
+            self.gatherer.in_use, self.gatherer.upcoming = [], order + order[::-1] * self._trains
+            yield
+            self._orders[id(module)] = self._uses
+            self.gatherer.upcoming = self._backward_uses[::-1]
+            if not self._backward_uses:
+                self.gatherer.release_all()
+
+    @contextlib.contextmanager
+    def lending(self, unit: Unit) -> Iterator[None]:
+        """Fill the slots of a unit's weights, unless an enclosing unit has."""
+        if all(self.slots[weight].tensor is not None for weight in unit):
+            yield
+            return
+        before = [self.slots[weight].tensor for weight in unit]
+        tensors = self.borrow(unit, keep=True)
+        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        for weight, tensor in zip(unit, tensors, strict=True):
+            self.slots[weight].tensor = tensor
+        try:
+            yield
+        finally:
+            for weight, tensor in zip(unit, before, strict=True):
+                self.slots[weight].tensor = tensor
+            if not internals.recomputing():
+                self.gatherer.release(unit)
+        for weight, tensor, version in zip(unit, tensors, versions, strict=True):
+            is_copy = weight.layout.shards > 1 or weight.dtype != weight.parameter.dtype
+            if is_copy and not tensor.is_inference() and tensor._version != version:
+                raise UsageError(f"forward writes to {weight.layout.name}, which under zero= or dtype= is a copy")
+
+    def borrow(self, unit: Unit, keep: bool = False) -> Sequence[Tensor]:
+        """The compute copies, tied to their parameters for autograd. With ``keep``, the caller releases them."""
+        recomputing = internals.recomputing()
+        if recomputing:
+            self._acquire_for_backward(unit)
+        else:
+            self.gatherer.acquire(unit)
+            self._uses.append(unit)
+            if self._trains:
+                self.reducer.expected.update(weight for weight in unit if weight.parameter.requires_grad)
+            saving = torch.is_grad_enabled() and internals.saved_tensor_hooks()[0] is self._pack
+            if self._trains and not saving:
+                self._backward_uses.append(unit)  # a checkpoint will run it again
+        tensors = _Lend.apply(self, unit, *(weight.parameter for weight in unit))
+        for weight, tensor in zip(unit, tensors, strict=True):
+            if not weight.persistent:
+                vars(tensor)["_autotp_released"] = True
+                vars(tensor.untyped_storage())["_autotp_lent"] = (weight, unit)
+        if not keep and not recomputing:
+            self.gatherer.release(unit)
+        return tensors
+
+    def entering(self, x: Tensor) -> Tensor:
+        """An input, in the compute type."""
+        return self.scaler.entering(x).to(self.precision.dtype) if x.is_floating_point() else x
+
+    def leaving(self, x: Tensor) -> Tensor:
+        """An output. Backward is announced from here, outside any nested backward of a checkpoint."""
+        if x.grad_fn is None:
+            return x
+        x = self.scaler.leaving(x)
+        x.register_hook(self.begin_backward)
+        return x
+
+    def _saving_references(self) -> Any:
+        """Hooks under which autograd saves a reference to a weight, and anything else as it would have."""
+        outer_pack, outer_unpack = internals.saved_tensor_hooks()
+
+        def pack(tensor: Tensor) -> Any:
+            plain = type(tensor) is Tensor and tensor.layout == torch.strided
+            weight, unit = vars(tensor.untyped_storage()).get("_autotp_lent", (None, ())) if plain else (None, ())
+            if weight is None or tensor.dtype != weight.dtype:
+                return outer_pack(tensor) if outer_pack else (tensor.detach(), tensor._version)
+            if self._backward_uses[-1:] != [unit]:
+                self._backward_uses.append(unit)
+            return _Saved(weight, unit, (tensor.shape, tensor.stride(), tensor.storage_offset()), self._state(weight))
+
+        def unpack(saved: Any) -> Tensor:
+            if not isinstance(saved, _Saved):
+                return outer_unpack(saved) if outer_unpack else _unchanged(*saved)
+            if saved.state != self._state(saved.weight):
+                raise RuntimeError(f"{saved.weight.layout.name} was changed in place between forward and backward")
+            self._acquire_for_backward(saved.unit)
+            assert saved.weight.copy is not None
+            return saved.weight.copy.as_strided(*saved.geometry)
+
+        self._pack = pack
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+    def _state(self, weight: Weight) -> tuple[int, int]:
+        return weight.parameter._version, self.steps
+
+    # Backward
+
+    def begin_backward(self, _: Any = None) -> None:
+        if not self._in_backward:
+            if self.scaler.scales:
+                self.scaler.require_scaled_paths()
+            self._in_backward, self.judged = True, False
+            self.reducer.factor = 1 / self.scaler.scale
+            self.reducer.begin(self.reducer.sync)
+            internals.after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        self._in_backward, self._backward_unit = False, None
+        self.gatherer.release_all()
+        self.reducer.end()
+
+    def _acquire_for_backward(self, unit: Unit) -> None:
+        if unit != self._backward_unit:
+            self._backward_unit, self.gatherer.in_use = unit, []
+            self.gatherer.acquire(unit)
+
+    def deposit(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+        self.begin_backward()
+        if unit == self._backward_unit:
+            self._backward_unit = None
+            self.gatherer.release(unit)
+        self.reducer.deposit(unit, grads)
+
+    # The optimizer
+
+    def before_step(self) -> None:
+        self.reducer.flush()
+        if self.precision.is_mixed and self.precision.skip_nonfinite and not self.judged:
+            self.judged = True  # several optimizers share one verdict
+            self.scaler.judge([weight.parameter for weight in self.weights.values()])
+
+    def after_step(self) -> None:
+        self.steps += 1
+        self.gatherer.stale = True
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    if tensor._version != version:  # autograd leaves this check to the hooks
+        raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+    return tensor
+
+
+class _Lend(torch.autograd.Function):
+    """Parameters in, compute copies out. Backward: the gradients go to the reducer, which fills ``grad``."""
+
+    @staticmethod
+    def forward(ctx: Any, runtime: Runtime, unit: Unit, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.runtime, ctx.unit = runtime, unit
+        ctx.set_materialize_grads(False)
+        copies = tuple(weight.copy.detach() for weight in unit if weight.copy is not None)
+        ctx.mark_non_differentiable(*(x for x, p in zip(copies, parameters, strict=True) if not p.requires_grad))
+        return copies
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        ctx.runtime.deposit(ctx.unit, grads)
+        return (None,) * (2 + len(grads))

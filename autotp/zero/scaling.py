@@ -1,0 +1,120 @@
+"""float16's loss scale, and skipping steps whose gradients are not finite."""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import NonFiniteError, SkippedStepWarning, UsageError
+from ..mesh import Ranks
+from ..passes import torch_internals as internals
+from ..settings import Precision
+
+
+@dataclass(frozen=True)
+class StepStatus:
+    """What became of the optimizer steps so far."""
+
+    skipped_steps: int = 0
+    last_step_skipped: bool = False
+    loss_scale: float = 1.0
+
+
+class Scaler:
+    def __init__(self, precision: Precision, ranks: Ranks) -> None:
+        self.precision, self.ranks = precision, ranks
+        self.scales = precision.dtype == torch.float16
+        self.scale = (precision.loss_scale or precision.initial_scale) if self.scales else 1.0
+        self.skipped_steps, self.last_step_skipped = 0, False
+        self.good_steps, self.hopeless_steps, self.patience = 0, 0, precision.hysteresis
+        self._forwards: deque[range] = deque(maxlen=256)  # the autograd nodes that each recent forward made
+
+    @property
+    def status(self) -> StepStatus:
+        return StepStatus(self.skipped_steps, self.last_step_skipped, self.scale)
+
+    def entering(self, x: Tensor) -> Tensor:
+        return _Rescale.apply(x, self, False) if self.scales and x.requires_grad else x
+
+    def leaving(self, x: Tensor) -> Tensor:
+        """Outputs become float32, so that a loss computed from them has gradients that do not underflow."""
+        return _Rescale.apply(x, self, True) if self.scales and x.requires_grad else x
+
+    def note_forward(self, first_node: int) -> None:
+        self._forwards.append(range(first_node, internals.next_node_number()))
+
+    def require_scaled_paths(self) -> None:
+        """During backward: a gradient that enters a forward other than by its outputs would miss the scale."""
+
+        def inside(node: Any) -> bool:
+            return node is not None and any(node._sequence_nr() in made for made in reversed(self._forwards))
+
+        nodes = internals.backward_nodes()
+        reached = {child for node in nodes for child, _ in node.next_functions}
+        entered = [child for node in nodes if not inside(node) for child, _ in node.next_functions]
+        for node in [*entered, *(node for node in nodes if node not in reached)]:
+            if inside(node) and not getattr(node, "is_output", False):
+                raise UsageError(
+                    "in float16 the loss must be computed from what forward returns, in tensors, tuples or dicts. "
+                    f"This one also uses a tensor that left another way ({node.name()}), which cannot be scaled"
+                )
+
+    def judge(self, parameters: Sequence[Tensor]) -> None:
+        """Before a step: if a gradient on any rank is not finite, drop them all, so optimizers change nothing."""
+        grads = [p.grad for p in parameters if p.grad is not None and p.grad.numel()]
+        bad = torch.tensor(int(bool(grads) and not torch.stack(torch._foreach_norm(grads)).isfinite().all()))
+        if self.ranks.size > 1:
+            dist.all_reduce(bad, dist.ReduceOp.MAX, self.ranks.world_host)
+        self.last_step_skipped = bool(bad)
+        if bad:
+            for parameter in parameters:
+                parameter.grad = None
+            self._overflowed()
+        else:
+            self._succeeded()
+
+    @property
+    def _dynamic(self) -> bool:
+        return self.scales and self.precision.loss_scale is None
+
+    def _succeeded(self) -> None:
+        self.hopeless_steps, self.good_steps = 0, self.good_steps + 1
+        grows = self.good_steps % self.precision.growth_interval == 0
+        if grows or self.precision.consecutive_hysteresis:
+            self.patience = self.precision.hysteresis
+        if grows and self._dynamic:
+            self.scale *= 2
+
+    def _overflowed(self) -> None:
+        self.skipped_steps, self.good_steps = self.skipped_steps + 1, 0
+        if not self._dynamic or self.scale <= self.precision.min_scale:
+            self.hopeless_steps += 1
+        elif self.patience > 1:
+            self.patience -= 1
+        else:
+            self.scale = max(self.scale / 2, self.precision.min_scale)
+        scale = f"; the loss scale is {self.scale:g}" if self.scales else ""
+        if self.hopeless_steps >= self.precision.max_skipped_steps:
+            raise NonFiniteError(f"gradients were not finite for {self.hopeless_steps} steps in a row{scale}")
+        message = f"autotp: skipped a step whose gradients were not finite ({self.skipped_steps} so far){scale}"
+        warnings.warn(message, SkippedStepWarning, stacklevel=2)
+
+
+class _Rescale(torch.autograd.Function):
+    """Backward: multiplies by the loss scale at an output, and divides by it at an input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scaler: Scaler, is_output: bool) -> Tensor:
+        ctx.scaler, ctx.is_output = scaler, is_output
+        return x.to(torch.float32 if is_output else x.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad * ctx.scaler.scale if ctx.is_output else grad / ctx.scaler.scale, None, None
