@@ -18,6 +18,7 @@ from .api import compile, shard, topology
 from .checking import CheckResult, check
 from .clipping import clip_grad_norm_
 from .data_parallel import loss_denominator, no_sync, sampler, step_status
+from .deepspeed.engine import Engine, initialize
 from .errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
 from .mesh import Topology
 from .planning import plan
@@ -27,6 +28,7 @@ from .zero.scaling import StepStatus
 
 __all__ = [
     "CheckResult",
+    "Engine",
     "NonFiniteError",
     "Plan",
     "Precision",
@@ -45,6 +47,7 @@ __all__ = [
     "get_local_grad",
     "get_local_param",
     "get_local_state",
+    "initialize",
     "loss_denominator",
     "no_sync",
     "plan",

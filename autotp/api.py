@@ -74,7 +74,16 @@ def compile(
         inductor: Whether to generate fused kernels. By default, wherever Inductor can run.
         exact_rng: Draw the same dropout masks at every tp, at the cost of each rank drawing whole masks.
     """
-    shard(model, tp, zero=zero, dtype=dtype, plan=plan, example_inputs=example_inputs, inductor=inductor, exact_rng=exact_rng)
+    shard(
+        model,
+        tp,
+        zero=zero,
+        dtype=dtype,
+        plan=plan,
+        example_inputs=example_inputs,
+        inductor=inductor,
+        exact_rng=exact_rng,
+    )
     require_context(model).compiled = True
     return model
 

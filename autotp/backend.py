@@ -17,6 +17,7 @@ from .mesh import arrange
 from .outputs import release
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.find_splits import Choice, find_splits
+from .passes.torch_internals import user_inputs
 
 _OPTIONS = ("tp", "inductor", "exact_rng")
 _adopted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -73,9 +74,9 @@ def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
     """Read each weight that is worth splitting as ``unshard(shard(weight))``."""
 
     def choose(aten: fx.GraphModule) -> dict[str, Choice]:
-        nodes = list(zip(aten.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        weights = {node: str(k) for k, (node, value) in enumerate(nodes) if isinstance(value, nn.Parameter)}
-        data = {node for node, value in nodes if isinstance(value, Tensor) and node not in weights}
+        nodes = user_inputs(aten)
+        weights = {node: str(k) for k, node in nodes.items() if isinstance(inputs[k], nn.Parameter)}
+        data = {node for k, node in nodes.items() if isinstance(inputs[k], Tensor) and node not in weights}
         return find_splits(aten.graph, weights, data, context.ranks.topology.tp)
 
     graph = module.graph

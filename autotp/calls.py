@@ -140,6 +140,9 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
         kwargs |= labels
     with state.context.shared_rng(device), runtime.forward(module, state.is_root, device):
         outputs = _run(module, state, args, kwargs)
+    runtime.require_no_raw_reads(
+        [x for x in internals.pytree.tree_leaves(outputs) if isinstance(x, Tensor)], first_node
+    )
     outputs = map_tensors(leaving, outputs, Tensor) if torch.is_grad_enabled() else outputs
     runtime.scaler.note_forward(first_node)
     return release(outputs)

@@ -15,11 +15,14 @@ from torch import Tensor, nn
 from . import api
 from .access import get_full_grad
 from .errors import UsageError
-from .example_inputs import Inputs, as_arguments
+from .example_inputs import Arguments, Inputs, as_arguments
 from .graph_compiler import device_of
 from .mesh import arrange
 from .passes.torch_internals import pytree
+from .settings import Precision
 
+_TOLERANCE = 1e-4
+_LOSS_SCALE = 128.0  # a dynamic scale starts by overflowing
 _FLOOR = 1e-3  # a gradient that is zero in theory is only rounding, so it is judged against this share of the largest
 
 
@@ -53,7 +56,7 @@ class CheckResult:
             f"loss {self.loss:.6f}, one process {self.reference_loss:.6f} (error {self.loss_error:.1e})",
             f"{len(worst)} gradients; largest error: " + ", ".join(f"{error:.1e} in {name}" for name, error in listed),
             f"a rank holds at most {self.parameter_share:.1%} of the parameters",
-            f"{'OK: none' if self.ok else f'MISMATCH: {len(self.mismatches)}'} above {self.tolerance:g}",
+            f"{'OK: none' if self.ok else f'MISMATCH: {len(self.mismatches)}'} above {self.tolerance:.2g}",
         ])  # fmt: skip
 
 
@@ -63,47 +66,70 @@ def check(
     tp: int = 1,
     *,
     loss_fn: Callable[[Any], Tensor] | None = None,
-    tolerance: float = 1e-4,
+    tolerance: float | None = None,
+    dtype: torch.dtype | None = None,
     **options: Any,
 ) -> CheckResult:
     """Run one forward and backward on two copies of ``model``, one plain and one compiled. Every rank must call this.
 
     Args:
         inputs: Forward's arguments, as a tuple or a dict. Rank 0's weights and inputs are used on all ranks.
+            Where dp divides their first dimension, each dp rank takes a part of it.
         loss_fn: Makes a loss of the output. By default its ``loss``, or a fixed random weighting of its first tensor.
-        options: Passed to :func:`autotp.compile`.
+        tolerance: By default 1e-4; with a 16-bit ``dtype``, three times the error of plain PyTorch in that type.
+        dtype, options: Passed to :func:`autotp.compile`.
 
-    Dropout is compared too where the masks can be those of one process: on a CPU with dp=1. Elsewhere the check
-    runs in eval mode.
+    Dropout is compared too where the masks can be those of one process: in float32, on a CPU, with dp=1.
+    Elsewhere the check runs in eval mode.
     """
-    device = device_of(list(model.parameters()))
+    device, precision = device_of(list(model.parameters())), Precision(dtype, loss_scale=_LOSS_SCALE)
     ranks = arrange(tp, device)
-    args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
-    reference = copy.deepcopy(model).train(model.training and device.type == "cpu" and ranks.topology.dp == 1)
-    for tensor in [*reference.parameters(), *reference.buffers(), *pytree.tree_leaves((args, kwargs))]:
+    arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
+    same_masks = device.type == "cpu" and ranks.topology.dp == 1 and not precision.is_mixed
+    reference = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
+    for tensor in [*reference.parameters(), *reference.buffers(), *pytree.tree_leaves(arguments)]:
         if isinstance(tensor, Tensor):
             ranks.take_from_first(tensor)
     options = {"example_inputs": inputs, "exact_rng": True} | options
-    parallel = api.compile(copy.deepcopy(reference), tp, **options)
+    parallel = api.compile(copy.deepcopy(reference), tp, dtype=precision, **options)
+    parts = _parts(arguments, ranks.topology.dp)
 
-    def step(module: nn.Module) -> float:
-        module.zero_grad()
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            loss = (loss_fn or _default_loss)(module(*args, **kwargs))
-            loss.backward()
-        return loss.item()
+    def step(module: nn.Module, batches: list[Arguments]) -> list[float]:
+        losses = []
+        for args, kwargs in batches:
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(0)
+                losses.append((loss_fn or _default_loss)(module(*args, **kwargs)))
+                (losses[-1] / len(batches)).backward()
+        return [loss.item() for loss in losses]
 
-    expected, loss = step(reference), step(parallel)
+    expected, [loss] = step(reference, parts)[ranks.topology.dp_rank], step(parallel, [parts[ranks.topology.dp_rank]])
     wanted = {name: p.grad for name, p in reference.named_parameters() if p.requires_grad}
     floor = _FLOOR * max((float(grad.abs().max()) for grad in wanted.values() if grad is not None), default=0.0)
-    errors = [_error(get_full_grad(parallel.get_parameter(name)), grad, floor) for name, grad in wanted.items()]
+
+    def errors_of(module: nn.Module) -> list[float]:
+        return [_error(get_full_grad(module.get_parameter(name)), grad, floor) for name, grad in wanted.items()]
+
+    if tolerance is None and precision.is_mixed:
+        plain = copy.deepcopy(reference).to(dtype)
+        step(plain, pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts))
+        tolerance = 3 * max(errors_of(plain))
     share = sum(p.numel() for p in parallel.parameters()) / sum(p.numel() for p in reference.parameters())
-    worst = torch.tensor([share, abs(loss - expected) / max(abs(expected), 1.0), *errors]).nan_to_num(math.inf)
+    figures = [_TOLERANCE if tolerance is None else tolerance, share, abs(loss - expected) / max(abs(expected), 1.0)]
+    worst = torch.tensor(figures + errors_of(parallel), dtype=torch.float64).nan_to_num(math.inf, math.inf)
     if ranks.size > 1:
         dist.all_reduce(worst, dist.ReduceOp.MAX, ranks.world_host)
-    share, loss_error, *errors = worst.tolist()
-    return CheckResult(loss, expected, loss_error, dict(zip(wanted, errors, strict=True)), share, tolerance)
+    limit, share, loss_error, *errors = worst.tolist()
+    if math.isinf(limit):
+        raise UsageError(f"plain PyTorch gives no finite gradients for this model in {dtype}")
+    return CheckResult(loss, expected, loss_error, dict(zip(wanted, errors, strict=True)), share, limit)
+
+
+def _parts(arguments: Arguments, dp: int) -> list[Arguments]:
+    rows = {len(x) for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim}
+    if len(rows) != 1 or rows.pop() % dp:
+        return [arguments] * dp
+    return [pytree.tree_map_only(Tensor, lambda x, k=k: x.chunk(dp)[k] if x.ndim else x, arguments) for k in range(dp)]  # type: ignore[misc]
 
 
 def _default_loss(output: Any) -> Tensor:

@@ -97,6 +97,10 @@ def join_process_group(store: dist.Store | None = None) -> bool:
     return dist.is_initialized()
 
 
+def local_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def arrange(tp: int, device: torch.device) -> Ranks:
     require_degree("tp", tp)
     if not join_process_group():

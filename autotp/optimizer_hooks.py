@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ def install() -> None:
     @functools.wraps(stock)
     def add_param_group(self: Optimizer, param_group: dict[str, Any]) -> None:
         stock(self, param_group)
-        _require_elementwise(self, param_group["params"])
+        require_elementwise(self)
 
     Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
 
@@ -46,7 +45,7 @@ def _runtimes(optimizer: Optimizer) -> list[Runtime]:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _require_elementwise(optimizer, _parameters(optimizer))  # it may be older than the sharding
+    require_elementwise(optimizer)  # it may be older than the sharding
     runtimes = _runtimes(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
@@ -66,11 +65,11 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         runtime.after_step()
 
 
-def _require_elementwise(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+def require_elementwise(optimizer: Optimizer) -> None:
     cls = type(optimizer)
     if _elementwise.get(cls):
         return
-    split = next((layout for layout in map(layout_of, parameters) if layout and layout.is_split), None)
+    split = next((layout for layout in map(layout_of, _parameters(optimizer)) if layout and layout.is_split), None)
     if split and not _elementwise.setdefault(cls, _is_elementwise(cls, getattr(optimizer, "defaults", {}))):
         raise UsageError(
             f"{cls.__name__} does not update each element by itself, so on the shards of {split.name} it would "

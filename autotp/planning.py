@@ -34,7 +34,7 @@ def derive_plan(model: nn.Module, tp: int, example_inputs: Inputs | None, count_
         whole = {key: Entry(shape, "replicated", reason="tp is 1") for key, shape in shapes.items()}
         return Plan(name, tp, whole, lambda _: {})
     traced = trace(model, example_inputs)
-    choices = find_splits(traced.graph, traced.weights, traced.inputs, tp)
+    choices = find_splits(traced.graph, traced.weights, traced.inputs, tp, traced.read_raw)
     entries = {key: Entry(shape, **vars(choices[key])) for key, shape in shapes.items()}
     return Plan(name, tp, entries, _Step(traced, tp).collectives if count_collectives else None)
 

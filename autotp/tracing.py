@@ -33,7 +33,7 @@ class Trace(internals.TorchDispatchMode):
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
         self._stand_ins: dict[int, Tensor] = {}
         twin = _copy_structure(model, self._stand_in, {})
-        self._parameters = dict(twin.named_parameters())
+        self._parameters, raw = self._shadow_parameters(twin)
         self.weights = {self._node(parameter): name for name, parameter in self._parameters.items()}
         device = next(model.parameters()).device if guess is None else torch.device("cpu")
         args, kwargs = pytree.tree_map_only(Tensor, lambda x: self._stand_in(x).to(device), arguments)
@@ -42,6 +42,16 @@ class Trace(internals.TorchDispatchMode):
             result = twin(*args, **kwargs)
         self._outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         self.graph.output([self._node(x) for x in self._outputs])
+        self.read_raw = {node for node, name in self.weights.items() if id(raw[name]) in self._nodes}
+
+    def _shadow_parameters(self, twin: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Give attribute reads a tensor of their own, to tell them from reads that would get a bare shard."""
+        raw: dict[str, Any] = dict(twin.named_parameters())
+        with contextlib.nullcontext() if self._guess is None else self._fake:
+            shadows = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in raw.values()}
+        for module in twin.modules():
+            vars(module).update({name: shadows[id(p)] for name, p in module._parameters.items() if p is not None})
+        return {name: shadows[id(p)] for name, p in raw.items()}, raw
 
     def add_backward(self) -> dict[str, fx.Node]:
         """Extend the graph to a whole step, whose outputs are the loss alone. Returns each weight's gradient."""

@@ -1,5 +1,6 @@
 """What the timing benchmarks share: ranks, the model, and turn-by-turn measurement."""
 
+import gc
 import importlib.metadata
 import os
 import platform
@@ -68,6 +69,23 @@ def race(contenders, rounds, device):
             if turn >= 3:
                 times[name].append(1000 * elapsed.item())
     return times
+
+
+def profile(step):
+    with torch.profiler.profile() as recorded:
+        for _ in range(10):
+            step()
+    say(recorded.key_averages().table(sort_by="self_cpu_time_total", row_limit=25))
+
+
+def live_tensor_bytes():
+    """The CPU memory of every tensor that Python can reach, with its gradient."""
+    gc.collect()
+    tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
+    tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+    tensors = [getattr(x, "_local_tensor", x) for x in tensors]
+    storages = [x.untyped_storage() for x in tensors if type(x).__name__ in ("Tensor", "Parameter") and x.is_cpu]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def summary(times):

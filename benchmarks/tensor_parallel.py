@@ -96,10 +96,7 @@ def main():
         ),
     )
     if arguments.profile:
-        with torch.profiler.profile() as profile:
-            for _ in range(10):
-                steps["autotp"]()
-        harness.say(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=25))
+        harness.profile(steps["autotp"])
     dist.destroy_process_group()
 
 

@@ -44,9 +44,16 @@ class _Pull:
     failure: str = ""
 
 
-def find_splits(graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: set[fx.Node], ranks: int) -> dict[str, Choice]:
-    """A choice for each of the placeholders ``weights``, under its name. ``inputs`` are the ones that carry data."""
-    return _Finder(graph, weights, inputs, ranks).choices()
+def find_splits(
+    graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: set[fx.Node], ranks: int, raw: Collection[fx.Node] = ()
+) -> dict[str, Choice]:
+    """A choice for each of the placeholders ``weights``, under its name. ``inputs`` are the ones that carry data.
+
+    The weights in ``raw`` are also read in a way that the graph does not show, and stay whole.
+    """
+    finder = _Finder(graph, weights, inputs, ranks)
+    finder.pinned |= dict.fromkeys(raw, "forward reads it, or a weight split with it, other than as an attribute")
+    return finder.choices()
 
 
 class _Finder:
@@ -59,7 +66,7 @@ class _Finder:
         self.projected: set[fx.Node] = set()  # comes after a weight product
         self.products: dict[fx.Node, tuple[str, str]] = {}  # the names of the activation and of the weight
         self.lookups: list[fx.Node] = []
-        self.written: set[fx.Node] = set()
+        self.pinned: dict[fx.Node, str] = {}  # weights that must stay whole, and why
         for node in graph.nodes:
             for marked in (self.data, weighted, self.projected):
                 if not marked.isdisjoint(node.all_input_nodes):
@@ -73,7 +80,8 @@ class _Finder:
             target = next(iter(operands.values()))[0]
             while getattr(target.target, "is_view", False):
                 target = self.ops.operands[target]["self"][0]
-            self.written |= {target} & self.weights.keys()
+            if target in self.weights:
+                self.pinned[target] = "forward writes to it, or to a weight that is split with it"
         fixed = [key for key, (source, _) in operands.items() if source in weighted and source not in self.data]
         if name in LOOKUPS and fixed == list(operands)[:1] and self.ops.rule(node):
             self.lookups.append(node)
@@ -215,8 +223,8 @@ class _Finder:
         node = value[0]
         if node in self.claims and self.claims[node][1].dim != demand.dim:
             return "its input is a sum over the ranks, and no later product contracts its output"
-        if node in self.written:
-            return "forward writes to it, or to a weight that is split with it"
+        if node in self.pinned:
+            return self.pinned[node]
         if node not in self.projected:
             return ""
         for user, name in self.ops.users.get(value, ()):

@@ -43,7 +43,7 @@ __all__ = [
     "run_with_rng_state",
 ]
 
-Class = TypeVar("Class", bound=type)
+Class = TypeVar("Class", bound=type[torch.Tensor])
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -113,12 +113,6 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def backward_nodes() -> list[Any]:
-    """The autograd nodes of the backward that is running."""
-    with torch.autograd.set_multithreading_enabled(False):
-        return torch._C._current_graph_task_execution_order()
-
-
 def saved_tensor_hooks() -> tuple[Any, Any]:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
 
@@ -151,6 +145,8 @@ def capture_settings(recompile_limit: int) -> Iterator[None]:
         recompile_limit=recompile_limit,
         ignore_logging_functions=config.ignore_logging_functions | (logs - {None}) | {warnings.warn},
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        skip_tensor_guards_with_matching_dict_tags=False,  # or a weight that is unfrozen would get no gradient
+        use_recursive_dict_tags_for_guards=False,
         skip_nnmodule_hook_guards=False,  # or a hook added after compilation would not run
     ):
         yield

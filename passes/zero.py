@@ -49,25 +49,28 @@ def lookahead(
     prefetch: float | None,
     reuse_distance: float,
     room: float,
+    busy: Collection[Weight] = (),
 ) -> list[Weight]:
-    """The weights to hold for the uses to come, soonest first, in at most ``room`` elements.
+    """The weights to hold for the uses to come, soonest first, in at most ``room`` elements besides the ``busy`` ones.
 
     Those within the next ``prefetch`` elements (by default, the next use) are wanted in any case. Those already
-    ``held`` are kept if no more than ``reuse_distance`` elements are used before they are needed again.
+    ``held`` are kept if no more than ``reuse_distance`` other elements are used before they are needed again.
     """
-    wanted: dict[Weight, None] = {}
+    wanted: list[Weight] = []
+    seen: set[Weight] = set()
     distance = 0
     for use in upcoming:
         if distance > max(prefetch or 0, reuse_distance):
             break
         reached = distance
-        for weight in use:
+        for weight in (weight for weight in use if weight not in seen):
+            seen.add(weight)
             reached += size(weight)
             near = distance == 0 if prefetch is None else reached <= prefetch
-            if weight not in wanted and (near or (weight in held and distance <= reuse_distance)):
+            if weight not in busy and (near or (weight in held and distance <= reuse_distance)):
                 if size(weight) > room:
-                    return list(wanted)
+                    return wanted
                 room -= size(weight)
-                wanted[weight] = None
+                wanted.append(weight)
         distance = reached
-    return list(wanted)
+    return wanted

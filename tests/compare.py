@@ -2,9 +2,10 @@
 
 import collections
 import copy
+import ctypes
 import dataclasses
-import itertools
 import math
+import sys
 
 import torch
 import torch.distributed as dist
@@ -126,12 +127,36 @@ def measure(function):
     )
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("counters", ctypes.c_size_t * 10)]
+
+
+def allocated_bytes():
+    """What glibc's malloc has handed out, on any thread. torch's profiler misses what gloo's threads free."""
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = _MallocInfo
+    counters = read().counters
+    return counters[4] + counters[7]  # mapped, and on the heap
+
+
 def peak_bytes(function):
-    """The most that ``function`` adds to what the CPU allocator has handed out."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    """The most that ``function`` adds, sampled whenever a bucket has been started or finished."""
+    samples = [allocated_bytes()]
+
+    def sample(frame, event, _):
+        if (
+            event == "return"
+            and frame.f_code.co_name in ("__init__", "finish")
+            and "transport" in frame.f_code.co_filename
+        ):
+            samples.append(allocated_bytes())
+
+    sys.setprofile(sample)
+    try:
         function()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    finally:
+        sys.setprofile(None)
+    return max(samples) - samples[0]
 
 
 def parameter_share(model, reference):

@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 
 
 def autotp_command(*arguments, launcher=()):
-    command = [sys.executable, *launcher, "-m", "autotp", *map(str, arguments)]
+    command = [sys.executable, *launcher, "-m", *["--"] * bool(launcher), "autotp", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240)
 
 
@@ -52,6 +52,20 @@ def test_train_gives_one_curve_for_every_tp_and_launcher(folder, tmp_path):
     assert losses(folder, tmp_path / "3.jsonl", "--tp", 2, launcher=torchrun) == pytest.approx(alone, rel=1e-4)
 
 
+def test_train_gives_one_curve_on_a_mesh_and_from_a_config(folder, tmp_path):
+    compare.build("llama", vocab=129)[0].save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "ds.json").write_text(
+        '{"zero_optimization": {"stage": 3}, "tensor_parallel": {"autotp_size": 2}, "gradient_accumulation_steps": 2,'
+        '"train_batch_size": "auto", "bf16": {"enabled": "auto"},'
+        '"optimizer": {"type": "adamw", "params": {"lr": "auto"}}}'
+    )
+    alone = losses(tmp_path, tmp_path / "1.jsonl")
+    assert losses(tmp_path, tmp_path / "2.jsonl", "--dp", 2, "--config", tmp_path / "ds.json") == pytest.approx(
+        alone, rel=1e-4
+    )
+
+
 def test_plan_needs_only_a_config(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
@@ -60,9 +74,11 @@ def test_plan_needs_only_a_config(tmp_path):
     assert autotp.Plan.load(tmp_path / "plan.json").share < 0.126
 
 
-@pytest.mark.parametrize(("tolerance", "status", "verdict"), [(1e-4, 0, "OK"), (1e-12, 1, "MISMATCH")])
-def test_check_exit_status(folder, tolerance, status, verdict):
-    result = autotp_command("check", folder, "--tp", 2, "--no-inductor", "--tolerance", tolerance)
+@pytest.mark.parametrize(
+    ("flags", "status", "verdict"), [("--dp 2 --zero 3 --dtype bf16", 0, "OK"), ("--tolerance 1e-12", 1, "MISMATCH")]
+)
+def test_check_exit_status(folder, flags, status, verdict):
+    result = autotp_command("check", folder, "--no-inductor", *flags.split())
     assert (result.returncode, result.stdout.count(verdict)) == (status, 1), result.stderr
 
 

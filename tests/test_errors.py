@@ -67,14 +67,11 @@ def test_a_bad_batch_raises_as_in_one_process(ranks):
 
 
 class Unrepeatable(models.Mlp):
-    """Its gradient differs from call to call, as a wrong one would."""
-
-    calls = 0
+    """Its gradient is doubled when it is compiled, and its loss is not."""
 
     def forward(self, x):
-        Unrepeatable.calls += 1
         hidden = self.up(x)
-        return self.down(hidden.detach() + (hidden - hidden.detach()) * Unrepeatable.calls)
+        return self.down(hidden.detach() + (hidden - hidden.detach()) * (1 + torch.compiler.is_compiling()))
 
 
 def checks():

@@ -2,14 +2,14 @@
 
 import copy
 
+import compare
+import models
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import autotp
-import compare
-import models
 from autotp import Precision
 
 
@@ -27,7 +27,9 @@ def accuracy(tp, stage, dtype, compiled):
         each(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
     assert output.logits.dtype == (dtype if dtype == torch.bfloat16 else torch.float32)
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
-    for (name, ours), theirs, true in zip(model.named_parameters(), plain.parameters(), exact.parameters(), strict=True):
+    for (name, ours), theirs, true in zip(
+        model.named_parameters(), plain.parameters(), exact.parameters(), strict=True
+    ):
         grad = autotp.get_full_grad(ours)
         assert ours.dtype == grad.dtype == torch.float32 and autotp.get_full_param(ours).equal(true)
         assert 1e-5 * true.grad.norm() < (grad - true.grad).norm() <= 1.5 * (theirs.grad - true.grad).norm(), name
@@ -35,7 +37,12 @@ def accuracy(tp, stage, dtype, compiled):
 
 @pytest.mark.parametrize(
     ("tp", "stage", "dtype", "compiled"),
-    [(2, 0, torch.bfloat16, False), (1, 0, torch.float16, False), (1, 3, torch.bfloat16, True), (2, 1, torch.float16, True)],
+    [
+        (2, 0, torch.bfloat16, False),
+        (1, 0, torch.float16, False),
+        (1, 3, torch.bfloat16, True),
+        (2, 1, torch.float16, True),
+    ],
 )
 def test_gradients_are_as_good_as_the_type_allows(ranks, tp, stage, dtype, compiled):
     ranks(2, accuracy, tp, stage, dtype, compiled)
@@ -63,7 +70,9 @@ def masters():
         model(x).sum().backward()
         autotp.set_full_grad(model.mlp.up.weight, torch.ones_like(start))
         optimizer.step()
-    compare.assert_close(start - autotp.get_full_param(model.mlp.up.weight), torch.full_like(start, 5e-5), tolerance=0.02)
+    compare.assert_close(
+        start - autotp.get_full_param(model.mlp.up.weight), torch.full_like(start, 5e-5), tolerance=0.02
+    )
 
 
 def test_buffers_keep_their_type_and_only_trained_weights_have_masters(ranks):
@@ -122,7 +131,9 @@ def overflow(tp, dtype):
         statuses = [step(True) for _ in range(10)]
     assert len(caught) == statuses[-1].skipped_steps == 10 and statuses[-1].last_step_skipped
     assert [status.loss_scale for status in statuses[:6]] == ([16, 8, 4, 2, 1, 1] if scaled else [1] * 6)
-    torch.testing.assert_close((dict(model.state_dict()), optimizer.state_dict()["state"]), (dict(before[0]), before[1]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        (dict(model.state_dict()), optimizer.state_dict()["state"]), (dict(before[0]), before[1]), rtol=0, atol=0
+    )
     assert not step(False).last_step_skipped and not model.state_dict()["up.weight"].equal(before[0]["up.weight"])
     with pytest.warns(autotp.SkippedStepWarning), pytest.raises(autotp.NonFiniteError, match="12 steps in a row"):
         for _ in range(20):

@@ -108,6 +108,22 @@ def test_forward_may_write_to_its_weights(ranks):
     ranks(2, writes_to_weights)
 
 
+class Regularised(models.Mlp):
+    def forward(self, x):
+        return super().forward(x) * sum(parameter.norm() for parameter in self.parameters())
+
+
+def reads_parameters():
+    reference, batch = Regularised(), (torch.randn(3, 16),)
+    compare.assert_same_step(compare.compiled_copy(reference), reference, batch)
+    with pytest.raises(autotp.UsageError, match="as attributes"):
+        autotp.shard(reference, zero=1)(*batch)
+
+
+def test_forward_that_walks_its_parameters_never_sees_a_shard(ranks):
+    ranks(2, reads_parameters)
+
+
 def renormalising():
     reference = nn.Sequential(nn.Embedding(40, 8, max_norm=1.0), nn.Linear(8, 3))
     compare.assert_same_step(compare.compiled_copy(reference), reference, (torch.randint(40, (2, 5)),))

@@ -5,20 +5,20 @@ import copy
 import functools
 from unittest import mock
 
+import compare
+import models
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from compare import assert_close, assert_same_gradients, assert_same_weights, build
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autotp
-import compare
-import models
 from autotp import UsageError, Zero
 from autotp.zero import transport
-from compare import assert_close, assert_same_gradients, assert_same_weights, build
 
 OPTIMIZERS = [
     functools.partial(torch.optim.SGD, lr=2.0, momentum=0.9),
@@ -52,7 +52,9 @@ def train(tp, stage, name="qwen3", compiled=True, recompute=None, **sizes):
                 reference(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
             assert_same_gradients(model, reference)
             clip = torch.nn.utils.clip_grad_norm_
-            assert_close((clip if step else autotp.clip_grad_norm_)(model.parameters(), 0.01), clip(reference.parameters(), 0.01))
+            assert_close(
+                (clip if step else autotp.clip_grad_norm_)(model.parameters(), 0.01), clip(reference.parameters(), 0.01)
+            )
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=bool(step))
@@ -165,7 +167,9 @@ def held_back(stage):
         model.zero_grad(set_to_none=bool(stage))
         model(mine).backward()
     reference(everyones).backward()
-    assert_close(torch.nn.utils.clip_grad_norm_(model.parameters(), 1), torch.nn.utils.clip_grad_norm_(reference.parameters(), 1))
+    assert_close(
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1), torch.nn.utils.clip_grad_norm_(reference.parameters(), 1)
+    )
     assert_same_gradients(model, reference)
 
 
@@ -282,7 +286,9 @@ def accessors(stage, dtype):
             autotp.set_full_state(optimizer, parameter, "exp_avg_sq", values[3])
             autotp.set_local_param(parameter, autotp.get_local_param(parameter) - 0.125)
             autotp.set_local_grad(parameter, -autotp.get_local_grad(parameter))
-            autotp.set_local_state(optimizer, parameter, "step", autotp.get_local_state(optimizer, parameter, "step") + 1)
+            autotp.set_local_state(
+                optimizer, parameter, "step", autotp.get_local_state(optimizer, parameter, "step") + 1
+            )
         assert autotp.get_full_param(ours).equal(values[0] - 0.125) and autotp.get_full_grad(ours).equal(-values[1])
         assert autotp.get_full_state(optimizers[0], ours, "exp_avg").equal(values[2])
         assert autotp.get_full_state(optimizers[0], ours, "step") == 2

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
-from ..errors import UsageError
+from ..errors import NonFiniteError, UsageError
 from . import jobs, launch, models, train
 
 app = typer.Typer(
@@ -23,28 +24,45 @@ Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a fold
 Tp = Annotated[int, typer.Option(min=1, help="How many ranks share each layer.")]
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan to use in place of the derived one.")]
 Inductor = Annotated[bool | None, typer.Option(help="Generate fused kernels. By default, wherever Inductor can run.")]
-Rows = Annotated[int, typer.Option(min=1, help="Rows in a batch.")]
 Length = Annotated[int, typer.Option(min=2, help="Tokens in a row.")]
+Dp = Annotated[int | None, typer.Option(min=1, help="How many tp groups see different data. By default, 1.")]
+Stage = Annotated[int | None, typer.Option(min=0, max=3, help="The ZeRO stage. By default, 0.")]
+Dtype = Annotated[str | None, typer.Option(help="The compute type: fp32 (the default), bf16 or fp16.")]
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+
+
+def _dtype(name: str | None) -> torch.dtype | None:
+    if name is not None and name.lower() not in _DTYPES:
+        raise UsageError(f"--dtype must be fp32, bf16 or fp16, not {name!r}")
+    return None if name is None else _DTYPES[name.lower()]
 
 
 @app.command("train")
 def train_command(
     model: Model,
-    tp: Tp = 1,
+    tp: Annotated[int | None, typer.Option(min=1, help="How many ranks share each layer. By default, 1.")] = None,
+    dp: Dp = None,
+    zero: Stage = None,
+    dtype: Dtype = None,
+    config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Flags fill what it leaves open.")] = None,
     data: Annotated[Path | None, typer.Option(help="A text or JSON Lines file. By default, a short sample.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 20,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step to this file.")] = None,
-    batch_size: Rows = 2,
-    seq_len: Length = 128,
-    lr: Annotated[float, typer.Option(min=0, help="AdamW's learning rate.")] = 5e-5,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Rows in a step, over all ranks. By default, 4.")
+    ] = None,
+    seq_len: Length = 64,
+    lr: Annotated[float | None, typer.Option(min=0, help="The learning rate. By default, 5e-5.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds dropout and any new weights.")] = 0,
     exact_rng: Annotated[bool, typer.Option(help="Draw the same dropout masks at every tp.")] = True,
     plan: PlanFile = None,
     inductor: Inductor = None,
 ) -> None:
     """Fine-tune a causal language model."""
-    options = {"tp": tp, "plan": plan, "inductor": inductor, "exact_rng": exact_rng}
-    launch.run(train.Job(model, options, data, steps, log, batch_size, seq_len, lr, seed), tp)
+    recipe = train.Recipe(config, tp, zero, _dtype(dtype), lr, batch_size, steps)
+    options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
+    launch.run(train.Job(model, recipe, options, data, log, seq_len, seed), recipe.settings(dp or 1).tp, dp)
 
 
 @app.command("plan")
@@ -60,22 +78,26 @@ def plan_command(
 @app.command("check")
 def check_command(
     model: Model,
-    tp: Tp = 2,
-    batch_size: Rows = 2,
+    tp: Annotated[int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with --dp, 1.")] = None,
+    dp: Dp = None,
+    zero: Stage = None,
+    dtype: Dtype = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows for each dp rank.")] = 2,
     seq_len: Length = 32,
-    tolerance: Annotated[float, typer.Option(min=0, help="The largest relative error that passes.")] = 1e-4,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest relative error that passes.")] = None,
     plan: PlanFile = None,
     inductor: Inductor = None,
 ) -> None:
     """Compare the loss and every gradient with one process. Exits with 1 on a mismatch."""
-    options = {"tp": tp, "plan": plan, "inductor": inductor, "tolerance": tolerance}
-    launch.run(jobs.Check(model, options, batch_size, seq_len), tp)
+    tp = tp or (1 if dp else 2)
+    options = {"zero": zero or 0, "dtype": _dtype(dtype), "plan": plan, "inductor": inductor, "tolerance": tolerance}
+    launch.run(jobs.Check(model, tp, options, batch_size, seq_len), tp, dp)
 
 
 def main() -> None:
     models.quiet_transformers()
     try:
         app()
-    except UsageError as error:
+    except (UsageError, NonFiniteError) as error:
         print(f"autotp: error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -11,7 +11,7 @@ import torch
 from ..checking import check
 from ..errors import UsageError
 from ..example_inputs import guess_inputs
-from ..mesh import shared_errors
+from ..mesh import everyone, shared_errors
 from ..planning import plan
 from . import launch, models
 
@@ -29,6 +29,7 @@ def show_plan(name: str, tp: int, out: Path | None) -> None:
 @dataclass
 class Check:
     model: str
+    tp: int
     options: dict[str, Any]
     rows: int
     length: int
@@ -39,7 +40,7 @@ class Check:
     def run(self, device: torch.device) -> int:
         with shared_errors():
             model = models.load_model(self.model, models.model_class(models.load_config(self.model))).to(device)
-        result = check(model, {name: x.to(device) for name, x in self._batch(model).items()}, **self.options)
+        result = check(model, {name: x.to(device) for name, x in self._batch(model).items()}, self.tp, **self.options)
         if launch.is_first_rank():
             print(result, flush=True)
         return 0 if result.ok else 1
@@ -47,12 +48,13 @@ class Check:
     def _batch(self, model: Any) -> dict[str, torch.Tensor]:
         """Random inputs. Labels are given to models that predict tokens; the others' outputs are weighted."""
         torch.manual_seed(0)
+        rows = self.rows * max(everyone().size // self.tp, 1)
         guess = {name: x for name, x in next(guess_inputs(model))[1].items() if isinstance(x, torch.Tensor)}
         if model.get_output_embeddings() is None:
             guess.pop("labels", None)
         return {
-            name: torch.randn(self.rows, *x.shape[1:])
+            name: torch.randn(rows, *x.shape[1:])
             if x.is_floating_point()
-            else torch.randint(model.config.get_text_config().vocab_size, (self.rows, self.length))
+            else torch.randint(model.config.get_text_config().vocab_size, (rows, self.length))
             for name, x in guess.items()
         }

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from ..errors import SlowPathWarning, UsageError
-from ..mesh import everyone, join_process_group, shared_errors
+from ..errors import NonFiniteError, UsageError
+from ..mesh import everyone, join_process_group, local_device, shared_errors
 from . import models
 
 
@@ -26,7 +26,10 @@ class Job(Protocol):
         """One rank's work. Returns the exit status."""
 
 
-def run(job: Job, processes: int) -> None:
+def run(job: Job, tp: int, dp: int | None) -> None:
+    processes = tp * (dp or 1)
+    if "RANK" in os.environ and dp and processes != int(os.environ["WORLD_SIZE"]):
+        raise UsageError(f"tp={tp} and dp={dp} need {processes} ranks, and {os.environ['WORLD_SIZE']} were started")
     if "RANK" in os.environ or processes == 1:
         sys.exit(_run_rank(job))
     job.validate()
@@ -48,7 +51,7 @@ def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
     join_process_group(dist.FileStore(store, processes))
     try:
         status = _run_rank(job)
-    except UsageError as error:
+    except (UsageError, NonFiniteError) as error:
         if rank == 0:
             print(f"autotp: error: {error}", file=sys.stderr, flush=True)
         status = 2
@@ -60,12 +63,10 @@ def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
 def _run_rank(job: Job) -> int:
     join_process_group()
     if not is_first_rank():
-        warnings.simplefilter("ignore", SlowPathWarning)
+        warnings.filterwarnings("ignore", "autotp")
     with shared_errors():
         job.validate()
-    return job.run(
-        torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    )
+    return job.run(local_device())
 
 
 def is_first_rank() -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,22 +19,62 @@ import torch.distributed as dist
 from rich import progress
 
 from .. import api
-from ..clipping import clip_grad_norm_
+from ..deepspeed.config import Config
+from ..deepspeed.engine import Engine, initialize
 from ..errors import UsageError
-from ..mesh import shared_errors
+from ..mesh import everyone, shared_errors
 from . import data, launch, models
+
+
+@dataclass
+class Recipe:
+    """The flags that a DeepSpeed config could also set. ``None`` means that the flag was not given."""
+
+    config: Path | None
+    tp: int | None
+    zero: int | None
+    dtype: torch.dtype | None
+    lr: float | None
+    rows: int | None
+    steps: int
+
+    def _flags(self) -> dict[str, tuple[str, Any]]:
+        flags = {
+            "tensor_parallel.autotp_size": ("--tp", self.tp),
+            "zero_optimization.stage": ("--zero", self.zero),
+            "bf16.enabled": ("--dtype", self.dtype and self.dtype == torch.bfloat16),
+            "fp16.enabled": ("--dtype", self.dtype and self.dtype == torch.float16),
+            "optimizer.params.lr": ("--lr", self.lr),
+        }
+        return {key: flag for key, flag in flags.items() if flag[1] is not None}
+
+    def auto(self, dp: int) -> dict[str, Any]:
+        forwards = Config(self.config or {}).given.get("gradient_accumulation_steps", 1)
+        return {
+            "optimizer.type": "AdamW",
+            "optimizer.params.lr": 5e-5,
+            "scheduler.params.total_num_steps": self.steps,
+            "scheduler.params.warmup_num_steps": self.steps // 10,
+            "train_micro_batch_size_per_gpu": -(-(self.rows or 4) // (dp * forwards)),
+        } | {key: value for key, (_, value) in self._flags().items()}
+
+    def settings(self, dp: int) -> Config:
+        with warnings.catch_warnings(action="ignore"):  # rank 0 gives them, once
+            settings = Config(self.config or {}, self.auto(dp))
+        for key, (flag, value) in self._flags().items():
+            if settings.values[key] != value:
+                raise UsageError(f"{flag} disagrees with {key} in {self.config}; leave one out")
+        return settings
 
 
 @dataclass
 class Job:
     model: str
+    recipe: Recipe
     options: dict[str, Any]
     data: Path | None
-    steps: int
     log: Path | None
-    rows: int
     length: int
-    lr: float
     seed: int
 
     def validate(self) -> None:
@@ -46,25 +88,19 @@ class Job:
             tokenizer, config = models.load_tokenizer(self.model), models.load_config(self.model)
             torch.manual_seed(self.seed)
             model = models.load_model(self.model, models.causal_class(config))
-        model = api.compile(model, **self.options).to(device)
-        topology = api.topology(model)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=self.lr, weight_decay=0.0, fused=True)
+        auto = self.recipe.auto(max(everyone().size // self.recipe.settings(1).tp, 1))
+        engine = initialize(model=model, config=self.recipe.config or {}, auto=auto, **self.options)[0]
+        if self.recipe.rows not in (None, engine.train_batch_size()):
+            raise UsageError(
+                f"--batch-size must be a multiple of dp and agree with the config: {engine.train_batch_size()} would"
+            )
         length = min(self.length, getattr(config, "max_position_embeddings", None) or self.length)
-        batches = data.batches(self.data or data.SAMPLE, tokenizer, self.rows * topology.dp, length)
+        batches = data.batches(self.data or data.SAMPLE, tokenizer, engine.train_batch_size(), length)
         torch.manual_seed(self.seed)
         with self._reporter() as report:
-            for step, batch in zip(range(1, self.steps + 1), batches, strict=False):
+            for step, batch in zip(range(1, self.recipe.steps + 1), batches, strict=False):
                 start = time.perf_counter()
-                ids = batch.chunk(topology.dp)[topology.dp_rank].to(device)
-                loss = model(input_ids=ids, labels=ids).loss
-                loss.backward()
-                norm = clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                mean = loss.detach() / topology.dp
-                if topology.mesh and topology.dp > 1:
-                    dist.all_reduce(mean, group=topology.mesh.get_group("dp"))
-                record = {"step": step, "loss": mean.item(), "grad_norm": norm.item()}
+                record = {"step": step, "lr": engine.get_lr()[0]} | _train_step(engine, batch)
                 speed = batch.numel() / (time.perf_counter() - start)
                 report(record | {"tokens_per_second": round(speed, 1), "memory_bytes": _peak_memory(device)})
         return 0
@@ -80,19 +116,32 @@ class Job:
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             disable=not launch.is_first_rank() or not sys.stdout.isatty(),
         )
-        task = bar.add_task("compiling", total=self.steps)
+        task = bar.add_task("compiling", total=self.recipe.steps)
 
         def report(record: dict[str, Any]) -> None:
             speed, memory = record["tokens_per_second"], record["memory_bytes"] / 2**30
             status = f"loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {memory:.2f} GiB a rank"
             bar.update(task, advance=1, description=status)
             if launch.is_first_rank() and bar.disable:
-                print(f"step {record['step']}/{self.steps}  {status}", flush=True)
+                print(f"step {record['step']}/{self.recipe.steps}  {status}", flush=True)
             if log:
-                print(json.dumps(record), file=log, flush=True)
+                finite = {
+                    key: value if value is None or math.isfinite(value) else None for key, value in record.items()
+                }
+                print(json.dumps(finite), file=log, flush=True)
 
         with log or contextlib.nullcontext(), contextlib.nullcontext() if bar.disable else bar:
             yield report
+
+
+def _train_step(engine: Engine, batch: torch.Tensor) -> dict[str, Any]:
+    topology, total = api.topology(engine), torch.zeros((), device=engine.device)
+    for ids in batch.chunk(topology.dp)[topology.dp_rank].to(engine.device).chunk(engine.gradient_accumulation_steps()):
+        total += engine.backward(engine(input_ids=ids, labels=ids).loss).detach() / topology.dp
+        engine.step()
+    if topology.mesh and topology.dp > 1:
+        dist.all_reduce(total, group=topology.mesh.get_group("dp"))
+    return {"loss": total.item(), "grad_norm": engine.get_global_grad_norm(), "skipped": not engine.was_step_applied()}
 
 
 def _open_log(path: Path) -> TextIO:

@@ -108,9 +108,11 @@ class Gatherer:
         if self.zero.stage < 3:
             return []
         busy = {weight for unit in self.in_use for weight in unit if not weight.persistent}
-        uses = ([weight for weight in unit if not weight.persistent and weight not in busy] for unit in self.upcoming)
+        uses = ([weight for weight in unit if not weight.persistent] for unit in self.upcoming)
         room = self.zero.max_live_parameters - math.fsum(map(_size, busy))
-        wanted = lookahead(uses, self.held, _size, self.zero.prefetch_bucket_size, self.zero.max_reuse_distance, room)
+        wanted = lookahead(
+            uses, self.held, _size, self.zero.prefetch_bucket_size, self.zero.max_reuse_distance, room, busy
+        )
         kept = busy.union(wanted)
         unwanted = [weight for weight in self.held if weight not in kept]
         self._finish(unwanted)

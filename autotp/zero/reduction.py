@@ -82,7 +82,9 @@ class Reducer:
         flags = torch.tensor([[w in self._used for w in self.weights], [w in self._grads for w in self.weights]]).byte()
         if self.ranks.topology.dp > 1:
             dist.all_reduce(flags, dist.ReduceOp.MAX, self.ranks.dp_host)
-        used, late = ([weight for weight, flag in zip(self.weights, row, strict=True) if flag] for row in flags.tolist())
+        used, late = (
+            [weight for weight, flag in zip(self.weights, row, strict=True) if flag] for row in flags.tolist()
+        )
         for bucket in self._buckets(late):
             self._send(bucket)
         self._wait()

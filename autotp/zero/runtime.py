@@ -96,8 +96,8 @@ class Runtime:
         try:
             yield
         finally:
-            for weight, tensor in zip(unit, before, strict=True):
-                self.slots[weight].tensor = tensor
+            for weight, outer in zip(unit, before, strict=True):
+                self.slots[weight].tensor = outer
             if not internals.recomputing():
                 self.gatherer.release(unit)
         for weight, tensor, version in zip(unit, tensors, versions, strict=True):
@@ -126,6 +126,22 @@ class Runtime:
         if not keep and not recomputing:
             self.gatherer.release(unit)
         return tensors
+
+    def require_no_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
+        """Only ``_Lend`` may touch a parameter in forward: any other op would compute with one rank's shard."""
+        waiting, seen = [x.grad_fn for x in outputs], set()
+        while waiting and self.gatherer.sharded:
+            node: Any = waiting.pop()
+            if node is None or node in seen or hasattr(node, "unit"):
+                continue
+            seen.add(node)
+            if weight := self.weights.get(id(getattr(node, "variable", None))):
+                raise UsageError(
+                    f"forward uses the shard of {weight.layout.name}, as parameters() gives it. "
+                    "Under zero=, forward must read weights as attributes of their modules"
+                )
+            if node._sequence_nr() >= first_node:
+                waiting += [child for child, _ in node.next_functions]
 
     def entering(self, x: Tensor) -> Tensor:
         """An input, in the compute type."""

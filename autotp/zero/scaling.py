@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -27,6 +28,26 @@ class StepStatus:
     loss_scale: float = 1.0
 
 
+_roots: list[Tensor] = []  # what the running backward started from
+
+
+@functools.cache
+def _watch_roots() -> None:
+    """autograd does not tell a running backward's roots, so they are noted on the way in."""
+    stock = torch.autograd.backward
+
+    @functools.wraps(stock)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        outer = _roots[:]
+        _roots[:] = outer or [x for x in internals.pytree.tree_leaves(tensors) if isinstance(x, Tensor)]
+        try:
+            stock(tensors, *args, **kwargs)
+        finally:
+            _roots[:] = outer
+
+    torch.autograd.backward = backward
+
+
 class Scaler:
     def __init__(self, precision: Precision, ranks: Ranks) -> None:
         self.precision, self.ranks = precision, ranks
@@ -35,6 +56,8 @@ class Scaler:
         self.skipped_steps, self.last_step_skipped = 0, False
         self.good_steps, self.hopeless_steps, self.patience = 0, 0, precision.hysteresis
         self._forwards: deque[range] = deque(maxlen=256)  # the autograd nodes that each recent forward made
+        if self.scales:
+            _watch_roots()
 
     @property
     def status(self) -> StepStatus:
@@ -54,13 +77,16 @@ class Scaler:
         """During backward: a gradient that enters a forward other than by its outputs would miss the scale."""
 
         def inside(node: Any) -> bool:
-            return node is not None and any(node._sequence_nr() in made for made in reversed(self._forwards))
+            return any(node._sequence_nr() in made for made in reversed(self._forwards))
 
-        nodes = internals.backward_nodes()
-        reached = {child for node in nodes for child, _ in node.next_functions}
-        entered = [child for node in nodes if not inside(node) for child, _ in node.next_functions]
-        for node in [*entered, *(node for node in nodes if node not in reached)]:
-            if inside(node) and not getattr(node, "is_output", False):
+        waiting, seen = [root.grad_fn for root in _roots], set()
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in seen or getattr(node, "scaler", None) is self:
+                continue
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            if inside(node):
                 raise UsageError(
                     "in float16 the loss must be computed from what forward returns, in tensors, tuples or dicts. "
                     f"This one also uses a tensor that left another way ({node.name()}), which cannot be scaled"

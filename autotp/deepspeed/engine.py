@@ -1,0 +1,169 @@
+"""``autotp.initialize``: DeepSpeed's loop over the plain interface."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from .. import api
+from ..clipping import clip_grad_norm_
+from ..data_parallel import no_sync, sampler, step_status
+from ..errors import UsageError
+from ..mesh import local_device, shared_errors
+from ..optimizer_hooks import require_elementwise
+from .config import Config, Source
+
+
+class Engine(nn.Module):
+    """Accumulates, clips and steps as the config says. Other attributes are the model's."""
+
+    def __init__(self, module: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any, config: Config) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler, self._config = module, optimizer, lr_scheduler, config
+        self._topology = api.topology(module)
+        self._rows, self._forwards = config.batch(self._topology.dp)
+        self._norm: Tensor | None = None
+        self._applied = False
+        self.micro_steps = self.global_steps = 0
+        self.device = local_device()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.global_rank = self._topology.dp_rank * self._topology.tp + self._topology.tp_rank
+        self.world_size = self._topology.dp * self._topology.tp
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Returns the loss, divided by the number of micro-batches unless ``scale_wrt_gas`` is false."""
+        loss = loss / self._forwards if scale_wrt_gas else loss
+        with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else no_sync(self.module):
+            loss.backward(retain_graph=retain_graph)
+        return loss
+
+    def step(self) -> None:
+        """Call it after every ``backward``. It updates the weights after the last micro-batch."""
+        if self.optimizer is None:
+            raise UsageError("there is no optimizer: give the config an optimizer block, or pass optimizer=")
+        self._applied = False
+        if self.is_gradient_accumulation_boundary():
+            if self._config.clipping:
+                trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+                self._norm = clip_grad_norm_(trained, self._config.clipping)
+            self.optimizer.step()
+            self.module.zero_grad()
+            self._applied = not step_status(self.module).last_step_skipped
+            if self._applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step()
+            self.global_steps += 1
+        self.micro_steps += 1
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return no_sync(self.module)
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return (self.micro_steps + 1) % self._forwards == 0
+
+    def was_step_applied(self) -> bool:
+        return self._applied
+
+    @property
+    def skipped_steps(self) -> int:
+        return step_status(self.module).skipped_steps
+
+    def get_global_grad_norm(self) -> float | None:
+        """The norm before clipping at the last update; ``None`` if clipping is off."""
+        return None if self._norm is None else self._norm.item()
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._forwards
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        if self._rows is None:
+            raise UsageError("the config gives no number for train_micro_batch_size_per_gpu or train_batch_size")
+        return self._rows
+
+    def train_batch_size(self) -> int:
+        return self.train_micro_batch_size_per_gpu() * self._forwards * self._topology.dp
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.zero.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._config.precision.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.precision.dtype == torch.bfloat16
+
+
+class _Loader(DataLoader[Any]):
+    """Shuffles anew for each epoch."""
+
+    def __iter__(self) -> Any:
+        assert isinstance(self.sampler, DistributedSampler)
+        batches: Iterator[Any] = super().__iter__()
+        yield from batches
+        self.sampler.set_epoch(self.sampler.epoch + 1)
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    *,
+    config: Source | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config_params: Source | None = None,
+    dist_init_required: bool | None = None,
+    auto: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
+    """As ``deepspeed.initialize``: returns the engine, the optimizer, a data loader and the scheduler.
+
+    Args:
+        config: A path or a dict. By default ``config_params``, or else ``args.deepspeed_config``.
+        optimizer, lr_scheduler: Objects, or functions that make them. They win over the config's.
+        dist_init_required: Has no effect: an existing process group is used, and otherwise one is made.
+        auto: Values, by dotted key, for what the config leaves out or sets to ``"auto"``.
+        options: Passed to :func:`autotp.compile`.
+    """
+    with shared_errors():
+        source = next(
+            (x for x in (config, config_params, getattr(args, "deepspeed_config", None)) if x is not None), None
+        )
+        if model is None or source is None:
+            raise UsageError("autotp.initialize needs model= and config=")
+        settings = Config(source, auto)
+    groups = list(model.parameters() if model_parameters is None else model_parameters)
+    api.compile(model, settings.tp, zero=settings.zero, dtype=settings.precision, **options).to(local_device())
+    if not isinstance(optimizer, Optimizer):
+        optimizer = optimizer(groups) if optimizer else settings.make_optimizer(groups)
+    if optimizer is not None:
+        require_elementwise(optimizer)
+    if not hasattr(lr_scheduler, "step"):
+        lr_scheduler = lr_scheduler(optimizer) if lr_scheduler else settings.make_scheduler(optimizer)
+    engine, loader = Engine(model, optimizer, lr_scheduler, settings), None
+    if training_data is not None:
+        rows, drop = engine.train_micro_batch_size_per_gpu(), settings.values.get("dataloader_drop_last", False)
+        loader = _Loader(
+            training_data, rows, sampler=sampler(model, training_data), collate_fn=collate_fn, drop_last=drop
+        )
+    return engine, optimizer, loader, lr_scheduler
