@@ -8,7 +8,7 @@ runs on pieces. Fused weights need no special case: each use asks for its own ro
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import sympy
