@@ -16,6 +16,7 @@ kernels = Extension(
         "-g0",
         "-fno-math-errno",
         "-Wno-maybe-uninitialized",
+        "-Wno-psabi",
         "-fno-strict-aliasing",
         "-fvisibility=hidden",
         *openmp,

@@ -21,15 +21,21 @@ from .data_parallel import loss_denominator, no_sync, sampler, step_status
 from .deepspeed.engine import Engine, initialize
 from .errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
 from .mesh import Topology
+from .optim.optimizers import Adam, AdamW, Lion
+from .optim.zenflow import ZenFlow
 from .planning import plan
 from .plans import Plan
-from .settings import Precision, Zero
+from .settings import Offload, Precision, Zero
 from .zero.scaling import StepStatus
 
 __all__ = [
+    "Adam",
+    "AdamW",
     "CheckResult",
     "Engine",
+    "Lion",
     "NonFiniteError",
+    "Offload",
     "Plan",
     "Precision",
     "SkippedStepWarning",
@@ -37,6 +43,7 @@ __all__ = [
     "StepStatus",
     "Topology",
     "UsageError",
+    "ZenFlow",
     "Zero",
     "check",
     "clip_grad_norm_",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .context import context_of
+from .context import runtime_of
 from .errors import UsageError
 from .layout import layout_of
 
@@ -68,8 +68,8 @@ def set_local_param(parameter: Tensor, value: Tensor) -> None:
 
 def set_local_grad(parameter: Tensor, value: Tensor) -> None:
     parameter.grad = _write(torch.empty_like(parameter.detach()), value, parameter)
-    if (context := context_of(parameter)) and context.runtime:
-        context.runtime.judged = False
+    if runtime := runtime_of(parameter):
+        runtime.judged = False
 
 
 def set_local_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
@@ -80,8 +80,8 @@ def set_local_state(optimizer: Optimizer, parameter: Tensor, key: str, value: An
 
 
 def finish_reductions(parameter: Tensor) -> None:
-    if (context := context_of(parameter)) and context.runtime:
-        context.runtime.reducer.flush()
+    if runtime := runtime_of(parameter):
+        runtime.reducer.flush()
 
 
 def _name(parameter: Tensor) -> str:
@@ -89,8 +89,15 @@ def _name(parameter: Tensor) -> str:
     return layout.name if layout else "the parameter"
 
 
+def settled_state(optimizer: Any) -> Any:
+    """An optimizer that works in the background has a ``synchronize``."""
+    if hasattr(optimizer, "synchronize"):
+        optimizer.synchronize()
+    return optimizer.state
+
+
 def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
-    state = optimizer.state.get(parameter, {})
+    state = settled_state(optimizer).get(parameter, {})
     if key not in state:
         has = f"it has {', '.join(state)}" if state else "state appears at the first step in which it has a gradient"
         raise UsageError(f"the optimizer has no {key!r} for {_name(parameter)}; {has}")

@@ -123,6 +123,9 @@ def _in_forward() -> Iterator[None]:
 def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     args, kwargs = map_tensors(Deferred.read, (args, kwargs), Deferred)
     device, runtime = device_of([next(module.parameters(), None)]), state.context.runtime
+    if runtime and runtime.host:  # ``model.device`` is then the host, and users send their inputs there
+        device = runtime.host.device
+        args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs), Tensor)
     if runtime is None:
         with state.context.shared_rng(device):
             return release(_run(module, state, args, kwargs))

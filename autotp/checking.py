@@ -147,5 +147,5 @@ def _error(actual: Tensor | None, expected: Tensor | None, floor: float) -> floa
     if actual is None or expected is None:  # no gradient is the same as a zero one
         present = actual if expected is None else expected
         return math.inf if present is not None and present.any() else 0.0
-    difference = float((actual - expected).abs().max()) if expected.numel() else 0.0
+    difference = float((actual.to(expected.device) - expected).abs().max()) if expected.numel() else 0.0
     return difference and difference / max(float(expected.abs().max()), floor, 1e-30)

@@ -37,30 +37,40 @@ def clip_grad_norm_(
     return total
 
 
+Pieces = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is taken to be the same on every rank
+
+
+def _is_spread(pieces: Pieces) -> bool:
+    return any(layout and layout.ranks.size > 1 for _, layout in pieces)
+
+
+def owned_parts(pieces: Pieces) -> list[Tensor]:
+    """What this rank adds to a norm."""
+    first = not _is_spread(pieces) or dist.get_rank() == 0
+    return [part for x, layout in pieces for part in (layout.owned(x) if layout else [x] * first) if part.numel()]
+
+
+def over_all_ranks(mine: Tensor, pieces: Pieces, order: float) -> Tensor:
+    """The norm of the ranks' norms, the same on each to the last bit."""
+    if not _is_spread(pieces):
+        return mine
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    host = next(layout.ranks.world_host for _, layout in pieces if layout)
+    dist.all_gather(everyone, mine, host if mine.is_cpu else None)
+    return torch.linalg.vector_norm(torch.stack(everyone), order)
+
+
 @torch.no_grad()
-def total_norm(
-    pieces: Sequence[tuple[Tensor, Layout | None]], order: float, error_if_nonfinite: bool, foreach: bool | None
-) -> Tensor:
-    """A tensor without a layout is taken to be the same on every rank."""
-    if not any(layout and layout.ranks.size > 1 for _, layout in pieces):
+def total_norm(pieces: Pieces, order: float, error_if_nonfinite: bool, foreach: bool | None) -> Tensor:
+    if not _is_spread(pieces):
         return _stock_total_norm([piece for piece, _ in pieces], order, error_if_nonfinite, foreach)
     if not order > 0:
         raise ValueError(f"the norm of a sharded model needs a positive norm_type, not {order}")
-    first = dist.get_rank() == 0
-    owned: list[Tensor] = []
-    for piece, layout in pieces:
-        if layout is None:
-            owned += [piece] if first else []
-        else:
-            owned += layout.owned(piece)
-    device = pieces[0][0].device
+    device, owned = pieces[0][0].device, owned_parts(pieces)
     dtype = functools.reduce(torch.promote_types, (piece.dtype for piece, _ in pieces), torch.float32)
-    owned = [piece for piece in owned if piece.numel()]
     norms = [norm.to(device) for norm in torch._foreach_norm(owned, order, dtype=dtype)] if owned else []
     mine = torch.linalg.vector_norm(torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]), order)
-    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, mine)
-    total = torch.linalg.vector_norm(torch.stack(everyone), order)
+    total = over_all_ranks(mine, pieces, order)
     if error_if_nonfinite and not math.isfinite(total):
         raise RuntimeError(f"The total norm of order {order} of the gradients is non-finite, so it cannot be clipped")
     return total

@@ -24,7 +24,7 @@ class Context:
     exact_rng: bool = False
     inductor: bool | None = None
     compiled: bool = False
-    runtime: Runtime | None = None  # with dp > 1 or a compute type
+    runtime: Runtime | None = None  # with dp > 1, a compute type or offload
     _warned: set[str] = field(default_factory=set)
 
     def __reduce__(self) -> NoReturn:
@@ -79,6 +79,11 @@ class Context:
 def context_of(owner: object) -> Context | None:
     """The context of a sharded module or of one of its parameters."""
     return getattr(owner, "__dict__", {}).get("_autotp_context")
+
+
+def runtime_of(owner: object) -> Runtime | None:
+    context = context_of(owner)
+    return context.runtime if context else None
 
 
 def require_context(model: nn.Module) -> Context:

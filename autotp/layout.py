@@ -73,12 +73,13 @@ class Layout:
 
     def whole_from(self, local: Tensor) -> Tensor:
         """Every rank must call this."""
+        ranks = self.ranks.near(local)
         if self.shards > 1:
             padded = local.new_empty(self.shards, self.stride)
             mine = torch.nn.functional.pad(local.reshape(-1), (0, self.stride - local.numel()))
-            dist.all_gather(list(padded), mine, self.ranks.dp_group)
+            dist.all_gather(list(padded), mine, ranks.dp_group)
             local = padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
-        return redistribute(local, self.placement, WHOLE, self.ranks.tp)
+        return redistribute(local, self.placement, WHOLE, ranks.tp)
 
     def owned(self, local: Tensor) -> list[Tensor]:
         """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""

@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .errors import UsageError
 from .passes.redistribute import Group
+from .settings import require_count
 
 _TEXT_BYTES = 2048
 
@@ -47,6 +48,10 @@ class Ranks:
     @property
     def tp(self) -> Group:
         return Group(self.tp_group.group_name if self.tp_group else "", self.topology.tp_rank, self.topology.tp)
+
+    def near(self, tensor: torch.Tensor) -> Ranks:
+        """The same ranks, with groups that can carry this tensor."""
+        return replace(self, tp_group=self.tp_host, dp_group=self.dp_host) if tensor.is_cpu else self
 
     @property
     def size(self) -> int:
@@ -79,11 +84,6 @@ class Ranks:
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Ranks]] = weakref.WeakKeyDictionary()
 
 
-def require_degree(name: str, degree: object) -> None:
-    if not isinstance(degree, int) or isinstance(degree, bool) or degree < 1:
-        raise UsageError(f"{name} must be a whole number of at least 1, not {degree!r}")
-
-
 def join_process_group(store: dist.Store | None = None) -> bool:
     """Use the existing process group, or join the one that torchrun describes. False if there is neither."""
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -102,7 +102,7 @@ def local_device() -> torch.device:
 
 
 def arrange(tp: int, device: torch.device) -> Ranks:
-    require_degree("tp", tp)
+    require_count("tp", tp)
     if not join_process_group():
         if tp == 1:
             return Ranks()

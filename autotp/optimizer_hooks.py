@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .context import context_of
+from .context import runtime_of
 from .errors import UsageError
 from .layout import layout_of
+from .offload.swap import is_swapped, unmap_pages
+from .optim.optimizers import FusedOptimizer
 from .zero.runtime import Runtime
 
 _elementwise: dict[type, bool] = {}
@@ -40,8 +42,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _runtimes(optimizer: Optimizer) -> list[Runtime]:
-    contexts = dict.fromkeys(map(context_of, _parameters(optimizer)))
-    return [context.runtime for context in contexts if context and context.runtime]
+    return list(filter(None, dict.fromkeys(map(runtime_of, _parameters(optimizer)))))
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -51,8 +52,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
     def prepared() -> Any:
         loss = closure() if closure else None
+        checks = isinstance(optimizer, FusedOptimizer)
         for runtime in runtimes:
-            runtime.before_step()
+            runtime.before_step(set(map(id, _parameters(optimizer))) if checks else ())
         return loss
 
     if not (closure and runtimes):
@@ -62,12 +64,26 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for runtime in _runtimes(optimizer):
-        runtime.after_step()
+        if runtime.host and runtime.host.offload.optimizer == "nvme":
+            _swap_state(optimizer, runtime)
+        runtime.after_step(
+            _parameters(optimizer), optimizer.grad_norm if isinstance(optimizer, FusedOptimizer) else None
+        )
+
+
+def _swap_state(optimizer: Optimizer, runtime: Runtime) -> None:
+    """torch's optimizers make their state in memory, and reach files through the mapping."""
+    assert runtime.host is not None
+    for state in (state for p, state in optimizer.state.items() if runtime_of(p) is runtime):
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.ndim and value.numel() and not is_swapped(value):
+                state[key] = runtime.host.copy(runtime.host.zeros(value.shape, value.dtype, "nvme"), value)
+    unmap_pages()
 
 
 def require_elementwise(optimizer: Optimizer) -> None:
     cls = type(optimizer)
-    if _elementwise.get(cls):
+    if _elementwise.get(cls) or isinstance(optimizer, FusedOptimizer):
         return
     split = next((layout for layout in map(layout_of, _parameters(optimizer)) if layout and layout.is_split), None)
     if split and not _elementwise.setdefault(cls, _is_elementwise(cls, getattr(optimizer, "defaults", {}))):

@@ -9,13 +9,13 @@ from torch import fx, nn
 from .errors import UsageError
 from .example_inputs import Inputs
 from .layout import layout_of
-from .mesh import require_degree
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.find_splits import find_splits
 from .passes.propagate import Propagation
 from .passes.redistribute import Group
 from .passes.strategy import Settings
 from .plans import Entry, Plan
+from .settings import require_count
 from .tracing import Trace, trace
 
 
@@ -27,7 +27,7 @@ def plan(model: nn.Module, tp: int, *, example_inputs: Inputs | None = None) -> 
 
 
 def derive_plan(model: nn.Module, tp: int, example_inputs: Inputs | None, count_collectives: bool) -> Plan:
-    require_degree("tp", tp)
+    require_count("tp", tp)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     name = type(model).__name__
     if tp == 1 or not shapes:

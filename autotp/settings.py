@@ -1,7 +1,8 @@
-"""The long forms of ``zero=`` and ``dtype=``."""
+"""The long forms of ``zero=``, ``dtype=`` and ``offload=``."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, fields
 
 import torch
@@ -61,3 +62,29 @@ class Precision:
     @property
     def is_mixed(self) -> bool:
         return self.dtype in (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Offload:
+    """What lives off the device, and where: ``"cpu"`` or ``"nvme"``."""
+
+    optimizer: str = "cpu"  # masters, their gradients and optimizer state
+    parameters: str | None = None  # at stage 3, the shards that are gathered
+    nvme_path: str | os.PathLike[str] | None = None  # an existing folder
+    pin_memory: bool = True
+    sub_group_size: int = 2**22  # the most elements in a bucket
+    buffer_count: int = 4  # buckets under way
+
+    def __post_init__(self) -> None:
+        for where in (self.optimizer, "cpu" if self.parameters is None else self.parameters):
+            if where not in ("cpu", "nvme"):
+                raise UsageError(f'offload must be to "cpu" or "nvme", not {where!r}')
+            if where == "nvme" and self.nvme_path is None:
+                raise UsageError("offload to nvme needs nvme_path, a folder for its files")
+        for name in ("sub_group_size", "buffer_count"):
+            require_count(name, getattr(self, name))
+
+
+def require_count(name: str, count: object) -> None:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise UsageError(f"{name} must be a whole number of at least 1, not {count!r}")

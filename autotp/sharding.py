@@ -7,6 +7,7 @@ so the model's own code runs unchanged.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from .calls import in_forward, intercept_calls
 from .clipping import make_stock_clipping_global
 from .context import Context
 from .layout import Layout, layout_of
+from .mesh import Ranks
+from .offload.host import Host
+from .offload.weight import OffloadedWeight
 from .passes import torch_internals as internals
 from .passes.boundary import UNSHARD, decode, encode
 from .plans import Plan
@@ -31,22 +35,40 @@ from .zero.weight import Weight
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
-def shard_model(model: nn.Module, plan: Plan, context: Context, zero: Zero, precision: Precision) -> None:
+def lay_out(model: nn.Module, plan: Plan, ranks: Ranks, zero: Zero) -> dict[str, Layout]:
+    shards = ranks.topology.dp if zero.stage else 1
+    return {
+        name: Layout(name, tuple(p.shape), plan[name].placement, ranks, shards if _is_differentiable(p) else 1)
+        for name, p in model.named_parameters()
+    }
+
+
+def shard_model(
+    model: nn.Module,
+    layouts: Mapping[str, Layout],
+    context: Context,
+    zero: Zero,
+    precision: Precision,
+    host: Host | None,
+) -> None:
     ranks = context.ranks
     for buffer in model.buffers():
         ranks.take_from_first(buffer)
+        if host:
+            buffer.data = buffer.data.to(host.device)
     for name, parameter in model.named_parameters():
         ranks.take_from_first(parameter)
-        shards = ranks.topology.dp if zero.stage and _is_differentiable(parameter) else 1
-        layout = Layout(name, tuple(parameter.shape), plan[name].placement, ranks, shards)
-        parameter.grad = None
+        layout, parameter.grad = layouts[name], None
         if layout.is_split:
             parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
+        if host and not _is_differentiable(parameter):
+            parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)
         vars(parameter)["_autotp_context"] = context
-    regions = list(find_regions(model, zero.max_live_parameters if zero.stage > 1 and ranks.topology.dp > 1 else None))
-    if ranks.topology.dp > 1 or precision.dtype or not zero.ignore_unused_parameters:
-        context.runtime = _make_runtime(model, regions, context, zero, precision)
+    releases = (zero.stage > 1 and ranks.topology.dp > 1) or (host and host.offload.parameters)
+    regions = list(find_regions(model, zero.max_live_parameters if releases else None))
+    if ranks.topology.dp > 1 or precision.dtype or host or not zero.ignore_unused_parameters:
+        context.runtime = _make_runtime(model, regions, context, zero, precision, host)
     for module in model.modules():
         vars(module)["_autotp_context"] = context
         _read_weights_whole(module, context)
@@ -60,16 +82,17 @@ def _is_differentiable(parameter: Tensor) -> bool:
 
 
 def _make_runtime(
-    model: nn.Module, regions: list[nn.Module], context: Context, zero: Zero, precision: Precision
+    model: nn.Module, regions: list[nn.Module], context: Context, zero: Zero, precision: Precision, host: Host | None
 ) -> Runtime:
     wide = {id(p) for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
     weights = {}
     for parameter in filter(_is_differentiable, model.parameters()):
         layout, dtype = layout_of(parameter), precision.dtype if parameter.is_floating_point() else None
         assert layout is not None
-        weights[id(parameter)] = Weight(parameter, layout, dtype and torch.float32 if id(parameter) in wide else dtype)
+        arguments = parameter, layout, dtype and torch.float32 if id(parameter) in wide else dtype
+        weights[id(parameter)] = OffloadedWeight(*arguments, host) if host else Weight(*arguments)
     units = (tuple(weights[id(p)] for p in region.parameters() if id(p) in weights) for region in regions)
-    return Runtime(list(weights.values()), [unit for unit in units if unit], zero, precision, context.ranks)
+    return Runtime(list(weights.values()), [unit for unit in units if unit], zero, precision, context.ranks, host)
 
 
 def _read_weights_whole(module: nn.Module, context: Context) -> None:
@@ -108,7 +131,7 @@ def _weight_property(name: str) -> property:
     return property(read)
 
 
-@torch.compiler.disable(reason="under zero=, dtype= or dp > 1, weights are handed to one region at a time")
+@torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")
 def _borrow(module: Any, name: str) -> Tensor:
     runtime = module._autotp_context.runtime
     return runtime.borrow((runtime.weights[id(module._parameters[name])],))[0]

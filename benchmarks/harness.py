@@ -88,6 +88,11 @@ def live_tensor_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def speedup(slow, fast):
+    """The median ratio within a round, which a drift in the machine's speed does not move."""
+    return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
+
+
 def summary(times):
     low, median, high = statistics.quantiles(times, n=4)
     return f"{median:.0f} ({low:.0f} to {high:.0f})" if median > 20 else f"{median:.2f} ({low:.2f} to {high:.2f})"

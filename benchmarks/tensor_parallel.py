@@ -85,13 +85,13 @@ def main():
     steps |= peers
     losses = {name: f"{step().item():.4f}" for name, step in steps.items()}
     times = harness.race(steps | {"matrix products alone": products_alone(ours, ids.numel())}, arguments.rounds, device)
-    fastest = min(statistics.median(times[name]) for name in peers)
+    fastest = min((times[name] for name in peers), key=statistics.median)
     harness.say(
         harness.machine(device),
         f"| {arguments.dtype} | ms, median (quartiles) | speed against the fastest peer | loss |",
         "|---|---|---|---|",
         *(
-            f"| {name} | {harness.summary(each)} | {fastest / statistics.median(each):.2f}x | {losses.get(name, '')} |"
+            f"| {name} | {harness.summary(each)} | {harness.speedup(fastest, each):.2f}x | {losses.get(name, '')} |"
             for name, each in times.items()
         ),
     )

@@ -127,14 +127,13 @@ def main():
         return
     steps = {name: make(harness.llama(arguments, torch.float32), ids) for name, make in CONTENDERS.items()}
     times = harness.race(steps, arguments.rounds, device)
-    median = {name: statistics.median(each) for name, each in times.items()}
-    peers = median["DeepSpeed ZeRO-3"], min(median["FSDP2"], median["FSDP2, compiled"])
+    peers = times["DeepSpeed ZeRO-3"], min(times["FSDP2"], times["FSDP2, compiled"], key=statistics.median)
     harness.say(
         harness.machine(device),
         "| | ms, median (quartiles) | against ZeRO-3 | against the faster FSDP2 | last loss |\n" + "|---" * 5 + "|",
     )
     for name, each in times.items():
-        ratios = " | ".join(f"{peer / median[name]:.2f}x" for peer in peers)
+        ratios = " | ".join(f"{harness.speedup(peer, each):.2f}x" for peer in peers)
         harness.say(f"| {name} | {harness.summary(each)} | {ratios} | {steps[name]().item():.3f} |")
     if arguments.profile:
         harness.profile(steps["autotp, stage 3"])

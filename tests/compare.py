@@ -4,6 +4,7 @@ import collections
 import copy
 import ctypes
 import dataclasses
+import gc
 import math
 import sys
 
@@ -137,6 +138,11 @@ def allocated_bytes():
     read.restype = _MallocInfo
     counters = read().counters
     return counters[4] + counters[7]  # mapped, and on the heap
+
+
+def trim_heap():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_bytes(function):

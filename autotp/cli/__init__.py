@@ -45,6 +45,9 @@ def train_command(
     dp: Dp = None,
     zero: Stage = None,
     dtype: Dtype = None,
+    offload: Annotated[str | None, typer.Option(help="Keep masters and optimizer state in: cpu or nvme.")] = None,
+    offload_parameters: Annotated[str | None, typer.Option(help="At stage 3, keep weights in: cpu or nvme.")] = None,
+    nvme_path: Annotated[Path | None, typer.Option(help="A folder for the files of nvme offload.")] = None,
     config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Flags fill what it leaves open.")] = None,
     data: Annotated[Path | None, typer.Option(help="A text or JSON Lines file. By default, a short sample.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 20,
@@ -60,7 +63,9 @@ def train_command(
     inductor: Inductor = None,
 ) -> None:
     """Fine-tune a causal language model."""
-    recipe = train.Recipe(config, tp, zero, _dtype(dtype), lr, batch_size, steps)
+    recipe = train.Recipe(
+        config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path
+    )
     options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
     launch.run(train.Job(model, recipe, options, data, log, seq_len, seed), recipe.settings(dp or 1).tp, dp)
 

@@ -37,6 +37,9 @@ class Recipe:
     lr: float | None
     rows: int | None
     steps: int
+    offload: str | None = None
+    offload_parameters: str | None = None
+    nvme_path: Path | None = None
 
     def _flags(self) -> dict[str, tuple[str, Any]]:
         flags = {
@@ -45,6 +48,9 @@ class Recipe:
             "bf16.enabled": ("--dtype", self.dtype and self.dtype == torch.bfloat16),
             "fp16.enabled": ("--dtype", self.dtype and self.dtype == torch.float16),
             "optimizer.params.lr": ("--lr", self.lr),
+            "zero_optimization.offload_optimizer.device": ("--offload", self.offload),
+            "zero_optimization.offload_param.device": ("--offload-parameters", self.offload_parameters),
+            "zero_optimization.offload_optimizer.nvme_path": ("--nvme-path", self.nvme_path and str(self.nvme_path)),
         }
         return {key: flag for key, flag in flags.items() if flag[1] is not None}
 

@@ -14,7 +14,9 @@ import torch
 from torch.optim import Optimizer
 
 from ..errors import UsageError
-from ..settings import Precision, Zero
+from ..optim.optimizers import Adam, AdamW, Lion
+from ..optim.zenflow import ZenFlow
+from ..settings import Offload, Precision, Zero
 from . import keys
 from .reading import Values, is_auto, load, read
 from .schedulers import Warmup
@@ -25,7 +27,8 @@ _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumu
 _NOT_ELEMENTWISE = ("lamb", "onebitlamb", "muon")
 _STOCK: dict[str, Any] = {
     name.lower(): cls for name, cls in vars(torch.optim).items() if inspect.isclass(cls) and cls is not Optimizer
-}
+} | {"lion": Lion}
+_LARGEST_BUCKET = 2**24  # files say 1e9, which would leave nothing to overlap
 
 
 class Config:
@@ -47,6 +50,7 @@ class Config:
                 self._fallback["scheduler.params.warmup_max_lr"] = None  # the optimizer's rate
         self.values = self._fallback | self.given
         self.tp, self.zero, self.precision = self._tp(), self._zero(), self._precision()
+        self.offload = self._offload()
         self.clipping: float = self.values.get("gradient_clipping", 1.0)
 
     def _block(self, prefix: str) -> Values:
@@ -63,16 +67,29 @@ class Config:
         block = self._block(_ZERO)
         if block.get("stage", 0) > 3:
             raise UsageError(f"{_ZERO}.stage must be 0, 1, 2 or 3, not {block['stage']}")
-        for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-            if block.get(old) and new in block:
-                raise UsageError(f"{_ZERO}.{old} is the old form of {_ZERO}.{new}; keep one")
-            if block.get(old) or block.get(f"{new}.device", "none") != "none":
-                warnings.warn(f"autotp: {_ZERO}.{new} has no effect: nothing is offloaded", stacklevel=2)
-        if "zenflow" in block:
-            warnings.warn(f"autotp: {_ZERO}.zenflow has no effect: every weight is updated at every step", stacklevel=2)
         if "allgather_size" in self.values:
             block.setdefault("allgather_bucket_size", self.values["allgather_size"])
         return Zero(**{field.name: block[field.name] for field in fields(Zero) if field.name in block})
+
+    def _offload(self) -> Offload | None:
+        block, places = self._block(_ZERO), []
+        for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+            if block.get(old) and new in block:
+                raise UsageError(f"{_ZERO}.{old} is the old form of {_ZERO}.{new}; keep one")
+            where = "cpu" if block.get(old) else block.get(f"{new}.device", "none")
+            places.append(None if where == "none" else where)
+        optimizer, parameters = places
+        if parameters and self.zero.stage < 3:
+            warnings.warn(f"autotp: {_ZERO}.offload_param has no effect below stage 3", stacklevel=2)
+            parameters = None
+        if "zenflow" in block and optimizer != "cpu":
+            raise UsageError(f'{_ZERO}.zenflow needs {_ZERO}.offload_optimizer.device to be "cpu"')
+        if not (optimizer or parameters):
+            return None
+        given = self._block(f"{_ZERO}.offload_param") | self._block(f"{_ZERO}.offload_optimizer")
+        options: Values = {key: given[key] for key in ("nvme_path", "pin_memory", "buffer_count") if key in given}
+        options["sub_group_size"] = min(block.get("sub_group_size") or Offload.sub_group_size, _LARGEST_BUCKET)
+        return Offload(optimizer or "cpu", parameters, **options)
 
     def _precision(self) -> Precision:
         half, brain = self._block("fp16"), self._block("bf16")
@@ -121,6 +138,8 @@ class Config:
         cls = self._optimizer_class(self.given["optimizer.type"])
         if cls in (torch.optim.Adam, torch.optim.AdamW):
             return keys.ADAM_KEYS
+        if cls is Lion:
+            return {key: keys.ADAM_KEYS[key] for key in ("lr", "betas", "weight_decay", "fp32_optimizer_states")}
         formals = list(inspect.signature(cls).parameters.values())[1:]
         readers = {bool: keys.flag, float: keys.number, int: keys.number}
         return {formal.name: readers.get(type(formal.default), keys.anything) for formal in formals}
@@ -139,20 +158,39 @@ class Config:
     def _scheduler_keys(self) -> Mapping[str, Any]:
         return keys.SCHEDULER_KEYS[self.given["scheduler.type"]]
 
-    def make_optimizer(self, parameters: Any) -> Optimizer | None:
+    def make_optimizer(self, parameters: Any, steps_per_epoch: int | None = None) -> Optimizer | None:
         if "optimizer.type" not in self.values:
             return None
         cls, options = self._optimizer_class(self.values["optimizer.type"]), self._block("optimizer.params")
         if "lr" not in options:
             warnings.warn("autotp: optimizer.params.lr is not given, so the optimizer's default is used", stacklevel=2)
+        if not options.pop("fp32_optimizer_states", True):
+            options["moment_dtype"] = torch.bfloat16
         if cls in (torch.optim.Adam, torch.optim.AdamW):
             decoupled = options.pop("adam_w_mode", True) or cls is torch.optim.AdamW
-            cls = torch.optim.AdamW if decoupled else torch.optim.Adam
-            options = options if options.pop("torch_adam", False) else {"weight_decay": 0.0, "fused": True} | options
+            if options.pop("torch_adam", False):
+                cls = torch.optim.AdamW if decoupled else torch.optim.Adam
+            else:
+                cls, options = AdamW if decoupled else Adam, {"weight_decay": 0.0} | options
+        if self.uses_zenflow:
+            if cls is not AdamW:
+                raise UsageError(f"{_ZERO}.zenflow needs optimizer.type AdamW, without torch_adam")
+            cls, options = ZenFlow, options | self._zenflow(steps_per_epoch)
         try:
             return cls(parameters, **options)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"optimizer.params: {error}") from error
+            raise UsageError(f"cannot make the optimizer: {error}") from error
+
+    @property
+    def uses_zenflow(self) -> bool:
+        return f"{_ZERO}.zenflow" in self.values
+
+    def _zenflow(self, steps_per_epoch: int | None) -> Values:
+        options: Values = {"update_interval": "auto"} | self._block(f"{_ZERO}.zenflow")
+        epoch, interval = options.pop("steps_per_epoch", steps_per_epoch), options.pop("select_interval", None)
+        if options.pop("select_strategy", "epoch") == "epoch":
+            interval = epoch and epoch * (interval or 1)
+        return options | ({"select_interval": interval} if interval else {})
 
     def make_scheduler(self, optimizer: Optimizer | None) -> Warmup | None:
         if optimizer is None or "scheduler.type" not in self.values:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..clipping import clip_grad_norm_
 from ..data_parallel import no_sync, sampler, step_status
 from ..errors import UsageError
 from ..mesh import local_device, shared_errors
+from ..optim.optimizers import FusedOptimizer
+from ..optim.zenflow import ZenFlow
 from ..optimizer_hooks import require_elementwise
 from .config import Config, Source
 
@@ -59,10 +62,14 @@ class Engine(nn.Module):
             raise UsageError("there is no optimizer: give the config an optimizer block, or pass optimizer=")
         self._applied = False
         if self.is_gradient_accumulation_boundary():
-            if self._config.clipping:
+            fused = self.optimizer if isinstance(self.optimizer, FusedOptimizer) else None
+            if fused:
+                fused.max_grad_norm = self._config.clipping or fused.max_grad_norm
+            elif self._config.clipping:
                 trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
                 self._norm = clip_grad_norm_(trained, self._config.clipping)
             self.optimizer.step()
+            self._norm = fused.grad_norm if fused else self._norm
             self.module.zero_grad()
             self._applied = not step_status(self.module).last_step_skipped
             if self._applied and self.lr_scheduler is not None:
@@ -84,7 +91,7 @@ class Engine(nn.Module):
         return step_status(self.module).skipped_steps
 
     def get_global_grad_norm(self) -> float | None:
-        """The norm before clipping at the last update; ``None`` if clipping is off."""
+        """The norm before clipping at the last update; ``None`` if nothing needed it."""
         return None if self._norm is None else self._norm.item()
 
     def get_lr(self) -> list[float]:
@@ -153,9 +160,18 @@ def initialize(
             raise UsageError("autotp.initialize needs model= and config=")
         settings = Config(source, auto)
     groups = list(model.parameters() if model_parameters is None else model_parameters)
-    api.compile(model, settings.tp, zero=settings.zero, dtype=settings.precision, **options).to(local_device())
+    offload = options.pop("offload", settings.offload)
+    api.compile(model, settings.tp, zero=settings.zero, dtype=settings.precision, offload=offload, **options)
+    topology = api.topology(model)
+    if not offload:
+        model.to(local_device())
     if not isinstance(optimizer, Optimizer):
-        optimizer = optimizer(groups) if optimizer else settings.make_optimizer(groups)
+        with warnings.catch_warnings(action="ignore"):  # the engine gives them
+            rows, forwards = settings.batch(topology.dp)
+        epoch = rows and training_data is not None and -(-len(training_data) // (rows * forwards * topology.dp))
+        optimizer = optimizer(groups) if optimizer else settings.make_optimizer(groups, epoch or None)
+    if settings.uses_zenflow and not isinstance(optimizer, ZenFlow):
+        raise UsageError("zenflow needs the config's optimizer block, or optimizer=autotp.ZenFlow(...)")
     if optimizer is not None:
         require_elementwise(optimizer)
     if not hasattr(lr_scheduler, "step"):

@@ -238,8 +238,8 @@ ADAM_KEYS: dict[str, Any] = {
     "adam_w_mode": flag,
     "adamw_mode": Alias("adam_w_mode"),
     "torch_adam": flag,
-    **_refused("bias_correction", "Adam's moments are always corrected", True),
-    **_refused("fp32_optimizer_states", _MASTERS, True),
+    "bias_correction": flag,
+    "fp32_optimizer_states": flag,
     **_refused("amsgrad", "DeepSpeed's Adam has no AMSGrad either"),
     **_refused("max_grad_norm", "use gradient_clipping", 0),
 }

@@ -26,15 +26,17 @@ def _size(weight: Weight) -> int:
 class Gatherer:
     """Every decision depends only on the order of uses, so the ranks of a dp group make the same ones."""
 
-    def __init__(self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, ranks: Ranks) -> None:
+    def __init__(
+        self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, ranks: Ranks, fetches: bool
+    ) -> None:
+        """With ``fetches``, shards live off the device, so weights are released even at dp=1."""
         self.weights, self.zero, self.ranks = weights, zero, ranks
         self.sharded = any(weight.layout.shards > 1 for weight in weights)
-        self.stale = True
         self.in_use: list[Unit] = []
         self.upcoming: list[Unit] = []
         self.held: dict[Weight, Gather | None] = {}  # released weights that are gathered, or on their way
         room = zero.model_persistence_threshold
-        for weight in weights if zero.stage == 3 and self.sharded else ():
+        for weight in weights if zero.stage == 3 and (self.sharded or fetches) else ():
             weight.persistent = weight.numel <= min(zero.param_persistence_threshold, room)
             room -= weight.numel * weight.persistent
         block = max((sum(map(_size, unit)) for unit in units), default=0)
@@ -45,15 +47,17 @@ class Gatherer:
         """Before a forward: bring the lasting copies up to date, if a parameter was written on any rank."""
         for weight in self.weights:
             weight.promote()
-        stale = self.stale or any(weight.changed for weight in self.weights)
+        flags = torch.tensor([weight.stepped or weight.changed for weight in self.weights], dtype=torch.uint8)
         if self.sharded:
-            flag = torch.tensor(int(stale))
-            dist.all_reduce(flag, dist.ReduceOp.MAX, self.ranks.dp_host)
-            stale = bool(flag)
+            dist.all_reduce(flags, dist.ReduceOp.MAX, self.ranks.dp_host)
+        stale = list(itertools.compress(self.weights, flags.tolist()))
         if not stale:
             return
         self.release_all()
-        lasting = [weight for weight in self.weights if weight.persistent]
+        stale[0].settle()
+        for weight in stale:
+            weight.prepare()
+        lasting = [weight for weight in stale if weight.persistent]
         if self.sharded:
             started = (Gather(bucket, self._group) for bucket in buckets(lasting, _size, self.limit))
             for gather, _ in itertools.pairwise(itertools.chain(started, [None])):  # the next one is under way
@@ -62,11 +66,12 @@ class Gatherer:
         else:
             for weight in lasting:
                 weight.copy = weight.destination()
-                if weight.copy.dtype != weight.parameter.dtype:
-                    weight.copy.copy_(weight.parameter)
-        for weight in self.weights:
+                if (source := weight.source()).dtype != weight.copy.dtype:
+                    weight.copy.copy_(source)
+        for weight in stale:
+            weight.writes += weight.changed
             weight.mark_read()
-        self.stale = False
+            weight.stepped = weight.is_cast = False
 
     @torch.no_grad()
     def acquire(self, unit: Unit) -> None:
@@ -89,7 +94,7 @@ class Gatherer:
 
     @property
     def _group(self) -> Any:
-        return self.ranks.dp_group
+        return self.ranks.dp_group if self.sharded else None
 
     def _start(self, weights: Iterable[Weight]) -> None:
         missing = (weight for weight in weights if not weight.persistent and weight not in self.held)

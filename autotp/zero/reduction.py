@@ -19,7 +19,7 @@ from ..mesh import Ranks
 from ..passes.zero import buckets
 from ..settings import Precision, Zero
 from .gathering import Unit
-from .transport import Reduce, accumulate, exchanges_directly
+from .transport import Reduce, exchanges_directly
 from .weight import Weight
 
 
@@ -59,7 +59,7 @@ class Reducer:
             self._used.add(weight)
             wide = torch.promote_types(grad.dtype, torch.float32)
             if self.ranks.topology.dp == 1:
-                accumulate(weight, grad.to(wide, memory_format=torch.contiguous_format, copy=True), self.factor)
+                weight.accumulate(grad.to(wide, memory_format=torch.contiguous_format, copy=True), self.factor)
             elif weight in self._grads:
                 self._grads[weight] = self._grads[weight].to(wide) + grad
             else:
@@ -88,6 +88,8 @@ class Reducer:
         for bucket in self._buckets(late):
             self._send(bucket)
         self._wait()
+        for weight in self.weights[:1]:
+            weight.settle()
         self._deferred = None
         unused = set(self.weights).difference(used)
         for weight in unused & self._had_none:
@@ -135,5 +137,5 @@ class Reducer:
         if self.precision.reduce_dtype:
             return self.precision.reduce_dtype
         own = self.precision.dtype or functools.reduce(torch.promote_types, (weight.dtype for weight in bucket))
-        added_by_gloo = self.zero.stage == 0 and exchanges_directly(bucket[0].parameter.device)
+        added_by_gloo = self.zero.stage == 0 and exchanges_directly(bucket[0].device)
         return torch.promote_types(own, torch.float32) if added_by_gloo or self._deferred is not None else own

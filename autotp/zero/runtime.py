@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from ..errors import UsageError
 from ..mesh import Ranks
+from ..offload.host import Host
 from ..passes import torch_internals as internals
 from ..settings import Precision, Zero
 from .gathering import Gatherer, Unit
@@ -39,17 +40,24 @@ class _Saved:
 
 class Runtime:
     def __init__(
-        self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, precision: Precision, ranks: Ranks
+        self,
+        weights: Sequence[Weight],
+        units: Sequence[Unit],
+        zero: Zero,
+        precision: Precision,
+        ranks: Ranks,
+        host: Host | None,
     ) -> None:
-        self.precision = precision
+        self.precision, self.host = precision, host
         self.weights = {id(weight.parameter): weight for weight in weights}
         self.slots = {weight: Slot() for weight in weights}
-        self.gatherer = Gatherer(weights, units, zero, ranks)
+        self.gatherer = Gatherer(weights, units, zero, ranks, bool(host and host.offload.parameters))
         self.reducer = Reducer(weights, units, zero, precision, ranks)
         self.scaler = Scaler(precision, ranks)
         self.releases = not all(weight.persistent for weight in weights)
         self.steps = 0  # of any optimizer; fused ones do not advance version counters
-        self.judged = False
+        self.judged = self.awaits_verdict = False
+        self._cast: list[Weight] = []
         self._first_order = list(units)
         self._orders: dict[int, list[Unit]] = {}  # the uses of each outermost module's last forward
         self._uses: list[Unit] = []
@@ -213,15 +221,37 @@ class Runtime:
 
     # The optimizer
 
-    def before_step(self) -> None:
+    def before_step(self, checked: Collection[int]) -> None:
+        """``checked`` holds the ids of the parameters whose gradients the optimizer will check by itself."""
         self.reducer.flush()
+        if self.host:
+            self.host.synchronize()
+        self._cast.clear()
         if self.precision.is_mixed and self.precision.skip_nonfinite and not self.judged:
             self.judged = True  # several optimizers share one verdict
-            self.scaler.judge([weight.parameter for weight in self.weights.values()])
+            parameters = [weight.parameter for weight in self.weights.values() if weight.parameter.grad is not None]
+            self.awaits_verdict = bool(parameters) and all(id(parameter) in checked for parameter in parameters)
+            if not self.awaits_verdict:
+                self.scaler.judge(parameters)
 
-    def after_step(self) -> None:
+    def cast_target(self, parameter: Tensor) -> Tensor | None:
+        """As the weight's, if that is up to date. The caller must write whatever it changes there too."""
+        weight = self.weights[id(parameter)]
+        target = None if weight.stepped or weight.changed else weight.cast_target()
+        self._cast += [] if target is None else [weight]
+        return target
+
+    def after_step(self, parameters: Sequence[Tensor], grad_norm: Tensor | None) -> None:
         self.steps += 1
-        self.gatherer.stale = True
+        for parameter in parameters:
+            if (weight := self.weights.get(id(parameter))) and (parameter.requires_grad or parameter.grad is not None):
+                weight.stepped, weight.is_cast = True, False
+        for weight in self._cast:
+            weight.mark_read()
+            weight.stepped = weight.is_cast = True
+        if self.awaits_verdict and grad_norm is not None:
+            self.awaits_verdict = False
+            self.scaler.record(bool(grad_norm.isfinite()))
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:

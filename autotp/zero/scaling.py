@@ -98,13 +98,16 @@ class Scaler:
         bad = torch.tensor(int(bool(grads) and not torch.stack(torch._foreach_norm(grads)).isfinite().all()))
         if self.ranks.size > 1:
             dist.all_reduce(bad, dist.ReduceOp.MAX, self.ranks.world_host)
-        self.last_step_skipped = bool(bad)
-        if bad:
-            for parameter in parameters:
-                parameter.grad = None
-            self._overflowed()
-        else:
+        for parameter in parameters if bad else ():
+            parameter.grad = None
+        self.record(not bad)
+
+    def record(self, finite: bool) -> None:
+        self.last_step_skipped = not finite
+        if finite:
             self._succeeded()
+        else:
+            self._overflowed()
 
     @property
     def _dynamic(self) -> bool:

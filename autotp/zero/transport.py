@@ -38,15 +38,18 @@ def _others(group: dist.ProcessGroup) -> list[int]:
 class Gather:
     """Fills the weights' copies. The bucket is bytes, so it can mix types."""
 
-    def __init__(self, weights: Sequence[Weight], group: dist.ProcessGroup) -> None:
-        self.weights, self.group = weights, group
+    def __init__(self, weights: Sequence[Weight], group: dist.ProcessGroup | None) -> None:
+        self.weights = weights
         sizes = (-(-w.layout.stride * w.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for w in weights)
         *self.offsets, total = itertools.accumulate(sizes, initial=0)
-        device = weights[0].parameter.device
+        device = weights[0].device
         self.mine = torch.empty(total, dtype=torch.uint8, device=device)
         for weight, offset in zip(weights, self.offsets, strict=True):
-            self._slot(self.mine, weight, offset, group.rank()).copy_(weight.parameter.detach().reshape(-1))
-        if exchanges_directly(device):
+            slot = self._slot(self.mine, weight, offset, group.rank() if group else 0)
+            slot.copy_(weight.source().reshape(-1), non_blocking=slot.is_cuda)
+        if group is None:  # only offloaded
+            self.rows, self.work = [self.mine], None
+        elif exchanges_directly(device):
             received, self.work = _exchange(self.mine.expand(group.size() - 1, -1).contiguous(), group)
             self.rows = [*received[: group.rank()], self.mine, *received[group.rank() :]]
         else:
@@ -60,7 +63,8 @@ class Gather:
         return row[offset : offset + (span.stop - span.start) * weight.dtype.itemsize].view(weight.dtype)
 
     def finish(self) -> None:
-        self.work.wait()
+        if self.work:
+            self.work.wait()
         for weight, offset in zip(self.weights, self.offsets, strict=True):
             weight.copy = weight.destination()
             slots = [self._slot(row, weight, offset, rank) for rank, row in enumerate(self.rows)]
@@ -75,7 +79,7 @@ class Reduce:
     ) -> None:
         self.weights, self.factor = list(grads), factor
         *self.offsets, total = itertools.accumulate((w.layout.stride for w in grads), initial=0)
-        device, whole = self.weights[0].parameter.device, self.weights[0].layout.shards == 1
+        device, whole = self.weights[0].device, self.weights[0].layout.shards == 1
         direct = exchanges_directly(device) and not whole
         ranks = [0] if whole else _others(group) if direct else range(group.size())
         rows = torch.empty(len(ranks), total, dtype=dtype, device=device)
@@ -104,17 +108,8 @@ class Reduce:
             total = self.own.pop(weight) if weight in self.own else parts.pop(0).to(_wide(weight), copy=True)
             for part in parts:
                 total += part
-            accumulate(weight, total, self.factor)
+            weight.accumulate(total, self.factor)
 
 
 def _wide(weight: Weight) -> torch.dtype:
     return torch.promote_types(weight.parameter.dtype, torch.float32)
-
-
-def accumulate(weight: Weight, total: Tensor, factor: float) -> None:
-    """``total`` is overwritten, or becomes the gradient."""
-    parameter = weight.parameter
-    if parameter.grad is None:
-        parameter.grad = (total if factor == 1 else total.mul_(factor)).to(parameter.dtype).view(parameter.shape)
-    else:
-        parameter.grad.add_(total.view(parameter.shape), alpha=factor)

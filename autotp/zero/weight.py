@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ class Master(nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         self.touched = True
-        _DATA.__set__(self, value)
+        keep = vars(self).get("_autotp_keep")  # ``model.cuda()`` leaves an offloaded parameter on the host
+        _DATA.__set__(self, keep(value) if keep else value)
 
 
 Master.__name__ = "Parameter"  # as transformers and others print and match it
@@ -44,6 +46,9 @@ class Weight:
         self.persistent = True
         self.copy: Tensor | None = None
         self.version = -1  # of the parameter, when it was last read
+        self.writes = 0  # how often it was found changed other than by an optimizer
+        self.stepped = True  # an optimizer has run since then
+        self.is_cast = False  # an optimizer kernel has already written the new shard into the copy
         if dtype and not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
         self.promote()
@@ -55,11 +60,30 @@ class Weight:
         return self._dtype or self.parameter.dtype
 
     @property
+    def device(self) -> torch.device:
+        """Where forward runs."""
+        return self.parameter.device
+
+    @property
     def changed(self) -> bool:
         return getattr(self.parameter, "touched", True) or self.parameter._version != self.version
 
     def mark_read(self) -> None:
         self.parameter.touched, self.version = False, self.parameter._version
+
+    def prepare(self) -> None:
+        """After a change: make ``source`` ready."""
+
+    def cast_target(self) -> Tensor | None:
+        """Where an optimizer may write the new shard in the compute type, which saves the next forward a pass."""
+        if self.copy is None or self.copy.dtype == self.parameter.dtype or not self.parameter.is_contiguous():
+            return None
+        return self.layout.shard_of(self.copy)
+
+    def source(self) -> Tensor:
+        """This rank's shard, to be sent or cast."""
+        fresh = self.is_cast and not self.changed
+        return self.layout.shard_of(self.copy) if fresh and self.copy is not None else self.parameter.detach()
 
     def promote(self) -> None:
         """A weight gets its float32 master when it first trains."""
@@ -72,10 +96,24 @@ class Weight:
         if self.layout.shards == 1 and local.dtype == self.dtype:
             return local
         if copy is None or (copy.device, copy.dtype) != (local.device, self.dtype):
-            with torch.inference_mode(False):
-                copy = torch.empty(self.layout.piece_shape, dtype=self.dtype, device=local.device)
+            copy = self._empty(self.layout.piece_shape)
         if self.persistent and local.dtype == self.dtype:
             inside = self.layout.shard_of(copy)
             if inside.data_ptr() != local.data_ptr():
                 _DATA.__set__(self.parameter, inside.copy_(local))
         return copy
+
+    def _empty(self, shape: Sequence[int]) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def accumulate(self, total: Tensor, factor: float) -> None:
+        """Add to ``grad``, at the latest in ``settle``. ``total`` is overwritten, or becomes the gradient."""
+        parameter = self.parameter
+        if parameter.grad is None:
+            parameter.grad = (total if factor == 1 else total.mul_(factor)).to(parameter.dtype).view(parameter.shape)
+        else:
+            parameter.grad.add_(total.view(parameter.shape), alpha=factor)
+
+    def settle(self) -> None:
+        """Wait for any copy between host and device."""
