@@ -14,8 +14,10 @@ from .access import (
     set_local_param,
     set_local_state,
 )
-from .api import compile, shard, topology
+from .api import compile, from_pretrained, shard, topology
 from .checking import CheckResult, check
+from .checkpoint.loading import load
+from .checkpoint.saving import save
 from .clipping import clip_grad_norm_
 from .data_parallel import loss_denominator, no_sync, sampler, step_status
 from .deepspeed.engine import Engine, initialize
@@ -48,6 +50,7 @@ __all__ = [
     "check",
     "clip_grad_norm_",
     "compile",
+    "from_pretrained",
     "get_full_grad",
     "get_full_param",
     "get_full_state",
@@ -55,10 +58,12 @@ __all__ = [
     "get_local_param",
     "get_local_state",
     "initialize",
+    "load",
     "loss_denominator",
     "no_sync",
     "plan",
     "sampler",
+    "save",
     "set_full_grad",
     "set_full_param",
     "set_full_state",

@@ -16,22 +16,26 @@ from .context import runtime_of
 from .errors import UsageError
 from .layout import layout_of
 
+_COUNTERS = ("step", "eta", "mu", "mu_product")
+
 
 def get_full_param(parameter: Tensor) -> Tensor:
     """A copy of the whole parameter."""
-    return _whole(parameter, parameter)
+    return _whole(parameter, parameter, "get_full_param")
 
 
 def get_full_grad(parameter: Tensor) -> Tensor | None:
     """A copy of the whole gradient, averaged over dp and unscaled, or ``None`` if there is none."""
     finish_reductions(parameter)
-    return None if parameter.grad is None else _whole(parameter, parameter.grad)
+    return None if parameter.grad is None else _whole(parameter, parameter.grad, "get_full_grad")
 
 
 def get_full_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
     """A copy of the whole state ``key``, such as ``"exp_avg"``. A step count is returned as it is."""
     value = _state(optimizer, parameter, key)
-    return _whole(parameter, value) if _is_elementwise(value, parameter) else get_local_state(optimizer, parameter, key)
+    if is_elementwise(key, value, parameter):
+        return _whole(parameter, value, "get_full_state")
+    return get_local_state(optimizer, parameter, key)
 
 
 def set_full_param(parameter: Tensor, value: Tensor) -> None:
@@ -45,7 +49,7 @@ def set_full_grad(parameter: Tensor, value: Tensor) -> None:
 
 
 def set_full_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
-    elementwise = _is_elementwise(_state(optimizer, parameter, key), parameter)
+    elementwise = is_elementwise(key, _state(optimizer, parameter, key), parameter)
     set_local_state(optimizer, parameter, key, _local(parameter, value) if elementwise else value)
 
 
@@ -104,12 +108,15 @@ def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
     return state[key]
 
 
-def _is_elementwise(value: Any, parameter: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape
+def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
+    """The shape tells, except for a scalar parameter, where torch's counters go by name."""
+    return isinstance(value, Tensor) and value.shape == parameter.shape and (value.ndim > 0 or key not in _COUNTERS)
 
 
-def _whole(parameter: Tensor, local: Tensor) -> Tensor:
+def _whole(parameter: Tensor, local: Tensor, call: str) -> Tensor:
     layout, local = layout_of(parameter), local.detach()
+    if layout and layout.is_split:
+        layout.ranks.meet(f"{call} of {layout.name}")
     whole = layout.whole_from(local) if layout else local
     return whole.clone(memory_format=torch.contiguous_format) if whole is local else whole.contiguous()
 
@@ -139,7 +146,7 @@ def _gather_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any)
         layout = layout_of(parameter)
         if layout and layout.is_split and prefix + name in state:
             if id(parameter) not in gathered:
-                gathered[id(parameter)] = get_full_param(parameter)
+                gathered[id(parameter)] = _whole(parameter, parameter, "state_dict()")
             state[prefix + name] = gathered[id(parameter)]
 
 

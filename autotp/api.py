@@ -1,23 +1,28 @@
-"""``compile``, ``shard`` and ``topology``."""
+"""``compile``, ``shard``, ``from_pretrained`` and ``topology``."""
 
 from __future__ import annotations
 
+import inspect
 import os
-from typing import TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from .checkpoint.stored import Stored
 from .context import Context, context_of, require_context
 from .errors import UsageError
 from .example_inputs import Inputs
 from .graph_compiler import device_of
+from .initialising import initial_values
 from .mesh import Topology, arrange, everyone, local_device, shared_errors
 from .offload.host import Host
 from .planning import derive_plan
 from .plans import Plan
+from .pretrained.reading import open_model
 from .settings import Offload, Precision, Zero
-from .sharding import lay_out, shard_model
+from .sharding import lay_out, read_shards, shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,22 +38,42 @@ def shard(
     example_inputs: Inputs | None = None,
     inductor: bool | None = None,
     exact_rng: bool = False,
+    sequence_parallel: bool = False,
 ) -> Model:
     """Like :func:`compile`, but the model runs op by op until it is given to ``torch.compile``."""
+    return _shard(model, tp, None, zero, dtype, offload, plan, example_inputs, inductor, exact_rng, sequence_parallel)
+
+
+def _shard(
+    model: Model,
+    tp: int,
+    sources: Mapping[str, Stored] | None,
+    zero: int | Zero = 0,
+    dtype: torch.dtype | Precision | None = None,
+    offload: str | Offload | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    example_inputs: Inputs | None = None,
+    inductor: bool | None = None,
+    exact_rng: bool = False,
+    sequence_parallel: bool = False,
+) -> Model:
+    """``sources`` has the values of the tensors that are on the meta device."""
     with shared_errors():
-        _require_shardable(model)
+        _require_shardable(model, sources or ())
         zero = zero if isinstance(zero, Zero) else Zero(zero)
         precision = dtype if isinstance(dtype, Precision) else Precision(dtype)
         offload = offload if offload is None or isinstance(offload, Offload) else Offload(offload)
         if offload and offload.parameters and zero.stage < 3:
             raise UsageError(f"parameters can be offloaded only at ZeRO stage 3, not {zero.stage}")
     places = offload and (offload.optimizer, offload.parameters)
-    everyone().require_same("tp or another option", repr((tp, zero, precision, places, exact_rng)))
-    device = device_of(list(model.parameters()))
-    device = local_device() if offload and device.type == "cpu" else device
+    everyone().require_same("tp or another option", repr((tp, zero, precision, places, exact_rng, sequence_parallel)))
+    is_empty, device = any(p.is_meta for p in model.parameters()), device_of(list(model.parameters()))
+    device = local_device() if is_empty or (offload and device.type == "cpu") else device
     ranks = arrange(tp, device)
-    tensors = [(name, x.shape, x.dtype) for name, x in [*model.named_parameters(), *model.named_buffers()]]
+    tensors = [(name, x.shape, x.dtype, x.is_meta) for name, x in [*model.named_parameters(), *model.named_buffers()]]
     ranks.require_same("the model", repr(tensors))
+    if is_empty and sources is None:
+        sources = initial_values(model, int(ranks.exchange(str(int(torch.randint(2**62, (), device="cpu"))))[0]))
     with shared_errors():
         if plan is None:
             plan = derive_plan(model, tp, example_inputs, count_collectives=False)
@@ -59,7 +84,10 @@ def shard(
         sizes = ([layouts[n].stride for n, p in model.named_parameters() if p.requires_grad == k] for k in (1, 0))
         host = Host(offload, device, *sizes) if offload else None
     ranks.require_same("the plan", repr([plan[name].placement for name in sorted(plan)]))
-    shard_model(model, layouts, Context(ranks, exact_rng, inductor), zero, precision, host)
+    if sources:
+        with shared_errors():
+            read_shards(model, layouts, sources, device, host)
+    shard_model(model, layouts, Context(ranks, exact_rng, inductor, sequence_parallel), zero, precision, host)
     return model
 
 
@@ -74,8 +102,11 @@ def compile(
     example_inputs: Inputs | None = None,
     inductor: bool | None = None,
     exact_rng: bool = False,
+    sequence_parallel: bool = False,
 ) -> Model:
     """Plan, shard and compile ``model`` in place, and return it. Every rank must call this.
+
+    A model on the meta device is initialised shard by shard.
 
     Args:
         tp: How many ranks share each layer. It must divide the world size; the quotient is dp.
@@ -86,19 +117,31 @@ def compile(
         example_inputs: Arguments for one forward, as a tuple or a dict. Needed only if none can be derived.
         inductor: Whether to generate fused kernels. By default, wherever Inductor can run.
         exact_rng: Draw the same dropout masks at every tp, at the cost of each rank drawing whole masks.
+        sequence_parallel: In training, run what lies between split products on a slice of the tokens.
     """
-    shard(
-        model,
-        tp,
-        zero=zero,
-        dtype=dtype,
-        offload=offload,
-        plan=plan,
-        example_inputs=example_inputs,
-        inductor=inductor,
-        exact_rng=exact_rng,
-    )
+    _shard(model, tp, None, zero, dtype, offload, plan, example_inputs, inductor, exact_rng, sequence_parallel)
     require_context(model).compiled = True
+    return model
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], tp: int = 1, *, model_class: Any = None, **options: Any
+) -> Any:
+    """Load and compile a transformers model. Each rank reads only its own shards. Every rank must call this.
+
+    Args:
+        model_class: A model class or an Auto class. By default, the class that the model was saved from.
+        options: Those of :func:`compile`; others, such as ``num_labels`` or ``revision``, go to transformers.
+            Without a ``dtype`` the weights keep the type in which they were saved.
+    """
+    ours = {key: options.pop(key) for key in inspect.signature(shard).parameters if key in options}
+    with shared_errors():
+        model, sources = open_model(
+            name_or_path, model_class, torch.float32 if ours.get("dtype") else "auto", **options
+        )
+    if ours.get("dtype") == torch.float32:
+        del ours["dtype"]  # there is nothing to cast
+    require_context(_shard(model, tp, sources, **ours)).compiled = True
     return model
 
 
@@ -107,10 +150,11 @@ def topology(model: nn.Module) -> Topology:
     return require_context(model).ranks.topology
 
 
-def _require_shardable(model: nn.Module) -> None:
+def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
     if any(map(context_of, model.modules())):
         raise UsageError("this model, or a part of it, is already sharded")
-    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise UsageError(f"{empty[0]} is on the meta device and has no values. Load or initialise the weights first")
+    empty = [name for name, parameter in model.named_parameters() if parameter.is_meta and name not in known]
+    if empty and not all(parameter.is_meta for parameter in model.parameters()):
+        raise UsageError(f"{empty[0]} is on the meta device and has no values, while other parameters have")

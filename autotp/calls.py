@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from .context import Context
 from .graph_compiler import device_of
-from .kv_cache import cache_is_unwanted, holds_cache, mark_missing_cache
+from . import kv_cache
+from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .layout import layout_of
-from .outputs import Deferred, release
+from .logits import Logits
+from .outputs import Postponed, release
 from .passes import torch_internals as internals
 from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
 from .split_tensor import SplitTensor, map_tensors, unwrap, wrap
@@ -37,6 +39,7 @@ class _State:
     own_forward: Callable[..., Any] | None  # a forward that was set on the instance
     region: Region | None = None
     unit: Unit = ()  # the weights that the ZeRO runtime lends to each call
+    cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
     outermost: bool = False  # its last call came from outside the model
 
 
@@ -121,7 +124,7 @@ def _in_forward() -> Iterator[None]:
 
 
 def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    args, kwargs = map_tensors(Deferred.read, (args, kwargs), Deferred)
+    args, kwargs = map_tensors(lambda x: x.read(), (args, kwargs), Postponed)
     device, runtime = device_of([next(module.parameters(), None)]), state.context.runtime
     if runtime and runtime.host:  # ``model.device`` is then the host, and users send their inputs there
         device = runtime.host.device
@@ -131,6 +134,8 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
             return release(_run(module, state, args, kwargs))
 
     def leaving(x: Tensor) -> Tensor:
+        if isinstance(x, Logits):
+            return x
         if isinstance(x, SplitTensor):
             piece = leaving(unwrap(x))
             return wrap(piece, x.placement, x.context) if x.placement.cut else piece
@@ -148,7 +153,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     )
     outputs = map_tensors(leaving, outputs, Tensor) if torch.is_grad_enabled() else outputs
     runtime.scaler.note_forward(first_node)
-    return release(outputs)
+    return release(outputs, runtime.leaving)
 
 
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -157,13 +162,32 @@ def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywor
         return _run_region(module, state, args, kwargs)
 
 
+def _is_fusable_head(module: Any, state: _State) -> bool:
+    if type(module).forward is not nn.Linear.forward or state.own_forward or not torch.is_grad_enabled():
+        return False
+    layout = layout_of(module._parameters.get("weight"))
+    if not (layout and layout.is_vocabulary and layout.placement.dim == 0 and layout.placement.cut):
+        return False
+    return layout.placement.cut.disjoint
+
+
 def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     region = state.region if state.context.compiled and not internals.under_dispatch_mode() else None
-    # A block that is given a cache would be compiled once for each layer index.
-    if region is None or holds_cache([*args, *kwargs.values()]):
+    if region is None:
         return _original(module, args, kwargs)
+    if _is_fusable_head(module, state) and len(args) == 1 and not kwargs:
+        head: Any = module
+        if (logits := Logits.of(args[0], head.weight, head.bias)) is not None:
+            return logits
+    args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
+    cache = kv_cache.find_cache([*args, *kwargs.values()])
+    if cache is not None and not kv_cache.can_compile(cache, state.cache_layer):
+        before = kv_cache.contents(cache)
+        outputs = _original(module, args, kwargs)
+        state.cache_layer = kv_cache.updated_layer(cache, before)
+        return outputs
     try:
-        return region(module, args, kwargs)
+        return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
     _make_regions(parts_of(module))

@@ -18,10 +18,11 @@ from .errors import UsageError
 from .example_inputs import Arguments, Inputs, as_arguments
 from .graph_compiler import device_of
 from .mesh import arrange
-from .passes.torch_internals import pytree
+from .passes.torch_internals import TorchDispatchMode, pytree
 from .settings import Precision
 
 _TOLERANCE = 1e-4
+_MOST_ROUNDING = 1e-2  # that float32 is ever excused
 _LOSS_SCALE = 128.0  # a dynamic scale starts by overflowing
 _FLOOR = 1e-3  # a gradient that is zero in theory is only rounding, so it is judged against this share of the largest
 
@@ -60,6 +61,19 @@ class CheckResult:
         ])  # fmt: skip
 
 
+class InFloat64(TorchDispatchMode):
+    """Models cast to float32 for their norms and their loss. Under this, such a cast keeps float64."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            if isinstance(x, Tensor) and x.dtype == torch.float32 and not op._schema.is_mutable:
+                return x.double()
+            return torch.float64 if x is torch.float32 else x
+
+        args, kwargs = pytree.tree_map(widened, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
 def check(
     model: nn.Module,
     inputs: Inputs,
@@ -76,7 +90,8 @@ def check(
         inputs: Forward's arguments, as a tuple or a dict. Rank 0's weights and inputs are used on all ranks.
             Where dp divides their first dimension, each dp rank takes a part of it.
         loss_fn: Makes a loss of the output. By default its ``loss``, or a fixed random weighting of its first tensor.
-        tolerance: By default 1e-4; with a 16-bit ``dtype``, three times the error of plain PyTorch in that type.
+        tolerance: By default 1e-4, or three times plain PyTorch's own rounding error where that is more:
+            in the 16-bit ``dtype`` against float32, or in float32 against float64.
         dtype, options: Passed to :func:`autotp.compile`.
 
     Dropout is compared too where the masks can be those of one process: in float32, on a CPU, with dp=1.
@@ -114,9 +129,15 @@ def check(
         plain = copy.deepcopy(reference).to(dtype)
         step(plain, pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts))
         tolerance = 3 * max(errors_of(plain))
+    errors = errors_of(parallel)
+    if tolerance is None and _TOLERANCE < max(errors, default=0) < _MOST_ROUNDING:
+        wide = copy.deepcopy(reference).double()
+        with InFloat64():
+            step(wide, pytree.tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, parts))
+        tolerance = min(max(_TOLERANCE, 3 * max(errors_of(wide))), _MOST_ROUNDING)
     share = sum(p.numel() for p in parallel.parameters()) / sum(p.numel() for p in reference.parameters())
     figures = [_TOLERANCE if tolerance is None else tolerance, share, abs(loss - expected) / max(abs(expected), 1.0)]
-    worst = torch.tensor(figures + errors_of(parallel), dtype=torch.float64).nan_to_num(math.inf, math.inf)
+    worst = torch.tensor(figures + errors, dtype=torch.float64).nan_to_num(math.inf, math.inf)
     if ranks.size > 1:
         dist.all_reduce(worst, dist.ReduceOp.MAX, ranks.world_host)
     limit, share, loss_error, *errors = worst.tolist()

@@ -23,6 +23,7 @@ class Context:
     ranks: Ranks
     exact_rng: bool = False
     inductor: bool | None = None
+    sequence_parallel: bool = False
     compiled: bool = False
     runtime: Runtime | None = None  # with dp > 1, a compute type or offload
     _warned: set[str] = field(default_factory=set)
@@ -86,8 +87,11 @@ def runtime_of(owner: object) -> Runtime | None:
     return context.runtime if context else None
 
 
+def find_context(model: nn.Module) -> Context | None:
+    return next(filter(None, map(context_of, model.modules())), None)
+
+
 def require_context(model: nn.Module) -> Context:
-    context = next(filter(None, map(context_of, model.modules())), None)
-    if context is None:
+    if (context := find_context(model)) is None:
         raise UsageError("this model has not been through autotp.compile or autotp.shard")
     return context

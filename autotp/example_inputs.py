@@ -42,7 +42,7 @@ def _from_config(config: Any, main: str, ids: Tensor, dtype: torch.dtype) -> Ite
     """The conventions of transformers: a main input, and sizes in the config."""
     first = ids
     if main == "pixel_values":
-        size = getattr(config, "image_size", 224)
+        size = getattr(config, "image_size", None) or 224
         shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
         first = torch.zeros(_ROWS, *shape, dtype=dtype)
     elif main == "input_features":
@@ -58,6 +58,7 @@ def _from_config(config: Any, main: str, ids: Tensor, dtype: torch.dtype) -> Ite
     if first is ids or "decoder_input_ids" in batch:
         yield (), batch | {"labels": ids.clone()}
     yield (), batch
+    yield (), {name: x[:1] if isinstance(x, Tensor) else x for name, x in batch.items()}  # if it cannot pad
 
 
 def _from_weights(model: nn.Module, ids: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -70,4 +71,5 @@ def _from_weights(model: nn.Module, ids: Tensor, dtype: torch.dtype) -> Iterator
     for width in dict.fromkeys(size for shape in matrices for size in (shape[-1], shape[0])):
         yield torch.zeros(_ROWS, _TOKENS, width, dtype=dtype)
         yield torch.zeros(_ROWS, width, dtype=dtype)
+        yield torch.zeros(_ROWS, _TOKENS, _TOKENS, width, dtype=dtype)
     yield ids

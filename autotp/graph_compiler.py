@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from . import cpu_attention
 from .context import Context
+from .passes import collectives
 from .passes import torch_internals as internals
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.overlap import overlap
@@ -131,7 +132,10 @@ class _Compiler:
 
     def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
         if stage == "backward":
+            collectives.merge_small(module)
             overlap(module)
+        else:
+            collectives.pipeline(module)
         if self.inductor:
             return self.inductor.compile(module, inputs, stage)
         return internals.boxed(module)

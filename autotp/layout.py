@@ -31,6 +31,7 @@ class Layout:
     placement: Placement
     ranks: Ranks
     shards: int = 1
+    is_vocabulary: bool = False
 
     def attach(self, parameter: Tensor) -> None:
         setattr(parameter, _ATTRIBUTE, self)
@@ -62,11 +63,13 @@ class Layout:
         start, stop = (min(k * self.stride, math.prod(self.piece_shape)) for k in (index, index + 1))
         return slice(start, stop)
 
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        span = self.span()
+        return self.piece_shape if self.shards == 1 else ((span.stop - span.start) // math.prod(self._row), *self._row)
+
     def shard_of(self, piece: Tensor) -> Tensor:
-        if self.shards == 1:
-            return piece
-        flat = piece.reshape(-1)[self.span()]
-        return flat.view(len(flat) // math.prod(self._row), *self._row)
+        return piece if self.shards == 1 else piece.reshape(-1)[self.span()].view(self.local_shape)
 
     def local_of(self, whole: Tensor) -> Tensor:
         return self.shard_of(redistribute(whole, WHOLE, self.placement, self.ranks.tp))

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from . import meeting
 from .errors import UsageError
 from .passes.redistribute import Group
 from .settings import require_count
@@ -57,6 +58,15 @@ class Ranks:
     def size(self) -> int:
         return self.topology.tp * self.topology.dp
 
+    @property
+    def rank(self) -> int:
+        return self.topology.dp_rank * self.topology.tp + self.topology.tp_rank
+
+    def meet(self, call: str) -> None:
+        """Before a collective that users tend to make on one rank alone: wait for all, or say who is missing."""
+        if self.size > 1:
+            meeting.meet(call, self.rank, self.size)
+
     def take_from_first(self, tensor: torch.Tensor) -> None:
         """Overwrite a tensor with rank 0's."""
         if self.size > 1 and tensor.numel():
@@ -71,7 +81,8 @@ class Ranks:
             return [text]
         mine = torch.tensor(list(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")), dtype=torch.uint8)
         texts = [mine.clone() for _ in range(self.size)]
-        dist.all_gather(texts, mine, self.world_host)
+        assert self.world_host is not None
+        self.world_host.allgather([texts], [mine]).wait()  # a background save may outlive destroy_process_group
         return [bytes(each.tolist()).rstrip(b"\0").decode(errors="ignore") for each in texts]
 
     def require_same(self, what: str, description: str) -> None:
@@ -133,15 +144,26 @@ def _group(rows: torch.Tensor, backend: str | None = None) -> dist.ProcessGroup:
     return dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend)[0]
 
 
+def for_background(ranks: Ranks) -> Ranks:
+    """The same ranks on a host group of their own, so that a thread can use it. Every rank must call this."""
+    if ranks.size == 1:
+        return ranks
+    assert dist.group.WORLD is not None
+    made = _made[dist.group.WORLD]
+    if (0, "background") not in made:
+        made[0, "background"] = Ranks(world_host=_group(torch.arange(ranks.size).view(1, -1), "gloo"))
+    return replace(ranks, world_host=made[0, "background"].world_host)
+
+
 def everyone() -> Ranks:
     """All ranks, for exchanging messages before any of them is trusted to want the same mesh."""
     return arrange(1, torch.device("cpu"))
 
 
 @contextlib.contextmanager
-def shared_errors() -> Iterator[None]:
+def shared_errors(ranks: Ranks | None = None) -> Iterator[None]:
     """A ``UsageError`` on any rank, such as a file missing on one host, is raised on all."""
-    ranks, mine = everyone(), None
+    ranks, mine = ranks or everyone(), None
     try:
         yield
     except UsageError as error:

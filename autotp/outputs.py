@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .errors import UsageError
 from .passes.torch_internals import pytree
 from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
 
@@ -15,29 +17,31 @@ _METHODS = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Ten
 _METADATA = {*_METHODS, Tensor.__hash__, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
 
 
-class Deferred(SplitTensor):
-    """An output that is gathered when it is first used, and from then on stands for the whole tensor."""
-
-    _whole: Tensor | None = None
+class Postponed(Tensor):
+    """It has a shape, and stands for what ``read`` gives as soon as more than that is asked of it."""
 
     def read(self) -> Tensor:
-        if self._whole is None:
-            with torch.inference_mode(False), torch.enable_grad():  # a later use may need the gradient
-                self._whole = gathered(self)
-        return self._whole
+        raise NotImplementedError
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _METADATA:
-            args, kwargs = pytree.tree_map_only(Deferred, Deferred.read, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(Postponed, lambda x: x.read(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise UsageError(f"{op} was given logits that are not computed yet. Pass logits.clone()")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read().detach().__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.read().detach().clone()
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return super().__repr__() if self._whole is None else repr(self._whole)
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.read().numpy(force=force)
@@ -49,13 +53,36 @@ class Deferred(SplitTensor):
         return self.read().data_ptr()
 
 
-def release(outputs: Any) -> Any:
-    """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use."""
+class Deferred(Postponed, SplitTensor):
+    """An output that is gathered when it is first used, and from then on stands for the whole tensor."""
+
+    _whole: Tensor | None = None
+    __torch_dispatch__: Any = vars(SplitTensor)["__torch_dispatch__"]
+
+    def read(self) -> Tensor:
+        if self._whole is None:
+            with torch.inference_mode(False), torch.enable_grad():  # a later use may need the gradient
+                self._whole = gathered(self)
+        return self._whole
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return super().__repr__() if self._whole is None else repr(self._whole)
+
+
+def release(outputs: Any, leaving: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
+    """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use.
+
+    ``leaving`` is applied to logits when they are computed.
+    """
     losses = [x.ndim for x in pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
 
-    def one(x: SplitTensor) -> Tensor:
-        if x.placement.cut and min(losses, default=x.ndim) < x.ndim:
-            return wrap(unwrap(x), x.placement, x.context, Deferred)
-        return gathered(x)
+    def whole(x: Tensor) -> Tensor:
+        return leaving(gathered(x) if isinstance(x, SplitTensor) else x)
 
-    return map_tensors(one, outputs, SplitTensor)
+    def one(x: Any) -> Tensor:
+        can_wait = min(losses, default=x.ndim) < x.ndim
+        if not isinstance(x, SplitTensor):
+            return x.outside(whole) if can_wait else whole(x.read())
+        return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
+
+    return map_tensors(one, outputs, (SplitTensor, Postponed))

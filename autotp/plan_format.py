@@ -20,7 +20,7 @@ class _Strict(pydantic.BaseModel):
 
 class Parameter(_Strict):
     shape: tuple[pydantic.NonNegativeInt, ...] = pydantic.Field(max_length=16)
-    style: str = pydantic.Field(pattern="^(column|row|vocabulary|replicated)$")
+    style: str = pydantic.Field(pattern="^(column|row|vocabulary|expert|replicated)$")
     dim: int | None = None
     pieces: list[list[tuple[int, int]]] | None = None
     reason: str = ""

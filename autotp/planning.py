@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import fx, nn
 
@@ -10,7 +10,7 @@ from .errors import UsageError
 from .example_inputs import Inputs
 from .layout import layout_of
 from .passes.boundary import SHARD, UNSHARD, encode
-from .passes.find_splits import find_splits
+from .passes.find_splits import Choice, find_splits
 from .passes.propagate import Propagation
 from .passes.redistribute import Group
 from .passes.strategy import Settings
@@ -35,8 +35,33 @@ def derive_plan(model: nn.Module, tp: int, example_inputs: Inputs | None, count_
         return Plan(name, tp, whole, lambda _: {})
     traced = trace(model, example_inputs)
     choices = find_splits(traced.graph, traced.weights, traced.inputs, tp, traced.read_raw)
+    unused = {name for node, name in traced.weights.items() if not node.users}
+    choices |= dict(_split_unused(model, "", unused, tp, {}))
     entries = {key: Entry(shape, **vars(choices[key])) for key, shape in shapes.items()}
     return Plan(name, tp, entries, _Step(traced, tp).collectives if count_collectives else None)
+
+
+def _split_unused(
+    module: nn.Module, prefix: str, unused: set[str], tp: int, known: dict[str, dict[str, Choice]]
+) -> Iterator[tuple[str, Choice]]:
+    """Trace by itself each largest part that the inputs did not reach, such as cross-attention or a vision tower."""
+    names = {f"{prefix}{name}" for name, parameter in module.named_parameters() if parameter.ndim > 1}
+    if len(names & unused) < 2:
+        return
+    if names <= unused and type(module).forward is not nn.Module.forward:
+        kind = repr((module, [parameter.shape for parameter in module.parameters()]))
+        if kind not in known:
+            try:
+                part = trace(module, None, with_values=False)
+                known[kind] = find_splits(part.graph, part.weights, part.inputs, tp, part.read_raw, is_part=True)
+                known[kind] = {name: known[kind][name] for node, name in part.weights.items() if node.users}
+            except UsageError:
+                known[kind] = {}
+        reached = {prefix + name: choice for name, choice in known[kind].items() if prefix + name in unused}
+        yield from reached.items()
+        unused = unused - reached.keys()
+    for name, child in module.named_children():
+        yield from _split_unused(child, f"{prefix}{name}.", unused, tp, known)
 
 
 class _Step:

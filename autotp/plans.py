@@ -18,7 +18,7 @@ from .errors import UsageError
 from .passes.placement import WHOLE, Placement, cut, deal, place
 from .passes.runs import Runs
 
-STYLES = ("column", "row", "vocabulary", "replicated")
+STYLES = ("column", "row", "vocabulary", "expert", "replicated")
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from . import kv_cache
 from .context import Context
 from .errors import first_line
 from .graph_compiler import Compiled, compile_graph, wants_inductor
 from .layout import layout_of
 from .passes import torch_internals as internals
 from .passes.boundary import UNSHARD, encode
+from .recording import traceable_recording
+from .token_slices import TokenSlice, slice_output
 from .split_tensor import SplitTensor, unwrap
 
 _RECOMPILE_LIMIT = 256  # some blocks specialise on their own index
@@ -92,23 +95,44 @@ class _Piece:
     where: str
 
 
+@dataclass
+class _Layer:
+    """A layer of a key-value cache as Dynamo sees it."""
+
+    states: tuple[Any, Any]
+    grows: bool
+
+
 def _pack(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_pack, value))
     if not isinstance(value, SplitTensor):
         return value
+    if tokens := TokenSlice.of(value):
+        return tokens
     piece = unwrap(value)
     return _Piece(piece, encode(value.placement, value.context.ranks.tp)) if value.placement.cut else piece
 
 
-def _unpack(value: Any) -> Any:
+def _unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
     if type(value) is tuple:
-        return tuple([_unpack(item) for item in value])
+        return tuple([_unpack(item, caches) for item in value])
+    if isinstance(value, _Layer):
+        keys, values = _unpack(value.states, caches)
+        caches.append(kv_cache.LayerCache(keys, values, value.grows))
+        return caches[-1]
+    if isinstance(value, TokenSlice):
+        return value.gathered()
     return UNSHARD(value.piece, value.where) if isinstance(value, _Piece) else value
 
 
 def _traced(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return module.forward(*_unpack(args), **{name: _unpack(value) for name, value in kwargs.items()})
+    """The module's result, and its one update of each cache."""
+    if not torch.compiler.is_dynamo_compiling():  # the user has turned Dynamo off
+        raise CaptureFailed
+    caches: list[kv_cache.LayerCache] = []
+    result = module.forward(*_unpack(args, caches), **{name: _unpack(x, caches) for name, x in kwargs.items()})
+    return result, [only for cache in caches for (only,) in [cache.updates]]
 
 
 class CaptureFailed(Exception):
@@ -121,7 +145,7 @@ class Region:
     def __init__(self, name: str, context: Context, fuses: bool) -> None:
         self.name, self.context, self.fuses = name, context, fuses
         self.compilations = 0
-        self._failed: set[tuple[bool, bool]] = set()
+        self._failed: set[tuple[bool, ...]] = set()
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
@@ -129,15 +153,31 @@ class Region:
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         self.compilations += 1
-        return compile_graph(module, inputs, self.context, inductor=self.fuses and wants_inductor(self.context, inputs))
+        inductor = self.fuses and wants_inductor(self.context, inputs)
+        if not (self.context.sequence_parallel and torch.is_grad_enabled()):
+            return compile_graph(module, inputs, self.context, inductor=inductor)
+        finish = slice_output(module, self.context)
+        compiled = compile_graph(module, inputs, self.context, inductor=inductor)
+        return lambda *args: finish(compiled(*args))
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        mode = (module.training, torch.is_grad_enabled())
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any, index: Any) -> Any:
+        """``index`` is the module's layer of the ``cache``, if there is one among the arguments."""
+        mode = (module.training, torch.is_grad_enabled(), cache is None)
         if mode in self._failed:
             raise CaptureFailed
+        layer = None if cache is None else cache.layers[index]
+
+        def pack(value: Any) -> Any:
+            if layer is not None and value is cache:
+                return _Layer(_pack((layer.keys.contiguous(), layer.values.contiguous())), kv_cache.grows(layer))
+            return _pack(value)
+
         try:
-            with internals.capture_settings(_RECOMPILE_LIMIT):
-                return self._compiled(module, _pack(args), {name: _pack(value) for name, value in kwargs.items()})
+            with internals.capture_settings(_RECOMPILE_LIMIT), traceable_recording():
+                result, updates = self._compiled(module, tuple(map(pack, args)), {k: pack(x) for k, x in kwargs.items()})
+            for update in updates:
+                kv_cache.store(layer, *update)
+            return result
         except internals.CAPTURE_ERRORS as error:
             _log.debug("cannot capture %s", self.name, exc_info=True)
             failure = CaptureFailed(_cause(error))

@@ -7,17 +7,22 @@ so the model's own code runs unchanged.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch import Tensor, nn
 
 from . import optimizer_hooks
 from .access import keep_state_dict_whole
 from .calls import in_forward, intercept_calls
+from .checkpoint.stored import Stored
 from .clipping import make_stock_clipping_global
 from .context import Context
+from .kv_cache import generate_in_step
 from .layout import Layout, layout_of
 from .mesh import Ranks
 from .offload.host import Host
@@ -25,6 +30,7 @@ from .offload.weight import OffloadedWeight
 from .passes import torch_internals as internals
 from .passes.boundary import UNSHARD, decode, encode
 from .plans import Plan
+from .pretrained.writing import replace_save_pretrained
 from .regions import find_regions
 from .settings import Precision, Zero
 from .split_tensor import wrap_weight
@@ -38,9 +44,37 @@ _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 def lay_out(model: nn.Module, plan: Plan, ranks: Ranks, zero: Zero) -> dict[str, Layout]:
     shards = ranks.topology.dp if zero.stage else 1
     return {
-        name: Layout(name, tuple(p.shape), plan[name].placement, ranks, shards if _is_differentiable(p) else 1)
+        name: Layout(name, tuple(p.shape), plan[name].placement, ranks, shards if _is_differentiable(p) else 1, plan[name].style == "vocabulary")
         for name, p in model.named_parameters()
     }
+
+
+def read_shards(
+    model: nn.Module,
+    layouts: Mapping[str, Layout],
+    sources: Mapping[str, Stored],
+    device: torch.device,
+    host: Host | None,
+) -> None:
+    """Give the tensors on the meta device this rank's values, and bring the others to the device."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    shown = sys.stderr.isatty() and next(iter(layouts.values())).ranks.rank == 0
+    for name, tensor in track(tensors, "loading", console=Console(stderr=True), transient=True, disable=not shown):
+        layout = layouts.get(name)
+        if not tensor.is_meta:
+            tensor.data = tensor.data if host else tensor.data.to(device)
+            continue
+        shape = layout.local_shape if layout else tensor.shape
+        if host and layout:
+            local = host.zeros(shape, tensor.dtype, host.offload.optimizer)
+        else:
+            local = torch.empty(shape, dtype=tensor.dtype, device=device)
+        local = sources[name].read_into(local, layout)
+        filled = nn.Parameter(local, tensor.requires_grad) if layout else local
+        vars(filled).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, filled)
+        if layout:
+            layout.attach(tensor)
 
 
 def shard_model(
@@ -57,10 +91,11 @@ def shard_model(
         if host:
             buffer.data = buffer.data.to(host.device)
     for name, parameter in model.named_parameters():
-        ranks.take_from_first(parameter)
         layout, parameter.grad = layouts[name], None
-        if layout.is_split:
-            parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
+        if layout_of(parameter) is not layout:  # it is still whole
+            ranks.take_from_first(parameter)
+            if layout.is_split:
+                parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
         if host and not _is_differentiable(parameter):
             parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)
@@ -73,6 +108,9 @@ def shard_model(
         vars(module)["_autotp_context"] = context
         _read_weights_whole(module, context)
     intercept_calls(model, regions, context)
+    replace_save_pretrained(model)
+    if ranks.topology.dp > 1 and zero.stage:
+        generate_in_step(model)
     make_stock_clipping_global(model.parameters())
     optimizer_hooks.install()
 

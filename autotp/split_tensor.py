@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from .context import Context
 from .errors import UsageError
-from .passes.call import Arguments, Call, as_list, members, named, replaced, unnamed
+from .passes.call import Arguments, Call, as_list, members, named, replaced, run_for_shapes, unnamed
 from .passes.local_ops import Site
 from .passes.placement import WHOLE, Placement, place
 from .passes.randomness import run_op
@@ -250,7 +250,7 @@ def _decide(
         return torch.device("meta") if isinstance(value, torch.device) else value
 
     args, kwargs = unnamed(op, named(op, [on_meta(value) for value in values], {}))
-    likes = op(*args, **kwargs)
+    likes = run_for_shapes(op, args, kwargs)
     call = Call.of(op, args, kwargs, likes)
     rule = rule_for(call)
     return call, choose(rule, dict(placements), settings) if rule else on_whole_tensors(call), as_list(likes)

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from .errors import UsageError, first_line
 from .example_inputs import Arguments, Inputs, as_arguments, guess_inputs
 from .passes import torch_internals as internals
+from .passes.call import run_for_shapes
 from .passes.torch_internals import pytree
 
 
@@ -100,7 +101,7 @@ class Trace(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         try:
-            result = op(*args, **kwargs)
+            result = op(*args, **kwargs) if self._guess is None else run_for_shapes(op, args, kwargs)
         except internals.DataDependentOutputException:
             is_flag = op is not torch.ops.aten._local_scalar_dense.default or args[0].dtype == torch.bool
             return bool(self._guess) if is_flag else self._guess
@@ -144,9 +145,9 @@ def _copy_structure(module: nn.Module, stand_in: Callable[[Tensor], Tensor], mad
     return made[id(module)]
 
 
-def trace(model: nn.Module, example_inputs: Inputs | None) -> Trace:
+def trace(model: nn.Module, example_inputs: Inputs | None, with_values: bool = True) -> Trace:
     candidates = list(guess_inputs(model)) if example_inputs is None else [as_arguments(example_inputs)]
-    has_values = not any(parameter.is_meta for parameter in model.parameters())
+    has_values = with_values and not any(parameter.is_meta for parameter in model.parameters())
     errors = []
     for guess in (0, 1, None) if has_values else (0, 1):
         for arguments in candidates:

@@ -1,9 +1,12 @@
-"""The check of architectures.py on real weights.
+"""Gradients on real weights, against one process in float32 and in float64. Errors are those of autotp.check.
 
-python benchmarks/pretrained.py [--tp 2 3 4]
+python benchmarks/pretrained.py [--tp 2]
 """
 
 import argparse
+import copy
+import functools
+import math
 import sys
 from pathlib import Path
 
@@ -13,6 +16,8 @@ import compare
 import torch
 import transformers
 from ranks import Ranks
+
+from autotp.checking import InFloat64
 
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M": "AutoModelForCausalLM",
@@ -30,20 +35,32 @@ def survey(name):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = dict(tokenizer(TEXT, padding=True, return_tensors="pt"))
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    return compare.survey(model, batch | {"use_cache": False})
+    batch["use_cache"] = False
+    parallel, exact = compare.compiled_copy(model), copy.deepcopy(model).double()
+    compare.step(parallel, batch)
+    work, whole = (compare.measure(functools.partial(compare.step, each, batch)) for each in (parallel, model))
+    with InFloat64():
+        compare.step(exact, batch)
+    return [
+        compare.assert_same_gradients(parallel, model, math.inf),
+        compare.assert_same_gradients(parallel, exact, math.inf),
+        compare.assert_same_gradients(model, exact, math.inf),
+        compare.parameter_share(parallel, model),
+        work.multiplications / whole.multiplications,
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tp", type=int, nargs="+", default=[2, 3, 4])
-    ranks = Ranks()
-    print("| model | tp | largest error | parameters | matrix work | all-gathers |\n" + "|---" * 6 + "|")
+    parser.add_argument("--tp", type=int, nargs="+", default=[2])
+    ranks = Ranks(timeout=900)
+    print("| model | tp | autotp against float32 | against float64 | PyTorch against float64 | parameters | matrix work |")
+    print("|---" * 7 + "|")
     for tp in parser.parse_args().tp:
         for name in MODELS:
-            results = ranks(tp, survey, name)
-            error, parameters, work = (max(each[key] for each in results) for key in ("error", "parameters", "work"))
-            gathers = results[0]["collectives"]["all_gather"]
-            print(f"| {name} | {tp} | {error:.0e} | {parameters:.3f} | {work:.3f} | {gathers} |", flush=True)
+            *errors, parameters, work = map(max, zip(*ranks(tp, survey, name), strict=True))
+            cells = " | ".join(f"{error:.1e}" for error in errors)
+            print(f"| {name} | {tp} | {cells} | {parameters:.3f} | {work:.3f} |", flush=True)
     ranks.close()
 
 

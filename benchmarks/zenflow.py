@@ -64,7 +64,7 @@ def main():
         "ZenFlow, overlapped": run(arguments, rows, "cpu", autotp.ZenFlow, update_interval=4, overlap_step=True),
     }
     print(
-        f"| {rows.device} | loss, last 20 steps | held out | ms a step | in the optimizer | waiting for the CPU update |"
+        f"| {rows.device} | loss, last 20 steps | held out | ms a step | in the optimizer | waiting for the CPU |"
     )
     print("|---" * 6 + "|")
     for name, (losses, held_out, seconds) in results.items():

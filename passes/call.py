@@ -114,6 +114,15 @@ def replaced(arguments: Arguments, operands: Mapping[str, Any]) -> Arguments:
     }
 
 
+def run_for_shapes(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The op on tensors without values. torch knows the shapes of a grouped product only in bfloat16."""
+    if op is not torch.ops.aten._grouped_mm.default or args[0].ndim != 2:
+        return op(*args, **kwargs)
+    a = named(op, args, kwargs)
+    experts = a["offs"].shape if a["mat2"].ndim == 2 else ()
+    return a["self"].new_empty((*experts, a["self"].shape[0], a["mat2"].shape[-1]), dtype=a["out_dtype"])
+
+
 def as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (list, tuple)) else [result]
 

@@ -19,7 +19,7 @@ from .propagate import Ops, Value, value_of
 from .rule import Reshape
 from .runs import Runs
 
-PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
+PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_grouped_mm", "grouped_mm_fallback")
 LOOKUPS = ("embedding", "index", "index_select")
 _MIN_ROWS_A_RANK = 4  # a smaller table is not worth a collective
 
@@ -45,15 +45,16 @@ class _Pull:
 
 
 def find_splits(
-    graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: set[fx.Node], ranks: int, raw: Collection[fx.Node] = ()
+    graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: set[fx.Node], ranks: int, raw: Collection[fx.Node] = (), is_part: bool = False
 ) -> dict[str, Choice]:
     """A choice for each of the placeholders ``weights``, under its name. ``inputs`` are the ones that carry data.
 
     The weights in ``raw`` are also read in a way that the graph does not show, and stay whole.
+    With ``is_part``, the outputs go on into a model that is not seen, and should be whole.
     """
     finder = _Finder(graph, weights, inputs, ranks)
     finder.pinned |= dict.fromkeys(raw, "forward reads it, or a weight split with it, other than as an attribute")
-    return finder.choices()
+    return finder.choices(is_part)
 
 
 class _Finder:
@@ -91,14 +92,16 @@ class _Finder:
                 self.products[node] = (contracted[0], contracted[1])
                 self.projected.add(node)
 
-    def choices(self) -> dict[str, Choice]:
+    def choices(self, is_part: bool) -> dict[str, Choice]:
         if self.ranks > 1:
             vocabularies = self._split_tables()
             self._split_heads(vocabularies)
             # Narrowing products first, so that the two halves of a low-rank product are not taken for a pair.
             for node in sorted(self.products, key=lambda node: -min(self._narrowing(node), 1)):
                 self._split_pair(node)
-            self._split_heads(None)
+            if not is_part:
+                self._split_heads(None)
+            self._split_experts()
         dims, choices = self._dims(), {}
         for node, name in self.weights.items():
             style, placement = self.claims.get(node, ("", Placement()))
@@ -108,7 +111,7 @@ class _Finder:
                 choices[name] = Choice(reason=self._reason(node), dims=dims.get(node, {}))
         return choices
 
-    # The three kinds of split
+    # The kinds of split
 
     def _split_tables(self) -> set[int]:
         sizes = set()
@@ -142,6 +145,14 @@ class _Finder:
                 known, widens = shape[dim] in (vocabularies or ()), self._narrowing(pull.products[0]) < 1
                 if known or (widens and (is_loss or vocabularies is None)):
                     self._claim(pull, "vocabulary" if known or is_loss else "column")
+
+    def _split_experts(self) -> None:
+        """Whole experts cost an all-reduce after each product, so they are dealt only where their width could not be."""
+        for node, (_, weight) in self.products.items():
+            if (count := self._length(node, weight, "e")) >= self.ranks:
+                pull = self._pull(self._seed(node, weight, "e", deal(count, self.ranks)))
+                if not pull.failure and not any(reached in self.claims for reached, _ in self._reached(pull)):
+                    self._claim(pull, "expert")
 
     def _split_pair(self, node: fx.Node) -> None:
         activation, weight = self.products[node]
@@ -285,7 +296,7 @@ class _Finder:
         for node, (activation, weight) in self.products.items():
             rule = self.ops.rule(node)
             outer = "n" if rule and rule.dim_of(weight, "n") is not None else "m"
-            uses.append((node, weight, {"row": "k", "column": outer}))
+            uses.append((node, weight, {"row": "k", "column": outer, "expert": "e"}))
             uses += [(node, name, {"column": outer}) for name in self.ops.operands[node].keys() - {activation, weight}]
         for node, name, factors in uses:
             for style, factor in factors.items():

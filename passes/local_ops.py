@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import Arguments, Call, unnamed
+from .call import Arguments, Call, as_list, unnamed
 from .extents import Extent
 from .redistribute import Group
-from .rules import RESHAPES, slice_start
+from .rules import GROUPED, RESHAPES, slice_start
 from .runs import Runs
 from .strategy import Strategy
 
@@ -32,7 +32,7 @@ class Site:
     exact_rng: bool = False
     evaluate: Callable[[Extent], Any] = int
 
-    def run(self, arguments: Arguments, **changes: Any) -> Any:
+    def run(self, arguments: Arguments, /, **changes: Any) -> Any:
         args, kwargs = unnamed(self.call.op, arguments | changes)
         return self.call.op(*args, **kwargs)
 
@@ -81,7 +81,12 @@ def _sized(site: Site, a: Arguments) -> Tensor:
     return site.run(a, size=site.local_size(a["size"]))
 
 
-@lowering("select_backward")
+@lowering("new_empty_strided")
+def _like(site: Site, a: Arguments) -> Tensor:
+    return torch.empty_like(a["self"], dtype=a["dtype"])
+
+
+@lowering("select_backward", "unfold_backward")
 def _select_backward(site: Site, a: Arguments) -> Tensor:
     return site.run(a, input_sizes=site.local_size(a["input_sizes"]))
 
@@ -116,9 +121,47 @@ def _split(site: Site, a: Arguments) -> Any:
     return aten.split_with_sizes(a["self"], sizes, a["dim"])
 
 
-@lowering("convolution_backward")
-def _convolution_backward(site: Site, a: Arguments) -> Any:
-    return site.run(a, bias_sizes=a["bias_sizes"] and [a["grad_output"].shape[1]])
+@lowering("convolution", "convolution_backward")
+def _convolution(site: Site, a: Arguments) -> Any:
+    changes = {"bias_sizes": [a["grad_output"].shape[1]]} if a.get("bias_sizes") else {}
+    return site.run(a, **changes, groups=a["groups"] if a["groups"] == 1 else a["input"].shape[1])
+
+
+@lowering(*GROUPED)
+def _grouped(site: Site, a: Arguments) -> Any:
+    left, right, *_ = site.call.operands
+    if site.strategy.factor != "e":
+        return _run_grouped(site, a)
+    # This rank's experts' rows go first. The kernel leaves the results of the others unset.
+    ends, flat = a["offs"], a[right].ndim == 2
+    mine = torch.cat([torch.arange(*span, device=ends.device) for span in site.piece(site.call["offs"].shape[0])])
+    rows = torch.arange(a[left].shape[flat], device=ends.device, dtype=ends.dtype)
+    held = (torch.searchsorted(ends, rows, right=True)[:, None] == mine).any(1)
+    order = (~held).to(torch.uint8).sort(stable=True).indices
+    changes = {name: a[name].index_select(0, order) for name in (right if flat else left, "grad_output") if name in a}
+    changes |= {left: a[left].T.index_select(0, order).T} if flat else {}
+    counts = torch.diff(ends, prepend=ends.new_zeros(1))[mine]
+    result = _run_grouped(site, a | changes | {"offs": counts.cumsum(0, dtype=ends.dtype)})
+    if flat:
+        return result
+    first, *rest = as_list(result)
+    first = torch.where(held[:, None], first.index_select(0, order.argsort()), 0)
+    return (first, *rest) if rest else first
+
+
+def _run_grouped(site: Site, a: Arguments) -> Any:
+    """torch's kernel wants each matrix's rows or columns 16 bytes apart, which pieces need not be."""
+    if site.call.name != "_grouped_mm":
+        return site.run(a)
+    x, y = a["self"], a["mat2"]
+    unit, flat = 16 // x.itemsize, y.ndim == 2
+    k, n = x.shape[not flat], y.shape[-1]
+    if k % unit or n % unit:
+        x = torch.constant_pad_nd(x.T if flat else x, (0, -k % unit))
+        x, y = x.T if flat else x, torch.constant_pad_nd(y, (0, -n % unit, 0, 0 if flat else -k % unit))
+    x, y = (z if z.mT.is_contiguous() else z.contiguous() for z in (x, y))
+    result = site.run(a, **{"self": x, "mat2": y})
+    return (result[:, :k, :n] if flat else result[:, :n]).contiguous()
 
 
 @lowering("mean")
@@ -132,7 +175,7 @@ def _mean(site: Site, a: Arguments) -> Tensor:
 # Lookups
 
 
-def _localize(index: Tensor, piece: Runs, length: int, elsewhere: int) -> tuple[Tensor, Tensor]:
+def localize(index: Tensor, piece: Runs, length: int, elsewhere: int) -> tuple[Tensor, Tensor]:
     """Indices into this rank's piece, and which of them it holds. Others become ``elsewhere``.
 
     An index outside the table stays outside, so the op refuses it on every rank as it would on one.
@@ -157,7 +200,7 @@ def _indexed(site: Site, a: Arguments) -> Tensor:
     index, length = a[key][dim] if listed else a[key], table.shape[dim]
     if listed:
         index = torch.where(index < 0, index + length, index)
-    local, held = _localize(index, site.piece(length), length, 0)
+    local, held = localize(index, site.piece(length), length, 0)
     if site.call.name not in ("gather", "scatter_add"):
         held = held.reshape(*held.shape, *[1] * (table.ndim - dim - 1))
     changes: Arguments = {key: [*[None] * dim, local] if listed else local}
@@ -175,7 +218,7 @@ def _embedding_backward(site: Site, a: Arguments) -> Tensor:
         return site.run(a)
     length = site.call.result.shape[0]
     piece = site.piece(length)
-    local, _ = _localize(a["indices"], piece, length, piece.count)  # one more row, which gets no gradient
+    local, _ = localize(a["indices"], piece, length, piece.count)  # one more row, which gets no gradient
     local = torch.where(a["indices"] == a["padding_idx"], piece.count, local)
     return site.run(a, indices=local, num_weights=piece.count + 1, padding_idx=piece.count)[: piece.count]
 
@@ -183,7 +226,7 @@ def _embedding_backward(site: Site, a: Arguments) -> Tensor:
 @lowering("nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward")
 def _nll_loss(site: Site, a: Arguments) -> Any:
     length = site.call["self"].shape[site.strategy.operands["self"].dim]
-    target, _ = _localize(a["target"], site.piece(length), length, _IGNORED)
+    target, _ = localize(a["target"], site.piece(length), length, _IGNORED)
     a = a | {"target": torch.where(a["target"] == a["ignore_index"], _IGNORED, target), "ignore_index": _IGNORED}
     if site.call.name.endswith("backward"):
         return site.run(a)

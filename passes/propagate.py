@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -19,6 +20,7 @@ from .strategy import Settings, Strategy, build, choose, is_random, on_whole_ten
 from .torch_internals import OpOverload
 
 Value = tuple[fx.Node, int]  # one result of a node
+_GAIN_FOR_A_FORK = 0.75  # several reductions in place of one must save this much
 SIZE_QUERIES = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
 
 
@@ -73,7 +75,7 @@ class Propagation:
     def __init__(self, graph: fx.Graph, settings: Settings) -> None:
         self.ops, self.settings = Ops(graph), settings
         self.strategies: dict[fx.Node, Strategy] = {}
-        self._forward(self.ops.operands)
+        self._forward(None)
         self._forward(self._worth_delaying())
         self._backward()
 
@@ -115,8 +117,8 @@ class Propagation:
     def _placements(self, node: fx.Node) -> Mapping[str, Placement]:
         return {name: self.placement(value) for name, value in self.ops.operands[node].items()}
 
-    def _forward(self, delaying: Collection[fx.Node]) -> None:
-        """Only the nodes in ``delaying`` may pass a partial sum on without reducing it."""
+    def _forward(self, delaying: Collection[Value] | None) -> None:
+        """Only the partial sums in ``delaying``, if that is given, may be passed on without being reduced."""
         self.strategies = {}
         for node, operands in self.ops.operands.items():
             placements = self._placements(node)
@@ -130,25 +132,34 @@ class Propagation:
                 lazy = [
                     name
                     for name, value in operands.items()
-                    if node in delaying and len(self.ops.users[value]) == 1 and size <= call.operands[name].numel
+                    if (self._may_delay(value) if delaying is None else value in delaying) and size <= call.operands[name].numel
                 ]
                 self.strategies[node] = (
                     choose(rule, placements, self.settings, lazy) if rule else on_whole_tensors(call)
                 )
 
-    def _worth_delaying(self) -> set[fx.Node]:
-        """A reduction is put off only on the way to another partial sum, or to a smaller tensor."""
-        worth: set[fx.Node] = set()
+    def _may_delay(self, value: Value) -> bool:
+        """Several users must each be linear in it alone, or the residual path would stay partial."""
+        users = self.ops.users[value]
+        if len(users) == 1 or not self.placement(value).partial:
+            return True
+        return all((rule := self.ops.rule(user)) and [name] in rule.linear for user, name in users)
+
+    def _worth_delaying(self) -> set[Value]:
+        """A reduction is put off only on the way to another partial sum, or to smaller tensors."""
+        worth: set[Value] = set()
+        costs: dict[fx.Node, float] = {}  # the bytes reduced after a node, for each partial operand that it passes on
         for node, strategy in reversed(self.strategies.items()):
-            placements = self._placements(node)
-            delayed = [
-                name for name, wanted in strategy.operands.items() if wanted.partial and placements[name].partial
-            ]
-            if delayed:
-                call = self.ops.call(node)
-                saves = sum(call.operands[name].nbytes for name in delayed) > sum(r.nbytes for r in call.results if r)
-                if saves or any(user in worth for user, _ in self.ops.users.get((node, 0), ())):
-                    worth.add(node)
+            total = 0.0
+            for index, spec in enumerate(self.ops.call(node).results):
+                users = [user for user in self.ops.users.get((node, index), ()) if not self._ignores(*user)]
+                if spec and strategy.results[index].partial:
+                    later = sum(costs[user] if self.wanted(user, name).partial else math.inf for user, name in users)
+                    if later < spec.nbytes * (1 if len(users) == 1 else _GAIN_FOR_A_FORK):
+                        worth.add((node, index))
+                    total += min(later, spec.nbytes)
+            passed = [name for name, now in self._placements(node).items() if now.partial and strategy.operands[name].partial]
+            costs[node] = total / max(len(passed), 1)
         return worth
 
     def _backward(self) -> None:

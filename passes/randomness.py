@@ -14,7 +14,7 @@ from torch import Tensor
 from .call import Arguments, unnamed
 from .local_ops import Site, run_local
 from .placement import WHOLE
-from .redistribute import redistribute
+from .redistribute import Group, redistribute
 from .strategy import is_random
 from .torch_internals import run_with_rng_state
 
@@ -39,9 +39,12 @@ def run_op(site: Site, arguments: Arguments) -> Any:
         return run_local(site, arguments)
     if site.exact_rng or not along.disjoint:  # ranks that hold copies must agree on them
         return _slice_of_whole_draw(site, arguments)
-    args, kwargs = unnamed(site.call.op, arguments)
-    state = generator_state(SEED(2**62, [], device=torch.device("cpu")), site.group.rank, args[0].device.type)
-    return run_with_rng_state(state, site.call.op, *args, **kwargs)
+    return run_on_own_stream(site.call.op, *unnamed(site.call.op, arguments), site.group)
+
+
+def run_on_own_stream(op: Any, args: list[Any], kwargs: Arguments, group: Group) -> Any:
+    state = generator_state(SEED(2**62, [], device=torch.device("cpu")), group.rank, args[0].device.type)
+    return run_with_rng_state(state, op, *args, **kwargs)
 
 
 def _slice_of_whole_draw(site: Site, arguments: Arguments) -> Any:

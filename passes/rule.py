@@ -39,13 +39,14 @@ class Rule:
     results: Sequence[Dims]
     linear: Sequence[Sequence[str]] = ()  # groups of operands in which the op is jointly linear
     summed: Collection[Factor] = ()  # cut along these, results that lack the factor are partial sums
+    apart: Collection[Factor] = ()  # the same, but only for disjoint cuts and with no operand partial
     coupled: Collection[Factor] = ()  # cut along these, the local op communicates by itself
     ignored: Collection[str] = ()  # only their type and device are read
     pinned: str | None = None  # the op must be cut as this operand already is
     _axes: dict[Slot, dict[Factor, tuple[int, Part]]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.summed, self.coupled, self._axes = set(self.summed), set(self.coupled), {}
+        self.summed, self.apart, self.coupled, self._axes = set(self.summed), set(self.apart), set(self.coupled), {}
         listed: list[tuple[Slot, Dims]] = [*self.operands.items(), *enumerate(self.results)]
         for slot, dims in listed:
             if spec := self.spec(slot):

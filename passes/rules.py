@@ -17,6 +17,7 @@ _RULES: dict[str, Builder] = {}
 ATTENTION = [f"_scaled_dot_product_{kind}" for kind in (
     "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention",
 )]  # fmt: skip
+GROUPED = ["_grouped_mm", "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward"]
 RESHAPES = ["view", "_unsafe_view", "reshape", "_reshape_alias"]
 # Random ops that read only their operand's shape.
 NOISE = ["rand_like", "randn_like", "uniform", "normal", "normal_functional", "bernoulli"]
@@ -95,7 +96,22 @@ def _constant(call: Call) -> Rule:
     return Rule(call, {}, [range(call.result.ndim)], ignored=["self"])
 
 
+@_rule("new_empty_strided")
+def _like(call: Call) -> Rule | None:
+    return _pointwise(call) if call.first.shape == call.result.shape else None
+
+
 # Ops that move elements
+
+
+@_rule("view_as_complex", "view_as_real", "unfold", "unfold_backward")
+def _last_dimension(call: Call) -> Rule:
+    """One side has a last dimension more. The other dimensions pass, but for the one that windows run along."""
+    ndim = min(call.first.ndim, call.result.ndim)
+    along = call.arguments.get("dimension", call.arguments.get("dim"))
+    dims = _without(ndim, [] if along is None else [along % max(ndim, 1)])
+    operand, result = ([*dims, *[None] * (spec.ndim - ndim)] for spec in (call.first, call.result))
+    return Rule(call, dict.fromkeys(call.operands, operand), [result])
 
 
 @_rule(*RESHAPES)
@@ -208,7 +224,7 @@ def _along(call: Call, whole: Collection[int]) -> Rule:
     return Rule(call, dict.fromkeys(call.operands, dims), [dims] * len(call.results))
 
 
-@_rule("cumprod", "cumsum", "glu", "glu_backward", "slice_scatter", "sort", "topk")
+@_rule("cummax", "cumprod", "cumsum", "logcumsumexp", "glu", "glu_backward", "slice_scatter", "sort", "topk")
 def _along_dim(call: Call) -> Rule:
     return _along(call, [_dim(call)])
 
@@ -221,6 +237,12 @@ def _along_dims(call: Call) -> Rule:
 @_rule("tril", "triu")
 def _triangle(call: Call) -> Rule:
     return _along(call, [call.first.ndim - 2, call.first.ndim - 1])
+
+
+@_rule("linalg_solve_triangular", "linalg_inv_ex")
+def _matrices(call: Call) -> Rule:
+    dims = _without(call.result.ndim, [call.result.ndim - 2, call.result.ndim - 1])
+    return Rule(call, dict.fromkeys(call.operands, dims), [dims, dims[:-2]])
 
 
 @_rule("constant_pad_nd")
@@ -279,6 +301,20 @@ def _matmul(call: Call) -> Rule:
     return Rule(call, operands, ["bmn"], [[left, *bias], [right, *bias]], summed="k")
 
 
+@_rule(*GROUPED)
+def _grouped_matmul(call: Call) -> Rule | None:
+    """Rows sorted by expert, times each one's matrix; or, for the matrices' gradient, each one's sum over its rows."""
+    left, right, *_ = call.operands
+    if "bias" in call.operands or "offs" not in call.operands or call[left].ndim != 2:
+        return None
+    if call[right].ndim == 2:
+        return Rule(call, {left: ["k", None], right: [None, "n"]}, ["ekn"], [[left], [right]])
+    operands: dict[str, Dims] = {left: [None, "k"], right: "ekn", "grad_output": [None, "n"]}
+    if call.name.endswith("backward"):
+        return Rule(call, operands, [[None, "k"], "ekn"], [["grad_output"]], summed="n", apart="e")
+    return Rule(call, operands, [[None, "n"]], [[left], [right]], summed="k", apart="e")
+
+
 @_rule("mv")
 def _matrix_vector(call: Call) -> Rule:
     return Rule(call, {"self": "mk", "vec": "k"}, ["m"], [["self"], ["vec"]], summed="k")
@@ -286,10 +322,16 @@ def _matrix_vector(call: Call) -> Rule:
 
 @_rule("convolution", "convolution_backward")
 def _convolution(call: Call) -> Rule | None:
-    if call["groups"] != 1:
-        return None
     space = [None] * (call["input"].ndim - 2)
     x, y, weight = ["b", "k", *space], ["b", "n", *space], [*("kn" if call["transposed"] else "nk"), *space]
+    if call["groups"] != 1:
+        if not (call["groups"] == call["input"].shape[1] == call["weight"].shape[0] and call["weight"].shape[1] == 1):
+            return None
+        x = y = ["b", "c", *space]  # each channel by itself
+        if call.name == "convolution":
+            return Rule(call, {"input": x, "weight": ["c", None, *space], "bias": "c"}, [y])
+        weight = ["c", None, *space]
+        return Rule(call, {"grad_output": y, "input": x, "weight": weight}, [x, weight, "c"], [["grad_output"]], "b")
     if call.name == "convolution":
         return Rule(call, {"input": x, "weight": weight, "bias": "n"}, [y], [["input", "bias"]], summed="k")
     return Rule(call, {"grad_output": y, "input": x, "weight": weight}, [x, weight, "n"], [["grad_output"]], "bn")
@@ -334,13 +376,15 @@ def _embedding_backward(call: Call) -> Rule:
     return Rule(call, {"grad_output": "e"}, ["ve"], [["grad_output"]])
 
 
-@_rule("index_select", "index_add")
+@_rule("index_select", "index_add", "index_copy", "index_fill")
 def _index_select(call: Call) -> Rule:
     dims, dim = range(call.first.ndim), _dim(call)
     table, rows = _with(dims, dim, "v"), _with(dims, dim, None)
     if call.name == "index_select":
         return Rule(call, {"self": table}, [rows], [["self"]], summed="v")
-    return Rule(call, {"self": table, "source": rows}, [table])
+    table = table if call.name == "index_add" else rows
+    linear = [["self", "source"]] if "source" in call.operands else []
+    return Rule(call, {"self": table, "source": rows}, [table], linear)
 
 
 @_rule("gather", "scatter", "scatter_add")
@@ -367,4 +411,4 @@ def _index(call: Call) -> Rule | None:
         table = _with(table, start, "v")
     if call.name == "index":
         return Rule(call, {"self": table}, [picked], [["self"]], summed="v")
-    return Rule(call, {"self": table, "values": picked}, [table])
+    return Rule(call, {"self": table, "values": picked}, [table], [["self", "values"]])

@@ -71,6 +71,14 @@ class Runs:
         """How many members are smaller than ``index``: where it sits once the set is packed together."""
         return sum(min(stop, index) - start for start, stop in self if start < index)
 
+    def take(self, first: int, last: int) -> Runs:
+        """The members at these positions of the packed set."""
+        spans, seen = [], 0
+        for start, stop in self:
+            spans.append((start + max(first - seen, 0), min(start + last - seen, stop)))
+            seen += stop - start
+        return Runs.of(spans)
+
     def shift(self, offset: int) -> Runs:
         return Runs(tuple((start + offset, stop + offset) for start, stop in self))
 

@@ -100,8 +100,9 @@ def build(
     """Cut ``factor`` and treat the operands ``sums`` as partial, if that gives the op's result."""
     results: list[Slot] = list(range(len(rule.call.results)))
     coupled = along is not None and factor in rule.coupled
+    apart = along is not None and factor in rule.apart
     if along:
-        if coupled and (sums or not along.disjoint):
+        if (coupled or apart) and (sums or not along.disjoint):
             return None
         if factor in rule.summed and not sums:
             return None
@@ -114,7 +115,7 @@ def build(
         projected = rule.project(slot, factor, along) if along else WHOLE
         if projected is None or (projected.cut and not projected.cut.covers):
             return None
-        partial = slot in sums if isinstance(slot, str) else bool(sums) and rule.spec(slot) is not None
+        partial = slot in sums if isinstance(slot, str) else (bool(sums) or apart) and rule.spec(slot) is not None
         placed[slot] = place(projected.cut, projected.dim, partial)
     operands = {name: placements[name] if name in rule.ignored else placed[name] for name in rule.call.operands}
     return Strategy(operands, [placed[slot] for slot in results], factor, along, coupled)

@@ -17,11 +17,12 @@ from .boundary import SHARD, UNSHARD
 from .call import as_list, named, replaced
 from .extents import Extent, extent
 from .local_ops import Site
-from .placement import WHOLE, Placement
+from .placement import PARTIAL, WHOLE, Placement
 from .propagate import SIZE_QUERIES, Propagation, Value, value_of
 from .randomness import SEED, run_op
 from .redistribute import Group, redistribute
-from .strategy import on_whole_tensors
+from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, Tokens
+from .strategy import Strategy, on_whole_tensors
 from .torch_internals import OpOverload, current_graph, evaluate_expression, retrace
 
 # What the partitioner reads to tell forward from backward, and what to recompute.
@@ -58,14 +59,20 @@ class _Lowering:
     def __init__(self, module: fx.GraphModule, propagation: Propagation, group: Group) -> None:
         self.module, self.propagation, self.group = module, propagation, group
         self.results: dict[fx.Node, Any] = {}
-        self.moved: dict[tuple[Value, Placement], Tensor] = {}
+        self.moved: dict[tuple[Value, Placement], Any] = {}
         self.symbols: dict[Extent, Any] = {}
+        self.tokens: Tokens | None = None
 
     def run(self, *inputs: Any) -> Any:
         self.results.update(zip(self.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        boundary = next((node for node in self.module.graph.nodes if node.target in (GATHER_TOKENS, SLICE_TOKENS)), None)
         for node in self.module.graph.nodes:
             if node.op == "output":
                 return fx.node.map_arg(node.args[0], self._whole)
+            if node.op != "placeholder" and boundary and self.tokens is None:
+                whole = (boundary if boundary.target is GATHER_TOKENS else boundary.all_input_nodes[0]).meta["val"]
+                batch, length = (self._evaluate(extent(size)) for size in whole.shape[:2])
+                self.tokens = Tokens(batch, length, self.group, self.propagation.settings.exact_rng)
             if node.op != "placeholder":
                 self.results[node] = self._tagged(node, lambda node=node: self._run_node(node))  # type: ignore[misc]
             result = self.results[node]
@@ -89,6 +96,8 @@ class _Lowering:
         call = self.propagation.ops.call(node)
         strategy = self.propagation.strategies.get(node) or on_whole_tensors(call)
         rule = self.propagation.ops.rule(node) if node in self.propagation.strategies else None
+        if self.tokens and (result := self._run_on_slices(node, strategy, self.tokens)) is not None:
+            return result
         operands = {
             name: self._placed(value, None if rule and name in rule.ignored else strategy.operands[name])
             for name, value in self.propagation.ops.operands[node].items()
@@ -99,6 +108,34 @@ class _Lowering:
         site = Site(call, strategy, self.group, self.propagation.settings.exact_rng, self._evaluate)
         return run_op(site, replaced(named(node.target, args, kwargs), operands))
 
+    def _run_on_slices(self, node: fx.Node, strategy: Strategy, tokens: Tokens) -> Any:
+        """``None`` if the op has no slice to start from, or needs all tokens."""
+        values, call = self.propagation.ops.operands[node], self.propagation.ops.call(node)
+        if node.target is GATHER_TOKENS:
+            piece = self._placed(values["piece"], WHOLE)
+            return Sliced(piece, (tokens.batch, tokens.length, piece.shape[-1]))
+        if node.target is SLICE_TOKENS:
+            return tokens.piece(self._sliced(values["whole"], tokens)).contiguous()
+        alike = {*strategy.operands.values(), *strategy.results} <= {WHOLE}
+        starts = (isinstance(self._local(x), Sliced) or self._is_sum_for_each_token(x, tokens) for x in values.values())
+        if not (alike and any(starts) and tokens.can_run(self.propagation.ops.rule(node))):
+            return None
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.results.__getitem__)
+        return tokens.run(call, named(call.op, args, kwargs), {k: self._sliced(x, tokens) for k, x in values.items()})
+
+    def _local(self, value: Value) -> Any:
+        return as_list(self.results[value[0]])[value[1]]
+
+    def _is_sum_for_each_token(self, value: Value, tokens: Tokens) -> bool:
+        unreduced = self.propagation.placement(value) == PARTIAL and (value, WHOLE) not in self.moved
+        return unreduced and tokens.has(tuple(map(extent, self._local(value).shape)))
+
+    def _sliced(self, value: Value, tokens: Tokens) -> Tensor | Sliced:
+        if self._is_sum_for_each_token(value, tokens):
+            self.moved[value, WHOLE] = tokens.scatter(self._local(value))
+        known = self.moved.get((value, WHOLE), self._local(value))
+        return known if isinstance(known, Sliced) else self._placed(value, WHOLE)
+
     def _size(self, node: fx.Node) -> Any:
         """Sizes in the graph stay those of the whole tensor."""
         assert isinstance(node.args[0], fx.Node)
@@ -108,11 +145,15 @@ class _Lowering:
 
     def _whole(self, node: fx.Node) -> Any:
         value = value_of(node)
-        return self.results[node] if self.propagation.placement(value) == WHOLE else self._placed(value, WHOLE)
+        is_plain = self.propagation.placement(value) == WHOLE and not isinstance(self.results[node], Sliced)
+        return self.results[node] if is_plain else self._placed(value, WHOLE)
 
     def _placed(self, value: Value, wanted: Placement | None) -> Tensor:
-        node, index = value
-        local, current = as_list(self.results[node])[index], self.propagation.placement(value)
+        local, current = self._local(value), self.propagation.placement(value)
+        if isinstance(sliced := self.moved.get((value, WHOLE)), Sliced) and wanted and not wanted.partial:
+            local, current = sliced, WHOLE
+        if self.tokens:
+            local = local.piece if wanted is None and isinstance(local, Sliced) else self.tokens.whole(local)
         if wanted is None or wanted == current:
             return local
         if (value, wanted) not in self.moved:

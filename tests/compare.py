@@ -97,6 +97,8 @@ def _multiplications(event):
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[1:3] if "add" in name else shapes[:2]
         return math.prod(left) * right[-1]
+    if name in ("_grouped_mm", "transformers::grouped_mm_fallback"):
+        return math.prod(shapes[0]) * shapes[1][-1]
     if name in ("convolution", "convolution_backward"):
         backward = name.endswith("backward")
         x, weight = shapes[backward : backward + 2]
@@ -169,16 +171,31 @@ def parameter_share(model, reference):
     return sum(p.numel() for p in model.parameters()) / sum(p.numel() for p in reference.parameters())
 
 
-def survey(reference, batch, **options):
+def all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def survey(reference, batch, compiled=True, **options):
     """Check one step against plain PyTorch, and return this rank's shares."""
-    model = compiled_copy(reference, **options)
+    if compiled:
+        model = compiled_copy(reference, **options)
+    else:
+        model = autotp.shard(copy.deepcopy(reference), dist.get_world_size(), **options)
     error = assert_same_step(model, reference, batch)
     work = measure(lambda: step(model, batch))
+    pieces = {p.numel() for p in model.parameters() if p.ndim > 1}
+    suspects = [shape for shape in work.gathered if math.prod(shape) in pieces]
+    if any(all_ranks(suspects)):  # an activation of that size would shrink with the batch
+        first = torch.utils._pytree.tree_map(lambda x: x[:1], batch)
+        suspects = set(suspects).intersection(measure(lambda: step(model, first)).gathered)
     return {
         "error": error,
         "parameters": parameter_share(model, reference),
         "work": work.multiplications / measure(lambda: step(reference, batch)).multiplications,
         "collectives": dict(work.collectives),
+        "weights_gathered": len(suspects),
     }
 
 

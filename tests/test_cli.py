@@ -66,6 +66,20 @@ def test_train_gives_one_curve_on_a_mesh_and_from_a_config(folder, tmp_path):
     )
 
 
+def test_a_stopped_run_resumes_on_another_topology(folder, tmp_path):
+    arguments = ["train", folder, "--steps", 999, "--seq-len", 32, "--no-inductor", "--log", tmp_path / "log"]
+    saving = ["--tp", 2, "--out", tmp_path / "run", "--save-every", 1, "--keep", 3]
+    with subprocess.Popen([sys.executable, "-m", "autotp", *map(str, arguments + saving)], stdout=subprocess.PIPE) as job:
+        next(line for line in job.stdout if line.startswith(b"step 3/"))
+        job.terminate()
+        last = int(job.communicate(timeout=60)[0].split(b"stopped after step ")[1])
+    assert job.returncode == 143 and len(list((tmp_path / "run").iterdir())) == 3
+    result = autotp_command(*arguments, "--steps", last, "--resume", tmp_path / "run" / f"step-{last - 2}")
+    records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()][-4:]
+    assert [record["step"] for record in records] == [last - 1, last] * 2, result.stderr
+    assert [each["loss"] for each in records[2:]] == pytest.approx([each["loss"] for each in records[:2]], rel=1e-5)
+
+
 def test_plan_needs_only_a_config(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
@@ -125,4 +139,6 @@ def test_a_bad_line_is_named(tmp_path, content, message):
 
 def test_a_short_file_repeats(tmp_path):
     (tmp_path / "data.txt").write_bytes(b"\xef\xbb\xbf\r\na\r\nb\r\n")
-    assert next(data.batches(tmp_path / "data.txt", make_tokenizer(), 2, 3)).tolist() == [[97, 10, 98], [128, 97, 10]]
+    tokens = data.Tokens(tmp_path / "data.txt", make_tokenizer())
+    assert tokens.take(2, 3).tolist() == [[97, 10, 98], [128, 97, 10]]
+    assert data.Tokens(tmp_path / "data.txt", make_tokenizer(), tokens.position).take(1, 3).tolist() == [[98, 128, 97]]

@@ -5,6 +5,7 @@ import models
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import autotp
 from autotp import UsageError
@@ -41,7 +42,7 @@ def refusals():
     refused("the model on rank 1 differs", models.Mlp(hidden=50 + dist.get_rank()))
     refused("rank 1 differs", models.Mlp(), exact_rng=bool(dist.get_rank()))
     refused("rank 1 differs", models.Mlp(), tp=1 + dist.get_rank())
-    refused("meta device", models.Mlp().to("meta"))
+    refused("meta device", nn.Sequential(models.Mlp(), models.Mlp().to("meta")))
     refused("already sharded", autotp.compile(models.Mlp(), 2))
     with pytest.raises(UsageError, match="has not been through"):
         autotp.topology(models.Mlp())

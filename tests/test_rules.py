@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401  (it registers the op)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulate import assert_pieces_of, on_threads, scatter
@@ -17,6 +18,7 @@ from autotp.passes.runs import Runs
 from autotp.passes.strategy import Settings, candidates, choose
 
 aten = torch.ops.aten
+ENDS = torch.tensor([2, 2, 6, 7], dtype=torch.int32)  # the second expert has no tokens
 
 
 @st.composite
@@ -89,6 +91,11 @@ PROGRAMS = {
     "products": lambda: torch.addmm(r(6), r(3, 4) @ r(4, 5), r(5, 6), beta=0.5) @ r(6),
     "batched": lambda: torch.baddbmm(r(4, 1, 5), r(4, 3, 6) @ r(4, 6, 2), r(4, 2, 5)),
     "convolution": lambda: F.conv_transpose1d(F.conv1d(r(3, 4, 7), r(6, 4, 3), r(6)), r(6, 5, 2), r(5)),
+    "windows": lambda: torch.view_as_real(torch.view_as_complex(r(3, 4, 2)) * 1j).unfold(1, 2, 1),
+    "depthwise": lambda: F.conv1d(r(3, 6, 7), r(6, 1, 3), r(6), padding=2, groups=6),
+    "experts": lambda: torch.ops.transformers.grouped_mm_fallback(r(7, 4), r(4, 4, 6), ENDS),
+    "triangular": lambda: torch.linalg.solve_triangular(r(4, 3, 3) + torch.eye(3, dtype=torch.float64) * 9, r(4, 3, 2), upper=False),
+    "deposits": lambda: r(4, 6).index_copy(0, torch.tensor([2, 0]), r(2, 6)).index_add(0, ids(4, 3), r(3, 6)),
     "attention": lambda: F.scaled_dot_product_attention(
         r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 3).detach()
     ),

@@ -228,8 +228,7 @@ def extra_outputs():
     reference, batch = build("llama", attention="eager")
     model = compiled_copy(reference)
     step(model, batch)
-    with pytest.warns(autotp.SlowPathWarning, match="ContextVar"):  # transformers collects them with hooks
-        ours = model(**batch, output_attentions=True, output_hidden_states=True)
+    ours = model(**batch, output_attentions=True, output_hidden_states=True)
     theirs = reference(**batch, output_attentions=True, output_hidden_states=True)
     for a, b in zip(ours.attentions + ours.hidden_states, theirs.attentions + theirs.hidden_states, strict=True):
         assert_close(a, b)

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from ..errors import NonFiniteError, UsageError
-from . import jobs, launch, models, train
+from . import checkpoints, jobs, launch, models, train
 
 app = typer.Typer(
     help="Tensor parallelism for any PyTorch model, derived from its graph.",
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.", show_default=False)]
+Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint of autotp or DeepSpeed.", show_default=False)]
 Tp = Annotated[int, typer.Option(min=1, help="How many ranks share each layer.")]
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan to use in place of the derived one.")]
 Inductor = Annotated[bool | None, typer.Option(help="Generate fused kernels. By default, wherever Inductor can run.")]
@@ -61,13 +62,20 @@ def train_command(
     exact_rng: Annotated[bool, typer.Option(help="Draw the same dropout masks at every tp.")] = True,
     plan: PlanFile = None,
     inductor: Inductor = None,
+    out: Annotated[Path | None, typer.Option(help="Save checkpoints in this folder, as step-N.")] = None,
+    save_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps between saves. By default, only at the end.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option(min=1, help="How many checkpoints to keep. By default, all.")] = None,
+    resume: Annotated[Path | None, typer.Option(help="A checkpoint, or a folder of them, to go on from.")] = None,
 ) -> None:
     """Fine-tune a causal language model."""
     recipe = train.Recipe(
         config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path
     )
     options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
-    launch.run(train.Job(model, recipe, options, data, log, seq_len, seed), recipe.settings(dp or 1).tp, dp)
+    job = train.Job(model, recipe, options, data, log, seq_len, seed, out, save_every, keep, resume)
+    launch.run(job, recipe.settings(dp or 1).tp, dp)
 
 
 @app.command("plan")
@@ -97,6 +105,23 @@ def check_command(
     tp = tp or (1 if dp else 2)
     options = {"zero": zero or 0, "dtype": _dtype(dtype), "plan": plan, "inductor": inductor, "tolerance": tolerance}
     launch.run(jobs.Check(model, tp, options, batch_size, seq_len), tp, dp)
+
+
+@app.command("export")
+def export_command(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)],
+    model: Annotated[str | None, typer.Option(help="Take the config and tokenizer from this model.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default, as saved.")] = None,
+) -> None:
+    """Write a checkpoint's weights as an ordinary transformers folder."""
+    checkpoints.export(checkpoint, out, model, _dtype(dtype))
+
+
+@app.command("inspect")
+def inspect_command(checkpoint: Checkpoint) -> None:
+    """List a checkpoint's tensors, and verify all of them."""
+    checkpoints.inspect(checkpoint)
 
 
 def main() -> None:

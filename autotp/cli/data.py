@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
+import warnings
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -73,20 +75,38 @@ def require_text(path: Path) -> None:
         raise UsageError(f"the data file {path} is empty")
 
 
-def batches(path: Path, tokenizer: Any, rows: int, length: int) -> Iterator[torch.Tensor]:
-    """Documents joined by the end token and cut into full rows, starting over when the file ends."""
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+class Tokens:
+    """Documents joined by the end token, starting over when the file ends."""
 
-    def tokens() -> Iterator[int]:
+    def __init__(self, path: Path, tokenizer: Any, position: dict[str, Any] | None = None) -> None:
+        """It goes on from an earlier ``position``, if that was in the same text."""
+        self.path, self.tokenizer, digest = path, tokenizer, hashlib.sha256()
+        for text, _ in passages(path):
+            digest.update(text.encode(errors="replace"))
+        self.position: dict[str, Any] = {"sha256": digest.hexdigest(), "passage": 0, "token": 0}
+        if position and position["sha256"] != self.position["sha256"]:
+            warnings.warn(
+                f"autotp: the checkpoint was trained on other text, so {path} starts at its top", stacklevel=2
+            )
+        elif position:
+            self.position = dict(position)
+        self._stream = self._tokens()
+
+    def take(self, rows: int, length: int) -> torch.Tensor:
+        return torch.tensor(list(itertools.islice(self._stream, rows * length))).view(rows, length)
+
+    def _tokens(self) -> Iterator[int]:
+        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        passage, token = self.position["passage"], self.position["token"]
         while True:
-            seen = 0
-            for text, ends in passages(path):
-                ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            seen = passage + token
+            for number, (text, ends) in itertools.islice(enumerate(passages(self.path)), passage, None):
+                ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
                 seen += len(ids)
-                yield from ids + end if ends else ids
+                for taken, value in enumerate((ids + end * ends)[token:], token + 1):
+                    self.position.update(passage=number, token=taken)
+                    yield value
+                token = 0
             if not seen:
-                raise UsageError(f"the data file {path} gives no tokens")
-
-    stream = tokens()
-    while True:
-        yield torch.tensor(list(itertools.islice(stream, rows * length))).view(rows, length)
+                raise UsageError(f"the data file {self.path} gives no tokens")
+            passage = 0

@@ -13,11 +13,12 @@ from ..errors import UsageError
 from ..example_inputs import guess_inputs
 from ..mesh import everyone, shared_errors
 from ..planning import plan
+from ..pretrained import finding
 from . import launch, models
 
 
 def show_plan(name: str, tp: int, out: Path | None) -> None:
-    derived = plan(models.empty_model(models.load_config(name)), tp)
+    derived = plan(finding.empty_model(finding.load_config(name)), tp)
     print(derived)
     try:
         if out:
@@ -35,14 +36,13 @@ class Check:
     length: int
 
     def validate(self) -> None:
-        models.model_class(models.load_config(self.model))
+        finding.model_class(finding.load_config(self.model))
 
     def run(self, device: torch.device) -> int:
         with shared_errors():
-            model = models.load_model(self.model, models.model_class(models.load_config(self.model))).to(device)
+            model = models.load_model(self.model, finding.model_class(finding.load_config(self.model))).to(device)
         result = check(model, {name: x.to(device) for name, x in self._batch(model).items()}, self.tp, **self.options)
-        if launch.is_first_rank():
-            print(result, flush=True)
+        launch.say(result)
         return 0 if result.ok else 1
 
     def _batch(self, model: Any) -> dict[str, torch.Tensor]:

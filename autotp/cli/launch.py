@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import signal
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -16,6 +19,8 @@ import torch.multiprocessing as mp
 from ..errors import NonFiniteError, UsageError
 from ..mesh import everyone, join_process_group, local_device, shared_errors
 from . import models
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Job(Protocol):
@@ -35,12 +40,42 @@ def run(job: Job, tp: int, dp: int | None) -> None:
     job.validate()
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
+        arguments = job, processes, os.path.join(folder, "store")
+        method = "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"  # fork skips imports
+        ranks = mp.start_processes(_spawned, arguments, processes, join=False, start_method=method)
+
+        def pass_on(number: int, _: object) -> None:
+            for process in filter(mp.Process.is_alive, ranks.processes):
+                os.kill(process.pid, number)
+
+        for number in _STOPS:
+            signal.signal(number, pass_on)
         try:
-            mp.spawn(_spawned, (job, processes, os.path.join(folder, "store")), processes)
+            while not ranks.join(grace_period=2):
+                pass
         except mp.ProcessExitedException as ended:
             if ended.exit_code < 0:
                 print(f"autotp: rank {ended.error_index} was killed by {ended.signal_name}", file=sys.stderr)
             sys.exit(ended.exit_code if ended.exit_code > 0 else 1)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Ctrl-C and SIGTERM only ask to stop. The function, which every rank calls, gives the signal that any has had."""
+    asked, ranks = torch.zeros((), dtype=torch.int32), everyone()
+    before = {number: signal.signal(number, lambda got, _: asked.fill_(got)) for number in _STOPS}
+
+    def should_stop() -> int:
+        anyone = asked.clone()
+        if ranks.size > 1:
+            dist.all_reduce(anyone, dist.ReduceOp.MAX, ranks.world_host)
+        return int(anyone)
+
+    try:
+        yield should_stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
@@ -55,6 +90,8 @@ def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
         if rank == 0:
             print(f"autotp: error: {error}", file=sys.stderr, flush=True)
         status = 2
+    except KeyboardInterrupt:  # before training began
+        os._exit(128 + signal.SIGINT)
     everyone().exchange("")  # the first rank to end stops the others
     dist.destroy_process_group()
     sys.exit(status)
@@ -67,6 +104,11 @@ def _run_rank(job: Job) -> int:
     with shared_errors():
         job.validate()
     return job.run(local_device())
+
+
+def say(text: object) -> None:
+    if is_first_rank():
+        print(text, flush=True)
 
 
 def is_first_rank() -> bool:

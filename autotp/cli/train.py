@@ -7,6 +7,7 @@ import json
 import math
 import resource
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,10 +20,15 @@ import torch.distributed as dist
 from rich import progress
 
 from .. import api
+from ..checkpoint import files, folder
+from ..checkpoint.loading import find
+from ..checkpoint.saving import save
 from ..deepspeed.config import Config
-from ..deepspeed.engine import Engine, initialize
+from ..deepspeed.engine import Engine, make_engine
 from ..errors import UsageError
 from ..mesh import everyone, shared_errors
+from ..pretrained import finding
+from ..settings import Precision
 from . import data, launch, models
 
 
@@ -82,39 +88,75 @@ class Job:
     log: Path | None
     length: int
     seed: int
+    out: Path | None = None
+    save_every: int | None = None
+    keep: int | None = None
+    resume: Path | None = None
 
     def validate(self) -> None:
         data.require_text(self.data or data.SAMPLE)
         if self.log and self.data and self.log.resolve() == self.data.resolve():
             raise UsageError(f"--log would overwrite the data file {self.data}")
-        models.causal_class(models.load_config(self.model))
+        if (self.save_every or self.keep) and not self.out:
+            raise UsageError("--save-every and --keep need --out")
+        if self.out:
+            with files.blaming("write to", self.out):
+                self.out.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.out).close()
+                if self.resume is None and folder.checkpoints_in(self.out):
+                    raise UsageError(
+                        f"{self.out} holds checkpoints. Go on with --resume {self.out}, or choose another --out"
+                    )
+        if self.resume:
+            find(self.resume)
+        models.causal_class(finding.load_config(self.model))
 
     def run(self, device: torch.device) -> int:
         with shared_errors():
-            tokenizer, config = models.load_tokenizer(self.model), models.load_config(self.model)
-            torch.manual_seed(self.seed)
-            model = models.load_model(self.model, models.causal_class(config))
-        auto = self.recipe.auto(max(everyone().size // self.recipe.settings(1).tp, 1))
-        engine = initialize(model=model, config=self.recipe.config or {}, auto=auto, **self.options)[0]
+            tokenizer, config = models.load_tokenizer(self.model), finding.load_config(self.model)
+            auto = self.recipe.auto(max(everyone().size // self.recipe.settings(1).tp, 1))
+            settings = Config(self.recipe.config or {}, auto)
+        torch.manual_seed(self.seed)
+        dtype = torch.float32 if settings.precision == Precision() else settings.precision
+        options = {"zero": settings.zero, "dtype": dtype, "offload": settings.offload, **self.options}
+        model = api.from_pretrained(self.model, settings.tp, model_class=models.causal_class(config), **options).train()
+        engine = make_engine(model, settings, list(model.parameters()))[0]
         if self.recipe.rows not in (None, engine.train_batch_size()):
             raise UsageError(
                 f"--batch-size must be a multiple of dp and agree with the config: {engine.train_batch_size()} would"
             )
         length = min(self.length, getattr(config, "max_position_embeddings", None) or self.length)
-        batches = data.batches(self.data or data.SAMPLE, tokenizer, engine.train_batch_size(), length)
         torch.manual_seed(self.seed)
-        with self._reporter() as report:
-            for step, batch in zip(range(1, self.recipe.steps + 1), batches, strict=False):
-                start = time.perf_counter()
-                record = {"step": step, "lr": engine.get_lr()[0]} | _train_step(engine, batch)
+        state = engine.load_checkpoint(self.resume, "")[1] if self.resume else None
+        with shared_errors():
+            stream = data.Tokens(self.data or data.SAMPLE, tokenizer, (state or {}).get("data"))
+        with self._reporter(engine.global_steps) as report, launch.stop_requests() as should_stop:
+            while engine.global_steps < self.recipe.steps:
+                start, batch = time.perf_counter(), stream.take(engine.train_batch_size(), length)
+                record = {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]} | _train_step(engine, batch)
                 speed = batch.numel() / (time.perf_counter() - start)
                 report(record | {"tokens_per_second": round(speed, 1), "memory_bytes": _peak_memory(device)})
+                stop, step = should_stop(), engine.global_steps
+                if self.out and (stop or step == self.recipe.steps or step % (self.save_every or math.inf) == 0):
+                    extra, scheduler = {"global_steps": step, "data": stream.position}, engine.lr_scheduler
+                    save(
+                        self.out / f"step-{step}",
+                        model,
+                        engine.optimizer,
+                        scheduler=scheduler,
+                        extra=extra,
+                        keep=self.keep,
+                    )
+                    launch.say(f"saved {self.out / f'step-{step}'}")
+                if stop:
+                    launch.say(f"stopped after step {step}")
+                    return 128 + stop
         return 0
 
     @contextlib.contextmanager
-    def _reporter(self) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def _reporter(self, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
         with shared_errors():
-            log = _open_log(self.log) if self.log and launch.is_first_rank() else None
+            log = _open_log(self.log, done) if self.log and launch.is_first_rank() else None
         bar = progress.Progress(
             progress.MofNCompleteColumn(),
             progress.BarColumn(bar_width=20),
@@ -122,7 +164,7 @@ class Job:
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             disable=not launch.is_first_rank() or not sys.stdout.isatty(),
         )
-        task = bar.add_task("compiling", total=self.recipe.steps)
+        task = bar.add_task("compiling", total=self.recipe.steps, completed=done)
 
         def report(record: dict[str, Any]) -> None:
             speed, memory = record["tokens_per_second"], record["memory_bytes"] / 2**30
@@ -150,11 +192,10 @@ def _train_step(engine: Engine, batch: torch.Tensor) -> dict[str, Any]:
     return {"loss": total.item(), "grad_norm": engine.get_global_grad_norm(), "skipped": not engine.was_step_applied()}
 
 
-def _open_log(path: Path) -> TextIO:
-    try:
-        return path.open("w", encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write the log {path}: {error.strerror}") from error
+def _open_log(path: Path, done: int) -> TextIO:
+    """A resumed run adds to its log."""
+    with files.blaming("write the log", path):
+        return path.open("a" if done else "w", encoding="utf-8")
 
 
 def _peak_memory(device: torch.device) -> int:

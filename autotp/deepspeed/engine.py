@@ -6,6 +6,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,18 +15,26 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from .. import api
+from ..checkpoint import files
+from ..checkpoint.loading import find, load
+from ..checkpoint.saving import save
 from ..clipping import clip_grad_norm_
 from ..data_parallel import no_sync, sampler, step_status
 from ..errors import UsageError
-from ..mesh import local_device, shared_errors
+from ..mesh import everyone, local_device, shared_errors
 from ..optim.optimizers import FusedOptimizer
 from ..optim.zenflow import ZenFlow
 from ..optimizer_hooks import require_elementwise
+from ..pretrained.writing import on_first_rank, write_state_dict
 from .config import Config, Source
+
+Folder = str | os.PathLike[str]
 
 
 class Engine(nn.Module):
     """Accumulates, clips and steps as the config says. Other attributes are the model's."""
+
+    _wraps = "module"
 
     def __init__(self, module: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any, config: Config) -> None:
         super().__init__()
@@ -76,6 +85,56 @@ class Engine(nn.Module):
                 self.lr_scheduler.step()
             self.global_steps += 1
         self.micro_steps += 1
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+    ) -> bool:
+        """Writes autotp's format, which opens on any topology. Every rank must call this."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        extra = {"global_steps": self.global_steps} | dict(client_state or {})
+        save(Path(save_dir, tag), self.module, self.optimizer, scheduler=self.lr_scheduler, extra=extra)
+        with shared_errors():
+            if save_latest and self.global_rank == 0:
+                files.replace(Path(save_dir, "latest"), tag)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Reads autotp's and DeepSpeed's. Returns the path and the client state, or ``None`` twice if there is none."""
+        path = Path(load_dir) if tag is None else Path(load_dir, str(tag))
+        is_empty = tag is None and not (path.exists() and any(path.iterdir()))
+        everyone().require_same(f"what {load_dir} holds", str(is_empty))
+        if is_empty:
+            warnings.warn(f"autotp: {load_dir} holds no checkpoint, so nothing was loaded", stacklevel=2)
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
+        extra = load(path, self.module, optimizer, scheduler=scheduler, strict=load_module_strict)
+        state = extra if isinstance(extra, dict) else {}
+        if not load_module_only:
+            self.global_steps = state.get("global_steps", 0)
+            self.micro_steps = self.global_steps * self._forwards
+        return str(find(path)), state
+
+    def save_16bit_model(self, save_dir: Folder, save_filename: str = "pytorch_model.bin") -> bool:
+        """The whole weights in the compute type, in one file: safetensors if so named. Every rank calls this."""
+        path, dtype = Path(save_dir, save_filename), self._config.precision.dtype
+        with on_first_rank(self.module, "save_16bit_model") as weights, files.blaming("write", path):
+            if weights is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_state_dict(path, self.module, weights, dtype)
+        return True
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return no_sync(self.module)
@@ -162,9 +221,22 @@ def initialize(
     groups = list(model.parameters() if model_parameters is None else model_parameters)
     offload = options.pop("offload", settings.offload)
     api.compile(model, settings.tp, zero=settings.zero, dtype=settings.precision, offload=offload, **options)
-    topology = api.topology(model)
     if not offload:
         model.to(local_device())
+    return make_engine(model, settings, groups, optimizer, lr_scheduler, training_data, collate_fn)
+
+
+def make_engine(
+    model: nn.Module,
+    settings: Config,
+    groups: Any,
+    optimizer: Any = None,
+    lr_scheduler: Any = None,
+    training_data: Any = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
+    """The rest of :func:`initialize`, for a model that is already compiled."""
+    topology = api.topology(model)
     if not isinstance(optimizer, Optimizer):
         with warnings.catch_warnings(action="ignore"):  # the engine gives them
             rows, forwards = settings.batch(topology.dp)

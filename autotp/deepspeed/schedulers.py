@@ -28,6 +28,14 @@ class Warmup(LRScheduler):
     def last_batch_iteration(self) -> int:
         return self.last_epoch - 1
 
+    def state_dict(self) -> dict[str, Any]:
+        """As DeepSpeed's: the position alone, so that a resumed run follows its own config."""
+        return {"last_batch_iteration": self.last_batch_iteration}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_batch_iteration"] + 1
+        self._last_lr = self.get_lr()
+
     def get_lr(self) -> list[Any]:
         return [self._rate(group, float(base)) for group, base in enumerate(self.base_lrs)]
 

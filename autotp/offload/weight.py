@@ -19,7 +19,8 @@ class OffloadedWeight(Weight):
         self._shard: Tensor | None = None
         self._grad: Tensor | None = None  # its place in a file
         super().__init__(parameter, layout, dtype)
-        parameter.data = self._stored(parameter.detach())
+        if not is_swapped(parameter):
+            parameter.data = self._stored(parameter.detach())
         vars(parameter)["_autotp_keep"] = lambda value: value if value.is_cpu else self._stored(value)
 
     @property

@@ -28,6 +28,7 @@ class StepStatus:
     loss_scale: float = 1.0
 
 
+_COUNTS = ("skipped_steps", "last_step_skipped", "good_steps", "hopeless_steps", "patience")
 _roots: list[Tensor] = []  # what the running backward started from
 
 
@@ -62,6 +63,15 @@ class Scaler:
     @property
     def status(self) -> StepStatus:
         return StepStatus(self.skipped_steps, self.last_step_skipped, self.scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {key: getattr(self, key) for key in _COUNTS}
+        return counts | {"scale": self.scale if self._dynamic else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({key: state[key] for key in _COUNTS if key in state})
+        if self._dynamic and state["scale"]:
+            self.scale = float(state["scale"])
 
     def entering(self, x: Tensor) -> Tensor:
         return _Rescale.apply(x, self, False) if self.scales and x.requires_grad else x

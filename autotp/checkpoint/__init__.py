@@ -1,0 +1,1 @@
+"""Checkpoints that open on any topology. docs/checkpoints.md describes the format."""

@@ -1,0 +1,67 @@
+"""Plain Python data as JSON that keeps its types. Reading it builds those types and nothing else."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..errors import UsageError
+
+MAX_DEPTH = 64
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}
+_MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict, "dict": dict}
+
+
+def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 0) -> Any:
+    """``store`` keeps a tensor and returns its name. ``where`` names the value in errors."""
+
+    def inner(item: Any, key: Any) -> Any:
+        return encode(item, f"{where}[{key!r}]", store, depth + 1)
+
+    if depth > MAX_DEPTH:
+        raise UsageError(f"cannot save {where[:80]}...: it is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, numpy.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    if isinstance(value, list):
+        return [inner(item, index) for index, item in enumerate(value)]
+    if isinstance(value, Tensor):
+        return {"tensor": store(value.detach())}
+    if isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
+        return {"array": store(torch.from_numpy(value.copy()))}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    for tag, cls in _SEQUENCES.items():
+        if isinstance(value, cls):
+            return {tag: [inner(item, index) for index, item in enumerate(value)]}
+    for tag, cls in _MAPPINGS.items():
+        if isinstance(value, cls):
+            return {tag: [[inner(key, key), inner(item, key)] for key, item in value.items()]}
+    raise UsageError(
+        f"cannot save {where}, a {type(value).__name__}: a checkpoint holds no code. "
+        "Use numbers, text, tensors, arrays, lists, tuples, sets and dicts"
+    )
+
+
+def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
+    if isinstance(value, list):
+        return [decode(item, fetch) for item in value]
+    if not isinstance(value, dict):
+        return value
+    [(tag, content)] = value.items()
+    if tag in ("tensor", "array"):
+        return fetch(content) if tag == "tensor" else fetch(content).numpy()
+    if tag == "dtype":
+        return {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}[f"torch.{content}"]
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(decode(content, fetch)))
+    return float(content) if tag == "float" else _SEQUENCES[tag](list(decode(content, fetch)))

@@ -1,0 +1,1 @@
+"""transformers' model folders, read and written a slice or a tensor at a time."""

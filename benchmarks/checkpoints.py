@@ -1,0 +1,133 @@
+"""Time and peak memory of loading, saving and exporting, and a change of topology beside DeepSpeed's.
+
+python benchmarks/checkpoints.py [--layers 24]
+
+Each phase is a job of its own on two ranks. Files are in the page cache. Memory is resident bytes, on Linux.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import torch
+import torch.distributed as dist
+import transformers
+
+import autotp
+
+CONFIG = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
+
+
+def status(key):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
+
+
+def measured(name, function, state, idle):
+    """``state`` gives the tensors that a rank has to hold anyway."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    dist.barrier()
+    start = time.perf_counter()
+    result = function()
+    dist.barrier()
+    seconds, own = time.perf_counter() - start, sum(x.nbytes for x in state(result))
+    over = torch.tensor(status("VmHWM") - idle - own)
+    dist.all_reduce(over, dist.ReduceOp.MAX)
+    harness.say("RESULT " + json.dumps([name, seconds, own, over.item()]))
+    return result
+
+
+def ours(folder, resume):
+    options = {"tp": 2} if resume else {"zero": 3}
+    autotp.from_pretrained(folder / "tiny", **options).save_pretrained(folder / "warm")  # the idle process has its code
+    idle = status("VmRSS")
+    model = measured("from_pretrained", lambda: autotp.from_pretrained(folder / "model", **options), torch.nn.Module.parameters, idle)
+    optimizer = autotp.AdamW(model.parameters())
+
+    def state(_):
+        return [*model.parameters(), *(x for own in optimizer.state.values() for x in own.values())]
+
+    if resume:
+        measured("load at tp=2", lambda: autotp.load(folder / "ours", model, optimizer), state, idle)
+        measured("save_pretrained", lambda: model.save_pretrained(folder / "export"), state, idle)
+        return
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach()
+    optimizer.step()
+    optimizer.zero_grad()
+    measured("save at dp=2, stage 3", lambda: autotp.save(folder / "ours", model, optimizer), state, idle)
+
+
+def theirs(folder, resume):
+    import deepspeed
+
+    config = CONFIG | {"zero_optimization": {"stage": 1, "reduce_bucket_size": 2**24}}
+    config |= {"checkpoint": {"load_universal": True}, "tensor_parallel": {"autotp_size": 2}} if resume else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    if resume:
+        measured("DeepSpeed: load at tp=2", lambda: engine.load_checkpoint(folder / "universal", "t"), lambda _: [], 0)
+        return
+    ids = torch.ones(1, 4, dtype=torch.long)
+    engine.backward(engine(ids, labels=ids).loss)
+    engine.step()
+    engine.save_checkpoint(folder / "theirs", "t")
+
+
+def phases(arguments, layers, peer):
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.layers = layers
+        model = harness.llama(arguments, torch.float32)
+        model.save_pretrained(f"{folder}/model")
+        size, largest = (f(p.nbytes for p in model.parameters()) for f in (sum, max))
+        del model
+        tiny = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=64, intermediate_size=64, vocab_size=64)
+        transformers.LlamaForCausalLM(tiny).save_pretrained(f"{folder}/tiny")
+        for phase in ["ours-save", "ours-resume", *["theirs-save", "theirs-convert", "theirs-resume"] * peer]:
+            command = [sys.executable, __file__, "--phase", phase, "--folder", folder]
+            if phase == "theirs-convert":
+                paths = ["--input_folder", f"{folder}/theirs/t", "--output_folder", f"{folder}/universal/t"]
+                command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *paths]
+            start = time.perf_counter()
+            output = subprocess.check_output(command, text=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+            results += [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT ")]
+            results += [["DeepSpeed: convert", time.perf_counter() - start, 0, 0]] * (phase == "theirs-convert")
+    print(f"| {size / 1e6:,.0f} MB, largest tensor {largest / 1e6:.0f} MB | s | own state, MB | peak above it, MB |")
+    print("|---|---|---|---|")
+    for name, seconds, own, over in results:
+        print(f"| {name} | {seconds:.2f} |" + (f" {own / 1e6:,.0f} | {over / 1e6:.0f} |" if own else " | |"))
+    if peer:
+        seconds = {name: each for name, each, *_ in results}
+        ratio = sum(each for name, each in seconds.items() if "DeepSpeed" in name) / seconds["load at tp=2"]
+        print(f"resuming on another topology: {ratio:.1f}x DeepSpeed's convert and load")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    harness.model_arguments(parser)
+    parser.add_argument("--phase", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.set_defaults(layers=20, vocab=8192)
+    arguments = parser.parse_args()
+    if arguments.phase:
+        harness.start(2)
+        side, action = arguments.phase.split("-")
+        {"ours": ours, "theirs": theirs}[side](arguments.folder, action == "resume")
+        dist.destroy_process_group()
+        return
+    transformers.logging.disable_progress_bar()
+    layers, vocabulary = arguments.layers, arguments.vocab
+    arguments.vocab = vocabulary // 10
+    phases(arguments, layers // 10, peer=False)
+    arguments.vocab = vocabulary
+    phases(arguments, layers, peer=True)
+
+
+if __name__ == "__main__":
+    main()
