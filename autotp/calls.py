@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import kv_cache
 from .context import Context
 from .graph_compiler import device_of
-from . import kv_cache
 from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .layout import layout_of
 from .logits import Logits

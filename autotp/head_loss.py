@@ -77,7 +77,11 @@ class HeadLoss(torch.autograd.Function):
 
 def _loss_and_gradient(z: Tensor, scores: Tensor, target: Tensor, held: Tensor, share: Tensor, task: Task) -> Tensor:
     """The chunk's part of the loss. ``z`` holds its logits, and then their gradient."""
-    target, hit, spread = target[:, None], (1 - task.smoothing) * held.to(scores.dtype), task.smoothing / task.vocabulary
+    target, hit, spread = (
+        target[:, None],
+        (1 - task.smoothing) * held.to(scores.dtype),
+        task.smoothing / task.vocabulary,
+    )
     peak = scores.copy_(z).amax(1)
     expected = (scores.gather(1, target)[:, 0] * hit).where(held, 0) + (scores.sum(1) * spread if spread else 0)
     mass = scores.sub_(peak.where(peak.isfinite(), 0)[:, None]).exp_().sum(1)

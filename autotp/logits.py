@@ -45,7 +45,10 @@ class _Product:
     def outlive_the_step(self, _: Any) -> None:
         """During backward: logits that may still be read get a copy of the weight, which is about to change."""
         if self.unread():
-            copies = (x if x is None else wrap(unwrap(x).detach().clone(), x.placement, x.context) for x in (self.weight, self.bias))
+            copies = (
+                x if x is None else wrap(unwrap(x).detach().clone(), x.placement, x.context)
+                for x in (self.weight, self.bias)
+            )
             self.x, (self.weight, self.bias) = self.x.detach(), copies
             self.version = self.weight.piece._version
 
@@ -99,8 +102,13 @@ class Logits(Postponed):
         bound = _CROSS_ENTROPY.bind(*args, **kwargs)
         bound.apply_defaults()
         a, product = bound.arguments, self.product
-        plain = all(a[key] is None for key in ("weight", "size_average", "reduce")) and a["reduction"] in ("mean", "sum")
-        classes = type(a["target"]) is Tensor and a["target"].dtype == torch.long and a["target"].shape == self.shape[:1]
+        plain = all(a[key] is None for key in ("weight", "size_average", "reduce")) and a["reduction"] in (
+            "mean",
+            "sum",
+        )
+        classes = (
+            type(a["target"]) is Tensor and a["target"].dtype == torch.long and a["target"].shape == self.shape[:1]
+        )
         if not (plain and classes and self.ndim == 2 and 0 <= a["label_smoothing"] <= 1):
             return None
         group, size = product.weight.context.ranks.tp, self.shape[1]

@@ -23,8 +23,8 @@ from .layout import layout_of
 from .passes import torch_internals as internals
 from .passes.boundary import UNSHARD, encode
 from .recording import traceable_recording
-from .token_slices import TokenSlice, slice_output
 from .split_tensor import SplitTensor, unwrap
+from .token_slices import TokenSlice, slice_output
 
 _RECOMPILE_LIMIT = 256  # some blocks specialise on their own index
 _log = logging.getLogger("autotp")
@@ -174,7 +174,9 @@ class Region:
 
         try:
             with internals.capture_settings(_RECOMPILE_LIMIT), traceable_recording():
-                result, updates = self._compiled(module, tuple(map(pack, args)), {k: pack(x) for k, x in kwargs.items()})
+                result, updates = self._compiled(
+                    module, tuple(map(pack, args)), {k: pack(x) for k, x in kwargs.items()}
+                )
             for update in updates:
                 kv_cache.store(layer, *update)
             return result

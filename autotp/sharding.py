@@ -44,7 +44,14 @@ _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 def lay_out(model: nn.Module, plan: Plan, ranks: Ranks, zero: Zero) -> dict[str, Layout]:
     shards = ranks.topology.dp if zero.stage else 1
     return {
-        name: Layout(name, tuple(p.shape), plan[name].placement, ranks, shards if _is_differentiable(p) else 1, plan[name].style == "vocabulary")
+        name: Layout(
+            name,
+            tuple(p.shape),
+            plan[name].placement,
+            ranks,
+            shards if _is_differentiable(p) else 1,
+            plan[name].style == "vocabulary",
+        )
         for name, p in model.named_parameters()
     }
 

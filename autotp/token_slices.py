@@ -47,7 +47,9 @@ def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence
     values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     taken = {_shape(node) for node in graph.nodes if node.op == "placeholder" or node.target is GATHER_TOKENS}
     index = next((k for k, node in enumerate(values) if _shape(node) in taken - {None}), None)
-    has_split_weights = any(node.target is UNSHARD for child in module.modules() for node in getattr(child, "graph", graph).nodes)
+    has_split_weights = any(
+        node.target is UNSHARD for child in module.modules() for node in getattr(child, "graph", graph).nodes
+    )
     if index is None or not has_split_weights or values[index].meta["example_value"].shape[1] < tp * tp:
         return list
     with graph.inserting_before(output):

@@ -82,9 +82,14 @@ def write_table(path, results):
         name = peer["name"] + f" ({peer['task']})" * (peer["task"] != "causal-lm")
         why = re.sub(r"[|\n]", " ", shortfall(result))
         rows.append(f"| {name} | {ours} | {' | '.join(theirs)} | {why} |\n")
-        verdicts = [(right, not why), *((x.startswith("right"), x.startswith("right") and float(x[6:10]) <= 0.6) for x in theirs)]
+        verdicts = [
+            (right, not why),
+            *((x.startswith("right"), x.startswith("right") and float(x[6:10]) <= 0.6) for x in theirs),
+        ]
         for system, verdict in zip(("autotp", "transformers", "DeepSpeed"), verdicts, strict=True):
-            totals[system] = [a + b * (peer["task"] == "causal-lm") for a, b in zip(totals[system], verdict, strict=True)]
+            totals[system] = [
+                a + b * (peer["task"] == "causal-lm") for a, b in zip(totals[system], verdict, strict=True)
+            ]
     summary = "\n".join(f"| {system} | {right} | {small} |" for system, (right, small) in totals.items())
     count = sum(peer["task"] == "causal-lm" for peer in PEERS)
     path.write_text(HEAD.format(version=transformers.__version__, count=count, totals=summary) + "".join(rows))
@@ -109,7 +114,9 @@ def main():
             continue
         try:
             each = ranks(arguments.tp, survey, *model, AWKWARD if arguments.awkward else {}, not arguments.uncompiled)
-            result = each[0] | {key: max(rank[key] for rank in each) for key in ("error", "parameters", "work") if key in each[0]}
+            result = each[0] | {
+                key: max(rank[key] for rank in each) for key in ("error", "parameters", "work") if key in each[0]
+            }
         except AssertionError as error:
             result = {"failed": str(error).strip().splitlines()[-1][:200]}
             print(str(error)[-2500:], file=sys.stderr)
@@ -120,7 +127,9 @@ def main():
         figures = [f"{result[key]:.2g}" for key in ("error", "parameters", "work") if key in result]
         print(model[1], *figures, shortfall(result), *result.get("slow", ()), flush=True)
     ranks.close()
-    counts = collections.Counter("right" if "error" in each else "failed" if "failed" in each else "unbuilt" for each in results.values())
+    counts = collections.Counter(
+        "right" if "error" in each else "failed" if "failed" in each else "unbuilt" for each in results.values()
+    )
     print(dict(counts))
     if arguments.table:
         write_table(arguments.table, results)

@@ -46,7 +46,9 @@ def ours(folder, resume):
     options = {"tp": 2} if resume else {"zero": 3}
     autotp.from_pretrained(folder / "tiny", **options).save_pretrained(folder / "warm")  # the idle process has its code
     idle = status("VmRSS")
-    model = measured("from_pretrained", lambda: autotp.from_pretrained(folder / "model", **options), torch.nn.Module.parameters, idle)
+    model = measured(
+        "from_pretrained", lambda: autotp.from_pretrained(folder / "model", **options), torch.nn.Module.parameters, idle
+    )
     optimizer = autotp.AdamW(model.parameters())
 
     def state(_):

@@ -54,7 +54,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tp", type=int, nargs="+", default=[2])
     ranks = Ranks(timeout=900)
-    print("| model | tp | autotp against float32 | against float64 | PyTorch against float64 | parameters | matrix work |")
+    print(
+        "| model | tp | autotp against float32 | against float64 | PyTorch against float64 | parameters | matrix work |"
+    )
     print("|---" * 7 + "|")
     for tp in parser.parse_args().tp:
         for name in MODELS:

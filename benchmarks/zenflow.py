@@ -63,9 +63,7 @@ def main():
         "ZenFlow": run(arguments, rows, "cpu", autotp.ZenFlow, update_interval=4),
         "ZenFlow, overlapped": run(arguments, rows, "cpu", autotp.ZenFlow, update_interval=4, overlap_step=True),
     }
-    print(
-        f"| {rows.device} | loss, last 20 steps | held out | ms a step | in the optimizer | waiting for the CPU |"
-    )
+    print(f"| {rows.device} | loss, last 20 steps | held out | ms a step | in the optimizer | waiting for the CPU |")
     print("|---" * 6 + "|")
     for name, (losses, held_out, seconds) in results.items():
         times = " | ".join(f"{1000 * each:.0f}" for each in seconds)

@@ -32,7 +32,10 @@ def merge_small(module: fx.GraphModule) -> None:
     """Those that no other collective waits for, such as the gradients of norm weights, travel as one at the end."""
     graph, kinds, feeds = module.graph, defaultdict(list), set()
     for node in reversed(graph.nodes):
-        starts = getattr(node.target, "namespace", "") == "_c10d_functional" and node.target is not _collectives.wait_tensor.default
+        starts = (
+            getattr(node.target, "namespace", "") == "_c10d_functional"
+            and node.target is not _collectives.wait_tensor.default
+        )
         size = node.meta["val"].numel() if starts else None
         if _is_sum(node) and node not in feeds and isinstance(size, int) and size <= SMALL:
             kinds[node.target, repr(node.args[1:]), node.meta["val"].dtype].append(node)
@@ -67,12 +70,16 @@ def pipeline(module: fx.GraphModule) -> None:
         if product.target is not aten.mm.default or len(product.users) > 1:
             continue
         rows = estimate(product.meta["val"].shape[0])
-        if not isinstance(product.meta["val"].shape[0], int) or rows < LONG.get(product.meta["val"].device.type, rows + 1):
+        if not isinstance(product.meta["val"].shape[0], int) or rows < LONG.get(
+            product.meta["val"].device.type, rows + 1
+        ):
             continue
         with graph.inserting_before(wait):
             started = []
             for span in ((0, rows // 2), (rows // 2, rows)):
-                half = _add(graph, aten.mm.default, _add(graph, aten.slice.Tensor, product.args[0], 0, *span), product.args[1])
+                half = _add(
+                    graph, aten.mm.default, _add(graph, aten.slice.Tensor, product.args[0], 0, *span), product.args[1]
+                )
                 started.append(_add(graph, node.target, half, *node.args[1:]))
             halves = [_add(graph, _collectives.wait_tensor.default, each) for each in started]
             wait.replace_all_uses_with(_add(graph, aten.cat.default, halves))

@@ -45,7 +45,12 @@ class _Pull:
 
 
 def find_splits(
-    graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: set[fx.Node], ranks: int, raw: Collection[fx.Node] = (), is_part: bool = False
+    graph: fx.Graph,
+    weights: Mapping[fx.Node, str],
+    inputs: set[fx.Node],
+    ranks: int,
+    raw: Collection[fx.Node] = (),
+    is_part: bool = False,
 ) -> dict[str, Choice]:
     """A choice for each of the placeholders ``weights``, under its name. ``inputs`` are the ones that carry data.
 

@@ -132,7 +132,8 @@ class Propagation:
                 lazy = [
                     name
                     for name, value in operands.items()
-                    if (self._may_delay(value) if delaying is None else value in delaying) and size <= call.operands[name].numel
+                    if (self._may_delay(value) if delaying is None else value in delaying)
+                    and size <= call.operands[name].numel
                 ]
                 self.strategies[node] = (
                     choose(rule, placements, self.settings, lazy) if rule else on_whole_tensors(call)
@@ -158,7 +159,9 @@ class Propagation:
                     if later < spec.nbytes * (1 if len(users) == 1 else _GAIN_FOR_A_FORK):
                         worth.add((node, index))
                     total += min(later, spec.nbytes)
-            passed = [name for name, now in self._placements(node).items() if now.partial and strategy.operands[name].partial]
+            passed = [
+                name for name, now in self._placements(node).items() if now.partial and strategy.operands[name].partial
+            ]
             costs[node] = total / max(len(passed), 1)
         return worth
 

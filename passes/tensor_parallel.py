@@ -65,7 +65,9 @@ class _Lowering:
 
     def run(self, *inputs: Any) -> Any:
         self.results.update(zip(self.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        boundary = next((node for node in self.module.graph.nodes if node.target in (GATHER_TOKENS, SLICE_TOKENS)), None)
+        boundary = next(
+            (node for node in self.module.graph.nodes if node.target in (GATHER_TOKENS, SLICE_TOKENS)), None
+        )
         for node in self.module.graph.nodes:
             if node.op == "output":
                 return fx.node.map_arg(node.args[0], self._whole)

@@ -69,7 +69,9 @@ def test_killing_a_save_at_any_point_leaves_the_last_good_one(tmp_path):
 
 def failing_write(path, background):
     autotp.save(path, filled(1, 2), extra=1)
-    full = mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left") if dist.get_rank() else None)
+    full = mock.patch.object(
+        os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left") if dist.get_rank() else None
+    )
     with full, pytest.raises(UsageError, match=r"rank-1\.safetensors: No space left"):
         autotp.save(path, filled(2, 2), extra=2, background=background).result()
     if background:

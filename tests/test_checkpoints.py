@@ -67,7 +67,10 @@ def setup(name="phi3", tp=1, cls=torch.optim.AdamW, seed=0, dropout=0.0, **optio
     model = autotp.shard(model, tp, **options) if tp else model
     groups = [[p for name, p in model.named_parameters() if ("norm" in name) == norms] for norms in (False, True)]
     optimizer = cls([{"params": groups[0]}, {"params": groups[1], "lr": 3e-3, "weight_decay": 0.0}], eps=1e-5)
-    stages = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 1, 2), torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+    stages = (
+        torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 1, 2),
+        torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8),
+    )
     return model, optimizer, torch.optim.lr_scheduler.SequentialLR(optimizer, list(stages), [2])
 
 
@@ -131,7 +134,9 @@ def overlapped(*args, **kwargs):
     ids=["dropout", "float16", "zenflow"],
 )
 def test_the_same_topology_goes_on_bit_for_bit(ranks, tmp_path, options):
-    torch.testing.assert_close(*(ranks(2, half, tmp_path, **options) for half in (first_half, second_half)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(ranks(2, half, tmp_path, **options) for half in (first_half, second_half)), rtol=0, atol=0
+    )
 
 
 def test_zenflow_resumes_in_a_window_on_another_topology(ranks, tmp_path):
@@ -156,7 +161,12 @@ def scale_and_own_state(path):
     assert autotp.load(path, twin, resumed) == {"position": rank}
     assert draws == (random.random(), numpy.random.rand(), torch.rand(()).item())
     assert autotp.step_status(twin) == autotp.step_status(model) and autotp.step_status(twin).loss_scale < 2**20
-    torch.testing.assert_close((twin.state_dict(), resumed.state_dict()["state"]), (model.state_dict(), optimizer.state_dict()["state"]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        (twin.state_dict(), resumed.state_dict()["state"]),
+        (model.state_dict(), optimizer.state_dict()["state"]),
+        rtol=0,
+        atol=0,
+    )
 
 
 def test_the_loss_scale_and_what_differs_between_ranks_survive(ranks, tmp_path):
@@ -206,8 +216,16 @@ def test_a_checkpoint_of_version_1_opens():
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9)
     extra = autotp.load(Path(__file__).parent / "data" / "checkpoint-v1", model, optimizer, scheduler=scheduler)
-    assert (extra, scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == ({"step": 2, "seen": (1, math.inf)}, 2, 0.1)
+    assert (extra, scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (
+        {"step": 2, "seen": (1, math.inf)},
+        2,
+        0.1,
+    )
     for p in model.parameters():
         torch.testing.assert_close(p.detach().flatten(), torch.arange(p.numel()) - 0.2)
-        expected = {"step": torch.tensor(2.0), "exp_avg": torch.full_like(p, 0.19), "exp_avg_sq": torch.full_like(p, 0.001999)}
+        expected = {
+            "step": torch.tensor(2.0),
+            "exp_avg": torch.full_like(p, 0.19),
+            "exp_avg_sq": torch.full_like(p, 0.001999),
+        }
         torch.testing.assert_close(optimizer.state[p], expected)

@@ -69,7 +69,9 @@ def test_train_gives_one_curve_on_a_mesh_and_from_a_config(folder, tmp_path):
 def test_a_stopped_run_resumes_on_another_topology(folder, tmp_path):
     arguments = ["train", folder, "--steps", 999, "--seq-len", 32, "--no-inductor", "--log", tmp_path / "log"]
     saving = ["--tp", 2, "--out", tmp_path / "run", "--save-every", 1, "--keep", 3]
-    with subprocess.Popen([sys.executable, "-m", "autotp", *map(str, arguments + saving)], stdout=subprocess.PIPE) as job:
+    with subprocess.Popen(
+        [sys.executable, "-m", "autotp", *map(str, arguments + saving)], stdout=subprocess.PIPE
+    ) as job:
         next(line for line in job.stdout if line.startswith(b"step 3/"))
         job.terminate()
         last = int(job.communicate(timeout=60)[0].split(b"stopped after step ")[1])

@@ -21,17 +21,28 @@ LLAMAS = ["llama-zero1-tp2", "llama-zero2-dp2", "llama-zero3-dp2"]
 
 
 def empty(case, **changes):
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(DATA / case, **changes))
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(DATA / case, **changes)
+    )
 
 
 def resume(case, form, tp, stage):
-    expected, losses = load_file(DATA / case / "expected.safetensors"), json.loads((DATA / case / "expected.json").read_text())["next_losses"]
+    expected, losses = (
+        load_file(DATA / case / "expected.safetensors"),
+        json.loads((DATA / case / "expected.json").read_text())["next_losses"],
+    )
     model = autotp.shard(empty(case), tp, zero=stage)
-    optimizer, topology = (autotp.AdamW if stage else torch.optim.AdamW)(model.parameters(), lr=9.0), autotp.topology(model)
+    optimizer, topology = (
+        (autotp.AdamW if stage else torch.optim.AdamW)(model.parameters(), lr=9.0),
+        autotp.topology(model),
+    )
     assert autotp.load(DATA / case / form, model, optimizer)["global_steps"] == 3
     for name, p in model.named_parameters():
         assert autotp.get_full_param(p).equal(expected[f"weights/{name}"])
-        assert all(autotp.get_full_state(optimizer, p, key).equal(expected[f"{key}/{name}"]) for key in ("exp_avg", "exp_avg_sq"))
+        assert all(
+            autotp.get_full_state(optimizer, p, key).equal(expected[f"{key}/{name}"])
+            for key in ("exp_avg", "exp_avg_sq")
+        )
     for step, loss in zip((4, 5), losses, strict=True):
         ids = expected[f"input_ids/step{step}"].chunk(topology.dp)[topology.dp_rank]
         mean = compare.step(model, {"input_ids": ids, "labels": ids}) / 2
@@ -53,7 +64,10 @@ def engine_for(case):
     """As in data/make_deepspeed.py: two groups, a frozen weight and a schedule."""
     model = empty(case)
     model.model.norm.requires_grad_(False)
-    groups = [{"params": [p for p in model.parameters() if p.requires_grad and (p.ndim > 1) == wide]} for wide in (False, True)]
+    groups = [
+        {"params": [p for p in model.parameters() if p.requires_grad and (p.ndim > 1) == wide]}
+        for wide in (False, True)
+    ]
     schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 8, "warmup_type": "linear"}}
     config = {"optimizer": {"type": "AdamW", "params": {"lr": 1}}, "scheduler": schedule, "gradient_clipping": 0}
     config["bf16"] = {"enabled": "bf16" in case}
@@ -79,7 +93,9 @@ def test_groups_ties_frozen_and_fused_weights(case, form):
         return
     path, state = engine.load_checkpoint(DATA / case / form)
     assert (Path(path).name, state["epoch"], engine.global_steps) == ("global_step3", 7, 3)
-    compare.assert_close(losses_of(engine, expected["ids"]), expected["losses"], tolerance=2**-8 if "bf16" in case else 1e-6)
+    compare.assert_close(
+        losses_of(engine, expected["ids"]), expected["losses"], tolerance=2**-8 if "bf16" in case else 1e-6
+    )
 
 
 def test_the_engine_saves_and_resumes(tmp_path):
@@ -92,7 +108,9 @@ def test_the_engine_saves_and_resumes(tmp_path):
     assert losses_of(resumed, batches[2:]).equal(losses_of(engine, batches[2:]))
     for name, read in (("pytorch_model.bin", torch.load), ("model.safetensors", load_file)):
         engine.save_16bit_model(tmp_path, name)
-        torch.testing.assert_close(read(tmp_path / name), {k: x.bfloat16() for k, x in engine.module.state_dict().items()}, rtol=0, atol=0)
+        torch.testing.assert_close(
+            read(tmp_path / name), {k: x.bfloat16() for k, x in engine.module.state_dict().items()}, rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize("padding", [0, 27])
@@ -110,8 +128,14 @@ def test_a_padded_vocabulary(tmp_path, padding):
     ("info", "rows"),
     [
         ({"parameter_with_2_sub_params_cat_dim_0": ["w"]}, [[0, 1, 4, 5], [2, 3, 6, 7]]),
-        ({"parameter_with_sub_params": [{"patterns": ["w"], "shape": (2, -1), "partition_dim": 0}]}, [[0, 1, 4, 5], [2, 3, 6, 7]]),
-        ({"parameter_with_sub_params": [{"patterns": ["w"], "shape": ((4, 2, 2), 3), "partition_dim": 0}]}, [[0, 1, 4, 6], [2, 3, 5, 7]]),
+        (
+            {"parameter_with_sub_params": [{"patterns": ["w"], "shape": (2, -1), "partition_dim": 0}]},
+            [[0, 1, 4, 5], [2, 3, 6, 7]],
+        ),
+        (
+            {"parameter_with_sub_params": [{"patterns": ["w"], "shape": ((4, 2, 2), 3), "partition_dim": 0}]},
+            [[0, 1, 4, 6], [2, 3, 5, 7]],
+        ),
         (
             {
                 "parameter_with_sub_params": [{"patterns": ["w"], "shape": ((5, 3), 3), "partition_dim": 0}],

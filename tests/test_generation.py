@@ -18,7 +18,9 @@ def experts(name, auxiliary, style=None, compiled=True, **sizes):
     if style:
         plan["*.experts.*"] = style
     assert plan.share < 1.25 / plan.tp
-    model = compiled_copy(reference, plan=plan) if compiled else autotp.shard(copy.deepcopy(reference), plan.tp, plan=plan)
+    model = (
+        compiled_copy(reference, plan=plan) if compiled else autotp.shard(copy.deepcopy(reference), plan.tp, plan=plan)
+    )
     assert_same_step(model, reference, batch)
     compare.assert_same_on_all_ranks(model.model.layers[0].mlp.gate.weight.grad)
     return compare.measure(lambda: compare.step(model, batch)).collectives
@@ -56,7 +58,9 @@ def generating(name):
     model, ids = compiled_copy(reference.eval()), batch["input_ids"][:, :5]
     options = {"max_new_tokens": 20, "min_new_tokens": 20, "use_cache": True, "attention_mask": torch.ones_like(ids)}
     assert model.generate(ids, **options).equal(reference.generate(ids, **options))
-    assert 1 <= model.model.layers[1]._autotp.region.compilations <= 4  # fixed and free lengths, with and without a mask
+    assert (
+        1 <= model.model.layers[1]._autotp.region.compilations <= 4
+    )  # fixed and free lengths, with and without a mask
     torch.manual_seed(dist.get_rank())
     compare.assert_same_on_all_ranks(model.generate(ids, do_sample=True, **options))
     options |= {"num_beams": 2, "return_dict_in_generate": True, "attention_mask": torch.ones_like(ids[:1])}

@@ -53,7 +53,8 @@ def round_trip(folder, tp, stage):
 
 
 @pytest.mark.parametrize(
-    ("name", "world", "tp", "stage"), [("gpt2", 2, 1, 3), ("mixtral", 2, 1, 3), ("gpt_neox", 2, 2, 0), ("gemma2", 4, 2, 3)]
+    ("name", "world", "tp", "stage"),
+    [("gpt2", 2, 1, 3), ("mixtral", 2, 1, 3), ("gpt_neox", 2, 2, 0), ("gemma2", 4, 2, 3)],
 )
 def test_loading_and_export_equal_transformers(ranks, tmp_path, name, world, tp, stage):
     model = compare.build(name, vocab=101)[0]
@@ -141,6 +142,9 @@ def test_offline_export_and_inspect(tmp_path, capsys):
     assert_same_model(Auto.from_pretrained(tmp_path / "a"), model)
     checkpoints.export(DATA / "llama-zero1-tp2" / "raw", tmp_path / "b", None, torch.bfloat16)
     expected = load_file(DATA / "llama-zero1-tp2" / "expected.safetensors")
-    assert all(x.equal(expected[f"weights/{k}"].bfloat16()) for k, x in Auto.from_pretrained(tmp_path / "b").state_dict().items())
+    assert all(
+        x.equal(expected[f"weights/{k}"].bfloat16())
+        for k, x in Auto.from_pretrained(tmp_path / "b").state_dict().items()
+    )
     checkpoints.inspect(tmp_path / "ours")
     assert "every checksum matches" in capsys.readouterr().out

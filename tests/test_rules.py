@@ -94,7 +94,9 @@ PROGRAMS = {
     "windows": lambda: torch.view_as_real(torch.view_as_complex(r(3, 4, 2)) * 1j).unfold(1, 2, 1),
     "depthwise": lambda: F.conv1d(r(3, 6, 7), r(6, 1, 3), r(6), padding=2, groups=6),
     "experts": lambda: torch.ops.transformers.grouped_mm_fallback(r(7, 4), r(4, 4, 6), ENDS),
-    "triangular": lambda: torch.linalg.solve_triangular(r(4, 3, 3) + torch.eye(3, dtype=torch.float64) * 9, r(4, 3, 2), upper=False),
+    "triangular": lambda: torch.linalg.solve_triangular(
+        r(4, 3, 3) + torch.eye(3, dtype=torch.float64) * 9, r(4, 3, 2), upper=False
+    ),
     "deposits": lambda: r(4, 6).index_copy(0, torch.tensor([2, 0]), r(2, 6)).index_add(0, ids(4, 3), r(3, 6)),
     "attention": lambda: F.scaled_dot_product_attention(
         r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 4), r(2, 6, 3, 3).detach()

@@ -23,9 +23,22 @@ FUSED = {
 }
 CASES = {  # ranks, architecture, tied, DeepSpeed's settings
     "round-robin-dp3": (3, "llama", True, {"zero_optimization": {"stage": 2, "round_robin_gradients": True}}),
-    "fused-zero3-tp2-dp2": (4, "phi3", False, {"zero_optimization": {"stage": 3, "sub_group_size": 200}, "tensor_parallel": {"autotp_size": 2, "partition_config": FUSED}}),
+    "fused-zero3-tp2-dp2": (
+        4,
+        "phi3",
+        False,
+        {
+            "zero_optimization": {"stage": 3, "sub_group_size": 200},
+            "tensor_parallel": {"autotp_size": 2, "partition_config": FUSED},
+        },
+    ),
     "tied-zero3-dp3": (3, "llama", True, {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}),
-    "aligned-zero1-tp2-dp2": (4, "qwen2", True, {"zero_optimization": {"stage": 1, "parameter_alignment": True}, "tensor_parallel": {"autotp_size": 2}}),
+    "aligned-zero1-tp2-dp2": (
+        4,
+        "qwen2",
+        True,
+        {"zero_optimization": {"stage": 1, "parameter_alignment": True}, "tensor_parallel": {"autotp_size": 2}},
+    ),
     "bf16-zero2-dp2": (2, "llama", False, {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}),
 }
 
@@ -39,7 +52,9 @@ def build(architecture, tied):
     model.model.norm.weight.data.normal_(1, 0.1)
     model.model.norm.requires_grad_(False)
     trained = [p for p in model.parameters() if p.requires_grad]
-    return model, [{"params": [p for p in trained if (p.ndim > 1) == wide], "weight_decay": 0.1 * wide} for wide in (True, False)]
+    return model, [
+        {"params": [p for p in trained if (p.ndim > 1) == wide], "weight_decay": 0.1 * wide} for wide in (True, False)
+    ]
 
 
 def main(case):
@@ -47,7 +62,12 @@ def main(case):
     out, (model, groups) = Path(__file__).parent / "deepspeed" / case, build(architecture, tied)
     model.config.save_pretrained(out)
     optimizer = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4}}
-    config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.0, "optimizer": optimizer, "scheduler": SCHEDULE}
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_clipping": 0.0,
+        "optimizer": optimizer,
+        "scheduler": SCHEDULE,
+    }
     engine = deepspeed.initialize(model=model, model_parameters=groups, config=config | settings)[0]
     batches, losses = torch.randint(37, (6, 2, 8), generator=torch.Generator().manual_seed(0)), []
     for step, ids in enumerate(batches):  # every rank sees the same rows
@@ -58,7 +78,9 @@ def main(case):
         engine.step()
     dist.barrier()
     if dist.get_rank() == 0:
-        save_file({"ids": batches[3:].clone(), "losses": torch.stack(losses[3:]).detach()}, out / "expected.safetensors")
+        save_file(
+            {"ids": batches[3:].clone(), "losses": torch.stack(losses[3:]).detach()}, out / "expected.safetensors"
+        )
         folders = ["--input_folder", out / "raw/global_step3", "--output_folder", out / "universal/global_step3"]
         subprocess.check_call([sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--no_strict", *folders])
         for script in out.rglob("*.py"):
