@@ -19,6 +19,7 @@ from .checking import CheckResult, check
 from .checkpoint.loading import load
 from .checkpoint.saving import save
 from .clipping import clip_grad_norm_
+from .costs import Cost, cost
 from .data_parallel import loss_denominator, no_sync, sampler, step_status
 from .deepspeed.engine import Engine, initialize
 from .errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
@@ -28,12 +29,14 @@ from .optim.zenflow import ZenFlow
 from .planning import plan
 from .plans import Plan
 from .settings import Offload, Precision, Zero
+from .training.trainers import trainer
 from .zero.scaling import StepStatus
 
 __all__ = [
     "Adam",
     "AdamW",
     "CheckResult",
+    "Cost",
     "Engine",
     "Lion",
     "NonFiniteError",
@@ -50,6 +53,7 @@ __all__ = [
     "check",
     "clip_grad_norm_",
     "compile",
+    "cost",
     "from_pretrained",
     "get_full_grad",
     "get_full_param",
@@ -73,4 +77,5 @@ __all__ = [
     "shard",
     "step_status",
     "topology",
+    "trainer",
 ]

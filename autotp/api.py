@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
 from .checkpoint.stored import Stored
+from .choosing import choose_tp
 from .context import Context, context_of, require_context
 from .errors import UsageError
 from .example_inputs import Inputs
@@ -29,7 +30,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def shard(
     model: Model,
-    tp: int = 1,
+    tp: int | Literal["auto"] = 1,
     *,
     zero: int | Zero = 0,
     dtype: torch.dtype | Precision | None = None,
@@ -46,7 +47,7 @@ def shard(
 
 def _shard(
     model: Model,
-    tp: int,
+    tp: int | Literal["auto"],
     sources: Mapping[str, Stored] | None,
     zero: int | Zero = 0,
     dtype: torch.dtype | Precision | None = None,
@@ -65,13 +66,20 @@ def _shard(
         offload = offload if offload is None or isinstance(offload, Offload) else Offload(offload)
         if offload and offload.parameters and zero.stage < 3:
             raise UsageError(f"parameters can be offloaded only at ZeRO stage 3, not {zero.stage}")
-    places = offload and (offload.optimizer, offload.parameters)
-    everyone().require_same("tp or another option", repr((tp, zero, precision, places, exact_rng, sequence_parallel)))
+    options = {
+        "tp": tp,
+        **vars(zero),
+        **vars(precision),
+        "exact_rng": exact_rng,
+        "sequence_parallel": sequence_parallel,
+    }
+    everyone().require_same("an option", options | {"offload": offload and (offload.optimizer, offload.parameters)})
+    everyone().require_same("the model", _describe(model))
+    if tp == "auto":
+        tp = choose_tp(model, zero.stage, precision.dtype, bool(offload), example_inputs)
     is_empty, device = any(p.is_meta for p in model.parameters()), device_of(list(model.parameters()))
     device = local_device() if is_empty or (offload and device.type == "cpu") else device
     ranks = arrange(tp, device)
-    tensors = [(name, x.shape, x.dtype, x.is_meta) for name, x in [*model.named_parameters(), *model.named_buffers()]]
-    ranks.require_same("the model", repr(tensors))
     if is_empty and sources is None:
         sources = initial_values(model, int(ranks.exchange(str(int(torch.randint(2**62, (), device="cpu"))))[0]))
     with shared_errors():
@@ -83,7 +91,7 @@ def _shard(
         layouts = lay_out(model, plan, ranks, zero)
         sizes = ([layouts[n].stride for n, p in model.named_parameters() if p.requires_grad == k] for k in (1, 0))
         host = Host(offload, device, *sizes) if offload else None
-    ranks.require_same("the plan", repr([plan[name].placement for name in sorted(plan)]))
+    ranks.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
     if sources:
         with shared_errors():
             read_shards(model, layouts, sources, device, host)
@@ -93,7 +101,7 @@ def _shard(
 
 def compile(
     model: Model,
-    tp: int = 1,
+    tp: int | Literal["auto"] = 1,
     *,
     zero: int | Zero = 0,
     dtype: torch.dtype | Precision | None = None,
@@ -110,6 +118,7 @@ def compile(
 
     Args:
         tp: How many ranks share each layer. It must divide the world size; the quotient is dp.
+            ``"auto"`` takes the one that the cost model expects to be fastest, among those that fit.
         zero: What to shard over dp: 1 optimizer state, 2 also gradients, 3 also weights. Or a :class:`Zero`.
         dtype: The compute type; parameters become float32 masters. Or a :class:`Precision`.
         offload: ``"cpu"`` keeps masters and optimizer state in host memory. Or an :class:`Offload`.
@@ -125,7 +134,7 @@ def compile(
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], tp: int = 1, *, model_class: Any = None, **options: Any
+    name_or_path: str | os.PathLike[str], tp: int | Literal["auto"] = 1, *, model_class: Any = None, **options: Any
 ) -> Any:
     """Load and compile a transformers model. Each rank reads only its own shards. Every rank must call this.
 
@@ -148,6 +157,14 @@ def from_pretrained(
 def topology(model: nn.Module) -> Topology:
     """Where this rank sits in the mesh of a compiled or sharded model."""
     return require_context(model).ranks.topology
+
+
+def _describe(model: nn.Module) -> dict[str, Any]:
+    config = getattr(getattr(model, "config", None), "to_dict", dict)()
+    return {
+        name: f"{tuple(x.shape)} {x.dtype}" + ", trained" * x.requires_grad + ", without values" * x.is_meta
+        for name, x in [*model.named_parameters(), *model.named_buffers()]
+    } | {f"config.{key}": x for key, x in sorted(config.items()) if key[0] != "_" and isinstance(x, (int, float, dict))}
 
 
 def _require_shardable(model: nn.Module, known: Collection[str]) -> None:

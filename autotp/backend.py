@@ -46,7 +46,7 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     def run(*args: Any) -> Any:
         if "tp" in options:
             _adopt([arg for arg in args if isinstance(arg, nn.Parameter) and not context_of(arg)], context)
-        with context.shared_rng(device):
+        with context.in_step(device, {}):
             return release(compiled(*args))
 
     return run

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from . import kv_cache
+from .agreement import describe_batch
 from .context import Context
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
@@ -63,6 +64,23 @@ def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context
         if has_forward and (module is model or any(True for _ in module.parameters())):
             module.forward = types.MethodType(_entry(type(module)), module)
     _make_regions(regions)
+
+
+def adopt_forward(module: nn.Module) -> None:
+    """Bring a forward that was wrapped around the sharded one inside it, where weights read as whole."""
+    state: _State = vars(module)["_autotp"]
+    inner, outer, ours = state.own_forward, vars(module).get("forward"), _entry(type(module))
+    if outer is None or outer is inner or getattr(outer, "__func__", None) is ours:
+        return
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        state.own_forward = inner  # for its call of what it wrapped
+        try:
+            return outer(*args, **kwargs)
+        finally:
+            state.own_forward = forward
+
+    state.own_forward, module.forward = forward, types.MethodType(ours, module)
 
 
 def _make_regions(modules: Iterable[nn.Module]) -> None:
@@ -129,8 +147,9 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     if runtime and runtime.host:  # ``model.device`` is then the host, and users send their inputs there
         device = runtime.host.device
         args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs), Tensor)
+    batch = describe_batch(args, kwargs) if state.context.ranks.topology.tp > 1 else {}
     if runtime is None:
-        with state.context.shared_rng(device):
+        with state.context.in_step(device, batch):
             return release(_run(module, state, args, kwargs))
 
     def leaving(x: Tensor) -> Tensor:
@@ -146,7 +165,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
         labels = {name: kwargs[name] for name in ("labels",) if name in kwargs}  # regression targets keep their bits
         args, kwargs = map_tensors(runtime.entering, (args, kwargs), Tensor)
         kwargs |= labels
-    with state.context.shared_rng(device), runtime.forward(module, state.is_root, device):
+    with state.context.in_step(device, batch), runtime.forward(module, state.is_root, device):
         outputs = _run(module, state, args, kwargs)
     runtime.require_no_raw_reads(
         [x for x in internals.pytree.tree_leaves(outputs) if isinstance(x, Tensor)], first_node

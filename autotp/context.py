@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from . import agreement
 from .errors import SlowPathWarning, UsageError
 from .mesh import Ranks
 from .passes.strategy import Settings
@@ -47,20 +47,25 @@ class Context:
             self.warn_once(op, f"{op} {why}, so its inputs are gathered from all ranks")
 
     @contextlib.contextmanager
-    def shared_rng(self, device: torch.device) -> Iterator[None]:
-        """Give a tp group its first rank's generator state, and each dp rank a stream of its own.
+    def in_step(self, device: torch.device, batch: Mapping[str, str]) -> Iterator[None]:
+        """Around a forward: a tp group checks that it has one batch, and takes its first rank's generator state.
 
-        The group keeps the shared state afterwards, so ranks that go on to draw data or tokens draw the same.
+        Each dp rank gets a stream of its own. The group keeps the shared state afterwards, so ranks that go on to
+        draw data or tokens draw the same.
         """
         generators: list[Any] = [torch.default_generator]
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index or 0])
-        topology = self.ranks.topology
-        if topology.tp > 1:
-            states = [generator.get_state() for generator in generators]
-            packed = torch.cat(states)
-            dist.broadcast(packed, group=self.ranks.tp_host, group_src=0)
-            for generator, state in zip(generators, packed.split([len(state) for state in states]), strict=True):
+        topology, group = self.ranks.topology, self.ranks.tp_host
+        if topology.tp > 1 and group:
+            mark, *states = parts = [agreement.digest(batch), *(generator.get_state() for generator in generators)]
+            rows = agreement.gather_bytes(torch.cat(parts), group)
+            if not all(row[: len(mark)].equal(mark) for row in rows):
+                raise UsageError(
+                    f"the ranks of a tp group got different batches: {agreement.difference(batch, group)}. "
+                    "They must get the same rows, as autotp.sampler gives them"
+                )
+            for generator, state in zip(generators, rows[0][len(mark) :].split(list(map(len, states))), strict=True):
                 generator.set_state(state.clone())
         if topology.dp == 1:
             yield

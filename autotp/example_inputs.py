@@ -13,7 +13,6 @@ from .errors import UsageError
 
 Inputs = Sequence[Any] | Mapping[str, Any] | Tensor
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_ROWS, _TOKENS = 2, 8
 
 
 def as_arguments(inputs: Inputs) -> Arguments:
@@ -26,9 +25,9 @@ def as_arguments(inputs: Inputs) -> Arguments:
     return ((inputs,) if isinstance(inputs, Tensor) else tuple(inputs)), {}
 
 
-def guess_inputs(model: nn.Module) -> Iterator[Arguments]:
+def guess_inputs(model: nn.Module, rows: int = 2, tokens: int = 8) -> Iterator[Arguments]:
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-    ids = torch.ones(_ROWS, _TOKENS, dtype=torch.long)
+    ids = torch.ones(rows, tokens, dtype=torch.long)
     if isinstance(main := getattr(model, "main_input_name", None), str):
         yield from _from_config(model.config, main, ids, dtype)
     formals = inspect.signature(model.forward).parameters.values()
@@ -44,12 +43,12 @@ def _from_config(config: Any, main: str, ids: Tensor, dtype: torch.dtype) -> Ite
     if main == "pixel_values":
         size = getattr(config, "image_size", None) or 224
         shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-        first = torch.zeros(_ROWS, *shape, dtype=dtype)
+        first = torch.zeros(len(ids), *shape, dtype=dtype)
     elif main == "input_features":
         frames = 2 * getattr(config, "max_source_positions", 32)
-        first = torch.zeros(_ROWS, getattr(config, "num_mel_bins", 80), frames, dtype=dtype)
+        first = torch.zeros(len(ids), getattr(config, "num_mel_bins", 80), frames, dtype=dtype)
     elif main == "input_values":
-        first = torch.zeros(_ROWS, 4000, dtype=dtype)
+        first = torch.zeros(len(ids), 4000, dtype=dtype)
     batch: dict[str, Any] = {main: first}
     if getattr(config, "is_encoder_decoder", False):
         batch["decoder_input_ids"] = ids.clone()
@@ -67,9 +66,9 @@ def _from_weights(model: nn.Module, ids: Tensor, dtype: torch.dtype) -> Iterator
     matrices = [p.shape for p in model.parameters() if p.ndim > 1][:3]
     for shape in matrices:
         for size in (32, 224) if len(shape) > 2 else ():
-            yield torch.zeros(_ROWS, shape[1], *[size] * (len(shape) - 2), dtype=dtype)
+            yield torch.zeros(len(ids), shape[1], *[size] * (len(shape) - 2), dtype=dtype)
     for width in dict.fromkeys(size for shape in matrices for size in (shape[-1], shape[0])):
-        yield torch.zeros(_ROWS, _TOKENS, width, dtype=dtype)
-        yield torch.zeros(_ROWS, width, dtype=dtype)
-        yield torch.zeros(_ROWS, _TOKENS, _TOKENS, width, dtype=dtype)
+        yield torch.zeros(*ids.shape, width, dtype=dtype)
+        yield torch.zeros(len(ids), width, dtype=dtype)
+        yield torch.zeros(*ids.shape, ids.shape[1], width, dtype=dtype)
     yield ids

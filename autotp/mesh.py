@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import hashlib
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import meeting
+from . import agreement, meeting, watchdog
 from .errors import UsageError
 from .passes.redistribute import Group
 from .settings import require_count
@@ -80,16 +79,15 @@ class Ranks:
         if self.size == 1:
             return [text]
         mine = torch.tensor(list(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")), dtype=torch.uint8)
-        texts = [mine.clone() for _ in range(self.size)]
         assert self.world_host is not None
-        self.world_host.allgather([texts], [mine]).wait()  # a background save may outlive destroy_process_group
-        return [bytes(each.tolist()).rstrip(b"\0").decode(errors="ignore") for each in texts]
+        texts = agreement.gather_bytes(mine, self.world_host)
+        return [each.numpy().tobytes().rstrip(b"\0").decode(errors="ignore") for each in texts]
 
-    def require_same(self, what: str, description: str) -> None:
-        """Raise on every rank unless all of them give the same description."""
-        digests = self.exchange(hashlib.sha256(description.encode()).hexdigest())
-        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            raise UsageError(f"{what} on rank {others[0]} differs from rank 0's; every rank must pass the same")
+    def require_same(self, what: str, items: Mapping[str, object]) -> None:
+        """Raise on every rank unless all of them give the same items."""
+        texts = {key: str(value) for key, value in items.items()}
+        if self.size > 1 and self.world_host and (found := agreement.difference(texts, self.world_host)):
+            raise UsageError(f"{what} differs between the ranks: {found}. Every rank must pass the same")
 
 
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Ranks]] = weakref.WeakKeyDictionary()
@@ -129,6 +127,8 @@ def arrange(tp: int, device: torch.device) -> Ranks:
     assert dist.group.WORLD is not None
     made = _made.setdefault(dist.group.WORLD, {})
     if (tp, device.type) not in made:
+        if world > 1:
+            watchdog.start()
         grid = torch.arange(world).view(-1, tp)
         mesh = DeviceMesh(device.type, grid, mesh_dim_names=("dp", "tp"))
         tp_group, dp_group = mesh.get_group("tp"), mesh.get_group("dp")

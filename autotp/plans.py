@@ -7,7 +7,7 @@ import fnmatch
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -121,13 +121,11 @@ class Plan(Mapping[str, Entry]):
             folded.setdefault((*key, detail), []).append(name)
         rows = [("parameter", "shape", "split", "")]
         rows += [(f"{k[0]} (x{len(names)})" if len(names) > 1 else names[0], *k[1:]) for k, names in folded.items()]
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         counts = self.collectives
         listed = ", ".join(f"{count} {kind.replace('_', '-')}" for kind, count in (counts or {}).items()) or "none"
         return "\n".join([
             f"{self.model} at tp={self.tp}: a rank holds at most {self.share:.1%} of the parameters",
-            *lines,
+            *table(rows),
             f"collectives a step: {'not counted for this edited plan' if counts is None else listed}",
         ])  # fmt: skip
 
@@ -159,6 +157,11 @@ class Plan(Mapping[str, Entry]):
                 return Plan.from_json(file.read(plan_format.MAX_BYTES + 1))
         except (OSError, UsageError) as error:
             raise UsageError(f"cannot use the plan {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _entry(name: str, stored: plan_format.Parameter, tp: int) -> Entry:

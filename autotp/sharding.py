@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from . import optimizer_hooks
+from . import adapters, optimizer_hooks
 from .access import keep_state_dict_whole
 from .calls import in_forward, intercept_calls
 from .checkpoint.stored import Stored
@@ -116,6 +116,7 @@ def shard_model(
         _read_weights_whole(module, context)
     intercept_calls(model, regions, context)
     replace_save_pretrained(model)
+    adapters.adapt(model)
     if ranks.topology.dp > 1 and zero.stage:
         generate_in_step(model)
     make_stock_clipping_global(model.parameters())

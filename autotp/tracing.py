@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import itertools
 import logging
 import operator
 import warnings
@@ -16,6 +18,7 @@ from torch import Tensor, fx, nn
 
 from .errors import UsageError, first_line
 from .example_inputs import Arguments, Inputs, as_arguments, guess_inputs
+from .folding import Block, watch_blocks
 from .passes import torch_internals as internals
 from .passes.call import run_for_shapes
 from .passes.torch_internals import pytree
@@ -27,13 +30,17 @@ class Trace(internals.TorchDispatchMode):
     Where the code reads a value, it gets ``guess``. With no guess, the model runs on its real weights.
     """
 
-    def __init__(self, model: nn.Module, arguments: Arguments, guess: int | None) -> None:
+    def __init__(
+        self, model: nn.Module, arguments: Arguments, guess: int | None, fold: bool, dtype: torch.dtype | None
+    ) -> None:
         super().__init__()
-        self.graph, self._guess = fx.Graph(), guess
+        self.graph, self.backward_graph, self._guess, self._dtype = fx.Graph(), fx.Graph(), guess, dtype
+        self._growing, self.copies = self.graph, dict[fx.Node, fx.Node]()
         self._fake = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
         self._stand_ins: dict[int, Tensor] = {}
         twin = _copy_structure(model, self._stand_in, {})
+        self.blocks = watch_blocks(twin, fold)
         self._parameters, raw = self._shadow_parameters(twin)
         self.weights = {self._node(parameter): name for name, parameter in self._parameters.items()}
         device = next(model.parameters()).device if guess is None else torch.device("cpu")
@@ -44,6 +51,19 @@ class Trace(internals.TorchDispatchMode):
         self._outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         self.graph.output([self._node(x) for x in self._outputs])
         self.read_raw = {node for node, name in self.weights.items() if id(raw[name]) in self._nodes}
+        idle = {name for node, name in self.weights.items() if not node.users}
+        self.skipped = {  # the parameters of blocks that were skipped, each with the one that stands for it
+            f"{other}.{name}": f"{block.name}.{name}"
+            for block in self.blocks
+            for name, _ in twin.get_submodule(block.name).named_parameters()
+            for other in block.twins
+            if f"{other}.{name}" in idle and f"{block.name}.{name}" in self._parameters
+        }
+        self.unused = idle - self.skipped.keys()
+
+    def block_of(self, node: fx.Node) -> Block | None:
+        """The block whose forward or backward made this node, or a copy of it."""
+        return next((block for block in self.blocks if node.meta.get("seq_nr", -1) in block.ops), None)
 
     def _shadow_parameters(self, twin: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Give attribute reads a tensor of their own, to tell them from reads that would get a bare shard."""
@@ -54,17 +74,19 @@ class Trace(internals.TorchDispatchMode):
             vars(module).update({name: shadows[id(p)] for name, p in module._parameters.items() if p is not None})
         return {name: shadows[id(p)] for name, p in raw.items()}, raw
 
-    def add_backward(self) -> dict[str, fx.Node]:
-        """Extend the graph to a whole step, whose outputs are the loss alone. Returns each weight's gradient."""
-        self.graph.erase_node(self.graph.output_node())
+    @functools.cached_property
+    def backward(self) -> tuple[list[fx.Node], dict[str, fx.Node]]:
+        """The loss and each weight's gradient. It fills ``backward_graph``, which begins with a copy of forward."""
+        self._growing = self.backward_graph
+        self.backward_graph.graph_copy(self.graph, self.copies)
+        self._nodes = {key: (tensor, self.copies[node]) for key, (tensor, node) in self._nodes.items()}
         trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         losses = sorted((x for x in self._outputs if x.requires_grad), key=Tensor.dim)[:1]
         with self._recording():
             seeds = [torch.ones(loss.shape, dtype=loss.dtype, device=loss.device) for loss in losses]
             grads = torch.autograd.grad(losses, list(trained.values()), seeds, allow_unused=True) if losses else []
         nodes = {name: self._node(grad) for name, grad in zip(trained, grads, strict=False) if grad is not None}
-        self.graph.output([self._node(loss) for loss in losses])
-        return nodes
+        return [self._node(loss) for loss in losses], nodes
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
@@ -79,11 +101,12 @@ class Trace(internals.TorchDispatchMode):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._stand_ins:
+            dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
             if self._guess is None:
-                twin = tensor.detach().clone()
+                twin = tensor.detach().to(dtype, copy=True)
             else:
                 with self._fake:
-                    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
             # Frozen weights are traced as trainable, so that the plan does not depend on what is frozen.
             trainable = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
             self._stand_ins[id(tensor)] = nn.Parameter(twin) if trainable else twin
@@ -91,7 +114,7 @@ class Trace(internals.TorchDispatchMode):
 
     def _node(self, tensor: Tensor) -> fx.Node:
         if id(tensor) not in self._nodes:
-            self._bind(tensor, self.graph.placeholder(f"input_{len(self._nodes)}"))
+            self._bind(tensor, self._growing.placeholder(f"input_{len(self._nodes)}"))
         return self._nodes[id(tensor)][1]
 
     def _bind(self, tensor: Tensor, node: fx.Node) -> None:
@@ -111,13 +134,13 @@ class Trace(internals.TorchDispatchMode):
             result = args[0].new_empty((args[0].numel(), args[0].ndim), dtype=torch.long)
         if isinstance(result, (Tensor, list, tuple)):
             node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._argument)
-            node = self.graph.call_function(op, node_args, node_kwargs)
-            node.meta["val"] = result
+            node = self._growing.call_function(op, node_args, node_kwargs)
+            node.meta.update(val=result, seq_nr=internals.current_node_number())
             if isinstance(result, Tensor):
                 self._bind(result, node)
             for index, item in enumerate(() if isinstance(result, Tensor) else result):
                 if isinstance(item, Tensor):
-                    self._bind(item, self.graph.call_function(operator.getitem, (node, index)))
+                    self._bind(item, self._growing.call_function(operator.getitem, (node, index)))
         return result
 
     def _argument(self, value: Any) -> Any:
@@ -140,19 +163,29 @@ def _copy_structure(module: nn.Module, stand_in: Callable[[Tensor], Tensor], mad
         twin = made[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") and name[0] == "_" else copied(value)
+        if type(module).forward is not nn.Module.forward:
+            vars(twin).pop("forward", None)  # one that was set on the instance would run the model, not the copy
         if hasattr(config := vars(module).get("config"), "to_dict"):
             vars(twin)["config"] = copy.copy(config)
     return made[id(module)]
 
 
-def trace(model: nn.Module, example_inputs: Inputs | None, with_values: bool = True) -> Trace:
-    candidates = list(guess_inputs(model)) if example_inputs is None else [as_arguments(example_inputs)]
+def trace(
+    model: nn.Module,
+    example_inputs: Inputs | None,
+    with_values: bool = True,
+    fold: bool = True,
+    sizes: tuple[int, int] = (2, 8),
+    dtype: torch.dtype | None = None,
+) -> Trace:
+    """``sizes`` are the rows and tokens of guessed inputs."""
+    candidates = list(guess_inputs(model, *sizes)) if example_inputs is None else [as_arguments(example_inputs)]
     has_values = with_values and not any(parameter.is_meta for parameter in model.parameters())
     errors = []
     for guess in (0, 1, None) if has_values else (0, 1):
-        for arguments in candidates:
+        for arguments, folds in itertools.product(candidates, dict.fromkeys((fold, False))):
             try:
-                return Trace(model, arguments, guess)
+                return Trace(model, arguments, guess, folds, dtype)
             except Exception as error:  # whatever the model's own code raises
                 errors.append(error)
     name = type(model).__name__

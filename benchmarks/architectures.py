@@ -30,9 +30,9 @@ PEERS = list(csv.DictReader(Path(__file__).with_name("zoo-peers.tsv").read_text(
 AWKWARD = {"heads": 12, "kv_heads": 6, "vocab": 263}
 HEAD = """# Architectures
 
-Tiny random versions of transformers {version}'s models at tp=2, in float32 on CPUs. `benchmarks/architectures.py` writes
-this page. *Right* means that the loss and every gradient are within 1e-4 of one process. The numbers are the largest
-share of the parameters, and of the matrix work, on a rank.
+Tiny random versions of transformers {version}'s models at tp=2, in float32 on CPUs. *Right* means that the loss
+and every gradient are within 1e-4 of one process. The numbers are the largest share of the parameters, and of the
+matrix work, on a rank. `benchmarks/architectures.py` writes this page.
 
 | Of {count} causal language models | Right | And at most 0.6 of the parameters |
 |---|---|---|
@@ -112,6 +112,8 @@ def main():
     for model in ((peer["task"], peer["name"]) for peer in PEERS):
         if model[1] not in arguments.names if arguments.names else model in results:
             continue
+        if len(results) % 25 == 0:  # compiled code is never freed
+            ranks.close()
         try:
             each = ranks(arguments.tp, survey, *model, AWKWARD if arguments.awkward else {}, not arguments.uncompiled)
             result = each[0] | {

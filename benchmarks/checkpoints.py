@@ -24,10 +24,6 @@ import autotp
 CONFIG = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
 
 
-def status(key):
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
-
-
 def measured(name, function, state, idle):
     """``state`` gives the tensors that a rank has to hold anyway."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -36,7 +32,7 @@ def measured(name, function, state, idle):
     result = function()
     dist.barrier()
     seconds, own = time.perf_counter() - start, sum(x.nbytes for x in state(result))
-    over = torch.tensor(status("VmHWM") - idle - own)
+    over = torch.tensor(harness.resident("VmHWM") - idle - own)
     dist.all_reduce(over, dist.ReduceOp.MAX)
     harness.say("RESULT " + json.dumps([name, seconds, own, over.item()]))
     return result
@@ -45,7 +41,7 @@ def measured(name, function, state, idle):
 def ours(folder, resume):
     options = {"tp": 2} if resume else {"zero": 3}
     autotp.from_pretrained(folder / "tiny", **options).save_pretrained(folder / "warm")  # the idle process has its code
-    idle = status("VmRSS")
+    idle = harness.resident("VmRSS")
     model = measured(
         "from_pretrained", lambda: autotp.from_pretrained(folder / "model", **options), torch.nn.Module.parameters, idle
     )

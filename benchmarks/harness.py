@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -86,6 +87,18 @@ def live_tensor_bytes():
     tensors = [getattr(x, "_local_tensor", x) for x in tensors]
     storages = [x.untyped_storage() for x in tensors if type(x).__name__ in ("Tensor", "Parameter") and x.is_cpu]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def resident(field):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def peak_bytes(function):
+    """The most that ``function`` adds to this process's resident memory."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    function()
+    return resident("VmHWM") - before
 
 
 def speedup(slow, fast):

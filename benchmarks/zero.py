@@ -11,7 +11,6 @@ import re
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
 import harness
 import torch
@@ -83,10 +82,6 @@ CONTENDERS = {
 }
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def peak_memory(make, arguments, ids):
     """MiB: the tensors alive between steps, and the most that a step adds to them."""
     step = make(harness.llama(arguments, torch.float32), ids)
@@ -96,10 +91,7 @@ def peak_memory(make, arguments, ids):
         torch.cuda.reset_peak_memory_stats()
         step()
         return torch.cuda.max_memory_allocated() / 2**20
-    Path("/proc/self/clear_refs").write_text("5")
-    before, held = resident("VmRSS"), harness.live_tensor_bytes() / 2**20
-    step()
-    return held + resident("VmHWM") - before
+    return (harness.live_tensor_bytes() + harness.peak_bytes(step)) / 2**20
 
 
 def main():

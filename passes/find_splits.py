@@ -152,7 +152,7 @@ class _Finder:
                     self._claim(pull, "vocabulary" if known or is_loss else "column")
 
     def _split_experts(self) -> None:
-        """Whole experts cost an all-reduce after each product, so they are dealt only where their width could not be."""
+        """Whole experts cost an all-reduce after each product, so they are dealt only where width cannot be."""
         for node, (_, weight) in self.products.items():
             if (count := self._length(node, weight, "e")) >= self.ranks:
                 pull = self._pull(self._seed(node, weight, "e", deal(count, self.ranks)))

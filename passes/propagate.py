@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import Counter
 from collections.abc import Collection, Mapping
 
 import torch
@@ -86,19 +85,6 @@ class Propagation:
     def wanted(self, user: fx.Node, name: str) -> Placement:
         strategy = self.strategies.get(user)
         return strategy.operands[name] if strategy else WHOLE
-
-    def collectives(self) -> Counter[str]:
-        """How many collectives of each kind the lowered graph has."""
-        counts: Counter[str] = Counter()
-        for value, users in self.ops.users.items():
-            for wanted in {self.wanted(*user) for user in users}:
-                counts.update(routes(self.placement(value), wanted, self.settings.ranks))
-        for node, strategy in self.strategies.items():
-            if strategy.coupled:
-                name = self.ops.call(node).name
-                gathers = name.endswith(("softmax", "logsumexp", "amax"))
-                counts["all_gather" if gathers else "all_reduce"] += 2 if name == "native_layer_norm" else 1
-        return counts
 
     def gathering_ops(self) -> dict[str, bool]:
         """The ops that get a whole tensor made from pieces, and whether each has a rule."""

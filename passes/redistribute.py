@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal
 
 import torch
@@ -106,6 +107,12 @@ def _common_frame(source: Placement, target: Placement, ranks: int) -> tuple[int
 def routes(source: Placement, target: Placement, ranks: int) -> list[Route]:
     """The collectives that :func:`redistribute` would issue."""
     return [step.route for step in _steps(source, target, ranks) if step.route != "local"]
+
+
+def payloads(source: Placement, target: Placement, ranks: int) -> list[tuple[Route, Fraction]]:
+    """The same, each with the share of the whole tensor that a rank puts in."""
+    steps = (step for step in _steps(source, target, ranks) if step.route != "local")
+    return [(step.route, Fraction(max(piece.count for piece in step.keep), step.size)) for step in steps]
 
 
 def redistribute(

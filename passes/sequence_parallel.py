@@ -23,8 +23,8 @@ from .rules import RESHAPES
 from .runs import Runs
 from .strategy import is_random
 
-_ROWWISE = """_to_copy alias clone detach expand empty_like bernoulli native_dropout native_dropout_backward sum mean var
-var_mean native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"""
+_ROWWISE = """_to_copy alias clone detach expand empty_like bernoulli native_dropout native_dropout_backward sum mean
+var var_mean native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"""
 
 
 def slice_length(length: Any, ranks: int) -> Any:

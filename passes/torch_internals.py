@@ -113,6 +113,12 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def current_node_number() -> int:
+    """Under a dispatch mode: that of the autograd node for the op being run, in forward and in backward alike."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return next_node_number() - 1 if node is None else node._sequence_nr()
+
+
 def saved_tensor_hooks() -> tuple[Any, Any]:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
 

@@ -130,6 +130,20 @@ def measure(function):
     )
 
 
+def bytes_sent(function, model):
+    """What a ring would send for this rank's collectives on floating-point tensors. The others carry only flags."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        function()
+    widths, topology = {"float": 4, "c10::BFloat16": 2, "unsigned char": 1}, autotp.topology(model)
+    assert max(topology.tp, topology.dp) == 2, "between two ranks, every kind of collective sends its input once"
+    return sum(
+        math.prod(event.shapes()[0]) * widths[event.dtypes()[0]]
+        for event in profile.profiler.kineto_results.events()
+        if event.name() == "gloo:all_to_all"
+        or (event.name().startswith("gloo:") and event.dtypes() == ["float"] and event.shapes()[0])
+    )
+
+
 class _MallocInfo(ctypes.Structure):
     _fields_ = [("counters", ctypes.c_size_t * 10)]
 

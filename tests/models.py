@@ -1,7 +1,9 @@
 """Small models from outside transformers."""
 
+import tokenizers
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 
@@ -72,6 +74,12 @@ class Mlp(nn.Module):
 
     def forward(self, x):
         return self.down(self.between(self.up(x)))
+
+
+def make_tokenizer():
+    vocabulary = {chr(code): code for code in range(128)} | {"<end>": 128}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
 
 
 def tokens(rows=2, length=7, vocabulary=101):

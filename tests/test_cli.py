@@ -3,22 +3,16 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import compare
 import pytest
-import tokenizers
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from models import make_tokenizer
 
 import autotp
 from autotp.cli import data
-
-
-def make_tokenizer():
-    vocabulary = {chr(code): code for code in range(128)} | {"<end>": 128}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +76,6 @@ def test_a_stopped_run_resumes_on_another_topology(folder, tmp_path):
     assert [each["loss"] for each in records[2:]] == pytest.approx([each["loss"] for each in records[:2]], rel=1e-5)
 
 
-def test_plan_needs_only_a_config(tmp_path):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
-    transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
-    result = autotp_command("plan", tmp_path, "--tp", 8, "--out", tmp_path / "plan.json")
-    assert "q_proj.weight (x80)" in result.stdout and "324 all-reduce" in result.stdout, result.stderr
-    assert autotp.Plan.load(tmp_path / "plan.json").share < 0.126
-
-
 @pytest.mark.parametrize(
     ("flags", "status", "verdict"), [("--dp 2 --zero 3 --dtype bf16", 0, "OK"), ("--tolerance 1e-12", 1, "MISMATCH")]
 )
@@ -120,27 +106,59 @@ def test_bad_input_is_one_line(folder, tmp_path, case):
 def test_json_lines_as_people_save_them(tmp_path_factory, texts, newline, encoding, escaped):
     path = tmp_path_factory.getbasetemp() / "data.JSONL"
     path.write_bytes(newline.join(json.dumps({"text": text}, ensure_ascii=escaped) for text in texts).encode(encoding))
-    assert list(data.passages(path)) == [(text, True) for text in texts]
+    assert list(data.passages(data.Source(path))) == [(text, True) for text in texts]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b'{"text": "a"}\n{"text": \n', "line 2: not one JSON object"),
-        (b'{"body": "a"}\n', "line 1.*'body'"),
+        (b'{"title": "a", "body": "a"}\n', "line 1.*'body'.*--field"),
+        (b'{"text": "a"}\n\n{"body": "a"}\n', "line 3: no field 'text'"),
+        (b'{"text": null}', "line 1: 'text' must be text"),
+        (b'{"messages": [{"from": "human"}]}', 'line 1.*"role"'),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "line 1.*no chat template"),
         (b"[" * 100_000, "nested too deeply"),
         ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
     ],
-    ids=["cut", "field", "nested", "utf-16"],
+    ids=["cut", "fields", "changed", "null", "role", "template", "nested", "utf-16"],
 )
 def test_a_bad_line_is_named(tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(autotp.UsageError, match=message):
-        data.require_text(tmp_path / "data.jsonl")
+        data.require_text(data.Source(tmp_path / "data.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"id": 7, "content": "user: hi"}, None),
+        ({"title": "x", "body": "user: hi"}, "body"),
+        ({"source": "x", "messages": [{"role": "user", "content": "hi"}]}, None),
+    ],
+)
+def test_other_fields_and_chats_equal_plain_text(tmp_path, record, field):
+    (tmp_path / "data.jsonl").write_text(json.dumps(record))
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    assert list(data.passages(data.Source(tmp_path / "data.jsonl", field, tokenizer))) == [("user: hi", True)]
+
+
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    (tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * 10_000)
+    source = data.Source(tmp_path / name, None, make_tokenizer())
+    tracemalloc.start()
+    data.require_text(source)
+    data.Tokens(source).take(4, 64)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / name).stat().st_size / 2
 
 
 def test_a_short_file_repeats(tmp_path):
     (tmp_path / "data.txt").write_bytes(b"\xef\xbb\xbf\r\na\r\nb\r\n")
-    tokens = data.Tokens(tmp_path / "data.txt", make_tokenizer())
+    source = data.Source(tmp_path / "data.txt", None, make_tokenizer())
+    tokens = data.Tokens(source)
     assert tokens.take(2, 3).tolist() == [[97, 10, 98], [128, 97, 10]]
-    assert data.Tokens(tmp_path / "data.txt", make_tokenizer(), tokens.position).take(1, 3).tolist() == [[98, 128, 97]]
+    assert data.Tokens(source, tokens.position).take(1, 3).tolist() == [[98, 128, 97]]

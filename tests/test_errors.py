@@ -39,9 +39,17 @@ def refusals():
     refused("made for tp=4", models.Mlp(), plan=autotp.plan(models.Mlp(), 4))
     refused("missing.json", models.Mlp(), plan="missing.json")
     refused("missing.json", models.Mlp(), plan="missing.json" if dist.get_rank() else None)
-    refused("the model on rank 1 differs", models.Mlp(hidden=50 + dist.get_rank()))
-    refused("rank 1 differs", models.Mlp(), exact_rng=bool(dist.get_rank()))
-    refused("rank 1 differs", models.Mlp(), tp=1 + dist.get_rank())
+    refused(
+        r"model differs.*up.weight is \(50, 16\).*rank 0 and \(51, 16\).*rank 1",
+        models.Mlp(hidden=50 + dist.get_rank()),
+    )
+    refused("exact_rng is False on rank 0 and True on rank 1", models.Mlp(), exact_rng=bool(dist.get_rank()))
+    refused("tp is 1 on rank 0 and 2 on rank 1", models.Mlp(), tp=1 + dist.get_rank())
+    plan, (llama, _) = autotp.plan(models.Mlp(), 2), compare.build("llama")
+    plan["down.weight"] = "replicated" if dist.get_rank() else "row"
+    refused("plan differs.*down.weight is row.*replicated", models.Mlp(), plan=plan)
+    llama.config.rms_norm_eps = 1 + dist.get_rank()
+    refused("config.rms_norm_eps is 1 on rank 0 and 2", llama)
     refused("meta device", nn.Sequential(models.Mlp(), models.Mlp().to("meta")))
     refused("already sharded", autotp.compile(models.Mlp(), 2))
     with pytest.raises(UsageError, match="has not been through"):

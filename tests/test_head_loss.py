@@ -18,7 +18,7 @@ from autotp.passes.placement import deal
 def test_chunks_give_the_loss_and_gradients_of_torch(ranks, tokens, biased, mean, smoothing):
     torch.manual_seed(tokens)
     whole = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((tokens, 8), (7, 8), (7,))]
-    x, weight, bias = whole = whole[:2] + [whole[2] if biased else None]
+    x, weight, bias = whole = [*whole[:2], whole[2] if biased else None]
     targets, pieces = torch.randint(7, (tokens,)), deal(7, ranks).over(7)
     options = {"ignore_index": 2, "label_smoothing": smoothing, "reduction": "mean" if mean else "sum"}
     expected = F.cross_entropy(F.linear(x, weight, bias), targets, **options)
@@ -79,7 +79,8 @@ def uses(name):
         with torch.profiler.profile(record_shapes=True) as profile:
             compare.step(model, batch)
         products = [event.input_shapes for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-        assert [4, 16] in sum(products, []) and not any(shape in ([64, 51], [64, 50]) for shape in sum(products, []))
+        shapes = [shape for operands in products for shape in operands]
+        assert [4, 16] in shapes and not any(shape in ([64, 51], [64, 50]) for shape in shapes)
     outputs = [each(*batch) for each in (model, reference)]
     for each, (loss, _) in zip((model, reference), outputs, strict=True):
         loss.backward()

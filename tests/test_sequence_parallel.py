@@ -63,7 +63,8 @@ def dropout_and_memory():
     output = sliced(x)
     compare.assert_same_on_all_ranks(output)
     assert not output[:, :16].equal(output[:, 16:]), "the slices drew the same mask"
-    assert saved_bytes(sliced, (x,)) < 0.85 * saved_bytes(plain, (x,))
+    sizes = [saved_bytes(each, (x,)) for each in (sliced, plain)]
+    assert sizes[0] < 0.85 * sizes[1], sizes
 
 
 def test_slices_draw_their_own_masks_and_save_less(ranks):
@@ -73,7 +74,7 @@ def test_slices_draw_their_own_masks_and_save_less(ranks):
 def merged():
     """Qwen3 has two norm weights in a layer whose gradients are sums over the ranks."""
     counts = [compare.survey_zoo(name)["collectives"]["all_reduce"] for name in ("llama", "qwen3")]
-    assert counts[1] == counts[0] + 2
+    assert counts[1] == counts[0] + 2, counts
 
 
 def test_small_all_reduces_travel_as_one(ranks):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import mmap
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from torch import Tensor
 from ..errors import UsageError, first_line
 
 MAX_HEADER = 100 * 10**6  # the format's own limit
+_MAPPED = 2**18  # bytes
 TYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
@@ -102,7 +104,11 @@ def read_header(path: Path) -> bytes:
 
 def read(path: Path, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with blaming("read", path), path.open("rb") as file:
-        tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
+        size = math.prod(shape) * dtype.itemsize
+        if size < _MAPPED:
+            tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
+        else:  # on the heap, it would leave a hole between the tensors that stay
+            tensor = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tuple(shape))
         file.seek(offset)
         if tensor.numel() and file.readinto(raw(tensor)) != tensor.nbytes:
             raise UsageError(f"{path} is cut short")

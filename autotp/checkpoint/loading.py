@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ def load(
     with shared_errors():
         contents = open_checkpoint(Path(path), model)
         try:
-            weights = match_weights(contents.weights, model, strict)
+            weights = match_weights(contents.weights, model, strict, contents.values.get("left_out", ()))
             groups = _match_groups(contents, optimizer, model) if optimizer else []
             if scheduler is not None and contents.values.get("scheduler") is None:
                 raise UsageError("it was saved without a scheduler")
@@ -103,7 +103,9 @@ def _whole_shape(tensor: Tensor) -> tuple[int, ...]:
     return layout.shape if layout else tuple(tensor.shape)
 
 
-def match_weights(saved: Mapping[str, Stored], model: nn.Module, strict: bool) -> dict[str, Stored]:
+def match_weights(
+    saved: Mapping[str, Stored], model: nn.Module, strict: bool, left_out: Collection[str] = ()
+) -> dict[str, Stored]:
     """What to read into each of the model's tensors, under its first name."""
     tensors, names = model_state.named_tensors(model), dict[int, list[str]]()
     for name, tensor in tensors.items():
@@ -115,7 +117,7 @@ def match_weights(saved: Mapping[str, Stored], model: nn.Module, strict: bool) -
         found = [name for name in (first, *aliases) if name in saved]
         if found:
             matched[first] = saved[found[0]].fitted(first, _whole_shape(tensors[first]))
-        elif strict:
+        elif strict and first not in left_out:
             raise UsageError(f"it was saved from another model: it has no {first}")
         for name in (name for name in found if saved[name] is not saved[found[0]]):
             if not saved[name].whole().equal(saved[found[0]].whole()):

@@ -39,6 +39,7 @@ def save(
     extra: Any = None,
     background: bool = False,
     keep: int | None = None,
+    frozen: bool = True,
 ) -> Future[None]:
     """Write a checkpoint folder. Every rank must call this, with the same path on a shared file system.
 
@@ -46,12 +47,13 @@ def save(
         extra: Numbers, text, tensors and containers of them, which :func:`load` returns.
         background: Return once the state is copied. ``result()`` of the returned future waits, and raises any error.
         keep: Afterwards, remove all but this many of the checkpoints whose names differ only in their last number.
+        frozen: Whether to store parameters that do not train. Without them, loading leaves the model's as they are.
     """
     wait_for_background()
     target, model = Path(path).absolute(), model_state.unwrapped(model)
     ranks = model_state.ranks_of(model)
     ranks.meet("autotp.save")
-    ranks.require_same("the checkpoint's path", str(path))
+    ranks.require_same("the checkpoint's path", {"it": path})
     with shared_errors():
         if keep is not None:
             require_count("keep", keep)
@@ -62,7 +64,7 @@ def save(
     first = json.loads(ranks.exchange(digests)[0])
     data = ranks.exchange(f"data-{secrets.token_hex(8)}")[0]
     with shared_errors():
-        file = _collect(model, optimizer, scheduler, ranks)
+        file = _collect(model, optimizer, scheduler, ranks, frozen)
         for (key, value), mine, theirs in zip(own.items(), json.loads(digests), first, strict=True):
             if mine != theirs or (ranks.rank == 0 and key == "extra"):
                 file.add_value(key, value)
@@ -97,7 +99,7 @@ def _digest(key: str, value: Any) -> str:
     return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()
 
 
-def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, ranks: Ranks) -> RankFile:
+def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, ranks: Ranks, frozen: bool) -> RankFile:
     file, firsts = RankFile(ranks.rank), {}
 
     def layout(tensor: Tensor) -> Layout:
@@ -105,6 +107,9 @@ def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, rank
 
     state = settled_state(optimizer) if optimizer else {}
     tensors = model_state.named_tensors(model)
+    idle = {name for name, x in tensors.items() if isinstance(x, nn.Parameter) and not (x.requires_grad or x in state)}
+    left_out = set() if frozen else idle
+    tensors = {name: x for name, x in tensors.items() if name not in left_out}
     for name, tensor in tensors.items():
         if id(tensor) not in firsts:
             firsts[id(tensor)] = name
@@ -112,6 +117,7 @@ def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, rank
     scaler = model_state.scaler_of(model)
     shared: dict[str, Any] = {
         "weights": {name: firsts[id(tensor)] for name, tensor in tensors.items()},
+        "left_out": sorted(left_out),
         "modules": {name: module.get_extra_state() for name, module in model_state.with_extra_state(model)},
         "optimizer": None,
         "scheduler": None if scheduler is None else scheduler.state_dict(),

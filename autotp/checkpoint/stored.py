@@ -52,6 +52,7 @@ class Stored:
                 values = read()
                 for common, held, target in shared:
                     target[held.selector(common)] = values[box.selector(common)].to(self.dtype).to(target)
+                del values
         unmap_pages()
         return local
 

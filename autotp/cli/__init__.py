@@ -10,7 +10,7 @@ import torch
 import typer
 
 from ..errors import NonFiniteError, UsageError
-from . import checkpoints, jobs, launch, models, train
+from . import checkpoints, jobs, launch, models, plans, train
 
 app = typer.Typer(
     help="Tensor parallelism for any PyTorch model, derived from its graph.",
@@ -22,7 +22,6 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.", show_default=False)]
 Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint of autotp or DeepSpeed.", show_default=False)]
-Tp = Annotated[int, typer.Option(min=1, help="How many ranks share each layer.")]
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan to use in place of the derived one.")]
 Inductor = Annotated[bool | None, typer.Option(help="Generate fused kernels. By default, wherever Inductor can run.")]
 Length = Annotated[int, typer.Option(min=2, help="Tokens in a row.")]
@@ -51,6 +50,7 @@ def train_command(
     nvme_path: Annotated[Path | None, typer.Option(help="A folder for the files of nvme offload.")] = None,
     config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Flags fill what it leaves open.")] = None,
     data: Annotated[Path | None, typer.Option(help="A text or JSON Lines file. By default, a short sample.")] = None,
+    field: Annotated[str | None, typer.Option(help="The field of each JSON line to train on.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 20,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step to this file.")] = None,
     batch_size: Annotated[
@@ -74,18 +74,26 @@ def train_command(
         config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path
     )
     options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
-    job = train.Job(model, recipe, options, data, log, seq_len, seed, out, save_every, keep, resume)
+    job = train.Job(model, recipe, options, data, log, seq_len, seed, out, save_every, keep, resume, field)
     launch.run(job, recipe.settings(dp or 1).tp, dp)
 
 
 @app.command("plan")
 def plan_command(
     model: Model,
-    tp: Tp = 2,
+    tp: Annotated[
+        int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or the best for --devices.")
+    ] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="Rank the settings that fit this many devices.")] = None,
+    memory: Annotated[str, typer.Option(help="The memory of each device.")] = "80GB",
+    seq: Annotated[int, typer.Option("--seq", "--seq-len", min=1, help="Tokens in a row.")] = 2048,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in a micro-batch of a tp group.")] = 1,
+    dtype: Annotated[str, typer.Option(help="The compute type: fp32, bf16 or fp16.")] = "bf16",
     out: Annotated[Path | None, typer.Option(help="Save the plan as JSON.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Draw a block and the memory on a web page.")] = None,
 ) -> None:
-    """Show how a model would be split. Only its config is read."""
-    jobs.show_plan(model, tp, out)
+    """Show how a model would be split, and what would fit. Only its config is read."""
+    plans.show(model, tp, plans.Cluster(devices, memory, batch_size, seq, _dtype(dtype)), out, html)
 
 
 @app.command("check")

@@ -13,6 +13,7 @@ from ..checkpoint.boxes import Box
 from ..checkpoint.loading import find, match_weights, open_checkpoint
 from ..checkpoint.stored import Stored
 from ..errors import UsageError
+from ..plans import table
 from ..pretrained import finding
 from ..pretrained.writing import write_folder
 from . import models
@@ -51,9 +52,7 @@ def inspect(checkpoint: Path) -> None:
         (name, "x".join(map(str, x.shape)), str(x.dtype).removeprefix("torch."), " ".join(contents.state.get(name, ())))
         for name, x in contents.weights.items()
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(*table(rows), sep="\n")
     weights = list({id(x): x for x in contents.weights.values()}.values())
     states = [x for own in contents.state.values() for x in own.values() if isinstance(x, Stored)]
     steps = max((int(own.get("step", 0)) for own in contents.state.values()), default=0)

@@ -7,26 +7,38 @@ import itertools
 import json
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any, TextIO
 
 import torch
+from jinja2 import TemplateError
 
 from ..errors import UsageError
 
 SAMPLE = Path(str(resources.files(__package__) / "sample.txt"))
 MAX_LINE = 16 * 2**20  # characters
 _CHUNK = 2**16  # plain text is tokenised in runs of lines of about this many characters
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON = (".jsonl", ".ndjson", ".json")
 
 
-def passages(path: Path) -> Iterator[tuple[str, bool]]:
+@dataclass(frozen=True)
+class Source:
+    """A data file. ``field`` names the text in its records, and ``tokenizer`` has the template for chats."""
+
+    path: Path
+    field: str | None = None
+    tokenizer: Any = None
+
+
+def passages(source: Source) -> Iterator[tuple[str, bool]]:
     """The file's text, each piece with whether a document ends there. Only one piece is in memory at a time."""
+    path = source.path
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = _lines(path, file)
-            yield from _records(path, lines) if path.suffix.lower() in _JSON_SUFFIXES else _chunks(lines)
+            yield from _records(source, lines) if source.field or path.suffix.lower() in _JSON else _chunks(lines)
     except OSError as error:
         raise UsageError(f"cannot read the data file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -53,40 +65,81 @@ def _chunks(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, bool]]:
         yield text.rstrip(), True
 
 
-def _records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, bool]]:
+def _records(source: Source, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, bool]]:
+    field = source.field
     for number, line in lines:
         if line.isspace():
             continue
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "nested too deeply")
-            raise UsageError(f"{path}, line {number}: not one JSON object on a line ({cause})") from error
-        if not isinstance(record, dict) or not isinstance(record.get("text"), str):
-            found = f"the fields {', '.join(map(repr, record))}" if isinstance(record, dict) else type(record).__name__
-            raise UsageError(f'{path}, line {number}: expected an object with a "text" string, found {found}')
-        if record["text"].strip():
-            yield record["text"], True
+            record = _parse(line.removeprefix("\ufeff"))  # files that were joined keep their marks
+            field = field or _field_of(record)
+            text = _text_of(record, field, source.tokenizer)
+        except ValueError as error:
+            raise UsageError(f"{source.path}, line {number}: {error}") from error
+        if text.strip():
+            yield text, True
 
 
-def require_text(path: Path) -> None:
+def _parse(line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not one JSON object on a line ({getattr(error, 'msg', 'nested too deeply')})") from error
+    if not isinstance(record, dict):
+        raise ValueError(f"expected one JSON object on a line, found {type(record).__name__}")
+    return record
+
+
+def _field_of(record: dict[str, Any]) -> str:
+    """The first record decides for the file."""
+    found = [key for key in ("text", "messages") if key in record]
+    found = found or [key for key, value in record.items() if isinstance(value, (str, list))]
+    if len(found) != 1:
+        raise ValueError(f"cannot tell which of the fields {', '.join(map(repr, record))} to train on. Pass --field")
+    return found[0]
+
+
+def _text_of(record: dict[str, Any], field: str, tokenizer: Any) -> str:
+    if field not in record:
+        raise ValueError(f"no field {field!r}; it has {', '.join(map(repr, record)) or 'none'}")
+    value = record[field]
+    if isinstance(value, list):
+        value = _chat(value, tokenizer)
+    if not isinstance(value, str):
+        raise ValueError(f"{field!r} must be text or a list of messages, not {json.dumps(value):.40}")
+    value.encode()  # half a surrogate pair is valid JSON, and no text
+    return value
+
+
+def _chat(messages: list[Any], tokenizer: Any) -> str:
+    if not all(isinstance(each, dict) and isinstance(each.get("role"), str) and "content" in each for each in messages):
+        raise ValueError('each message must be an object with a "role" and a "content"')
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("it holds chat messages, and the model's tokenizer has no chat template")
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False) if messages else ""
+    except (TemplateError, TypeError) as error:
+        raise ValueError(f"the chat template refuses these messages: {error}") from error
+
+
+def require_text(source: Source) -> None:
     """Read the whole file, so that a bad line stops the run before training and not in the middle."""
-    if not sum(1 for _ in passages(path)):
-        raise UsageError(f"the data file {path} is empty")
+    if not sum(1 for _ in passages(source)):
+        raise UsageError(f"the data file {source.path} is empty")
 
 
 class Tokens:
     """Documents joined by the end token, starting over when the file ends."""
 
-    def __init__(self, path: Path, tokenizer: Any, position: dict[str, Any] | None = None) -> None:
+    def __init__(self, source: Source, position: dict[str, Any] | None = None) -> None:
         """It goes on from an earlier ``position``, if that was in the same text."""
-        self.path, self.tokenizer, digest = path, tokenizer, hashlib.sha256()
-        for text, _ in passages(path):
-            digest.update(text.encode(errors="replace"))
+        self.source, self.tokenizer, digest = source, source.tokenizer, hashlib.sha256()
+        for text, _ in passages(source):
+            digest.update(text.encode())
         self.position: dict[str, Any] = {"sha256": digest.hexdigest(), "passage": 0, "token": 0}
         if position and position["sha256"] != self.position["sha256"]:
             warnings.warn(
-                f"autotp: the checkpoint was trained on other text, so {path} starts at its top", stacklevel=2
+                f"autotp: the checkpoint was trained on other text, so {source.path} starts at its top", stacklevel=2
             )
         elif position:
             self.position = dict(position)
@@ -100,7 +153,7 @@ class Tokens:
         passage, token = self.position["passage"], self.position["token"]
         while True:
             seen = passage + token
-            for number, (text, ends) in itertools.islice(enumerate(passages(self.path)), passage, None):
+            for number, (text, ends) in itertools.islice(enumerate(passages(self.source)), passage, None):
                 ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
                 seen += len(ids)
                 for taken, value in enumerate((ids + end * ends)[token:], token + 1):
@@ -108,5 +161,5 @@ class Tokens:
                     yield value
                 token = 0
             if not seen:
-                raise UsageError(f"the data file {self.path} gives no tokens")
+                raise UsageError(f"the data file {self.source.path} gives no tokens")
             passage = 0

@@ -1,30 +1,17 @@
-"""``autotp plan`` and ``autotp check``."""
+"""``autotp check``."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..checking import check
-from ..errors import UsageError
 from ..example_inputs import guess_inputs
 from ..mesh import everyone, shared_errors
-from ..planning import plan
 from ..pretrained import finding
 from . import launch, models
-
-
-def show_plan(name: str, tp: int, out: Path | None) -> None:
-    derived = plan(finding.empty_model(finding.load_config(name)), tp)
-    print(derived)
-    try:
-        if out:
-            derived.save(out)
-    except OSError as error:
-        raise UsageError(f"cannot write {out}: {error.strerror}") from error
 
 
 @dataclass

@@ -8,8 +8,11 @@ import os
 import signal
 import sys
 import tempfile
+import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -55,8 +58,11 @@ def run(job: Job, tp: int, dp: int | None) -> None:
                 pass
         except mp.ProcessExitedException as ended:
             if ended.exit_code < 0:
-                print(f"autotp: rank {ended.error_index} was killed by {ended.signal_name}", file=sys.stderr)
-            sys.exit(ended.exit_code if ended.exit_code > 0 else 1)
+                hint = ", as happens when memory runs out" * (ended.signal_name == "SIGKILL")
+                sys.exit(f"autotp: error: rank {ended.error_index} was killed by {ended.signal_name}{hint}")
+            errors = sorted(Path(folder).glob("error-*"))
+            print(errors[0].read_text() if errors else "", end="", file=sys.stderr)
+            sys.exit(ended.exit_code)
 
 
 @contextlib.contextmanager
@@ -86,12 +92,17 @@ def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
     join_process_group(dist.FileStore(store, processes))
     try:
         status = _run_rank(job)
-    except (UsageError, NonFiniteError) as error:
-        if rank == 0:
-            print(f"autotp: error: {error}", file=sys.stderr, flush=True)
-        status = 2
     except KeyboardInterrupt:  # before training began
         os._exit(128 + signal.SIGINT)
+    except Exception as error:  # the others fail too when this rank is gone, so only the earliest error is shown
+        expected = isinstance(error, (UsageError, NonFiniteError))
+        text = f"autotp: error: {error}\n" if expected else f"{traceback.format_exc()}autotp: rank {rank} failed\n"
+        draft = Path(store).with_name(f"draft-{rank}")
+        draft.write_text(text)
+        draft.rename(draft.with_name(f"error-{time.monotonic_ns():024}"))
+        sys.stdout.flush()
+        time.sleep(0 if expected else 0.5)  # a rank that was killed is noticed first
+        os._exit(2 if expected else 1)
     everyone().exchange("")  # the first rank to end stops the others
     dist.destroy_process_group()
     sys.exit(status)

@@ -92,11 +92,13 @@ class Job:
     save_every: int | None = None
     keep: int | None = None
     resume: Path | None = None
+    field: str | None = None
 
     def validate(self) -> None:
-        data.require_text(self.data or data.SAMPLE)
         if self.log and self.data and self.log.resolve() == self.data.resolve():
             raise UsageError(f"--log would overwrite the data file {self.data}")
+        if self.field and not self.data:
+            raise UsageError("--field needs --data")
         if (self.save_every or self.keep) and not self.out:
             raise UsageError("--save-every and --keep need --out")
         if self.out:
@@ -110,10 +112,14 @@ class Job:
         if self.resume:
             find(self.resume)
         models.causal_class(finding.load_config(self.model))
+        data.require_text(self._source())
+
+    def _source(self) -> data.Source:
+        return data.Source(self.data or data.SAMPLE, self.field, models.load_tokenizer(self.model))
 
     def run(self, device: torch.device) -> int:
         with shared_errors():
-            tokenizer, config = models.load_tokenizer(self.model), finding.load_config(self.model)
+            config = finding.load_config(self.model)
             auto = self.recipe.auto(max(everyone().size // self.recipe.settings(1).tp, 1))
             settings = Config(self.recipe.config or {}, auto)
         torch.manual_seed(self.seed)
@@ -129,7 +135,7 @@ class Job:
         torch.manual_seed(self.seed)
         state = engine.load_checkpoint(self.resume, "")[1] if self.resume else None
         with shared_errors():
-            stream = data.Tokens(self.data or data.SAMPLE, tokenizer, (state or {}).get("data"))
+            stream = data.Tokens(self._source(), (state or {}).get("data"))
         with self._reporter(engine.global_steps) as report, launch.stop_requests() as should_stop:
             while engine.global_steps < self.recipe.steps:
                 start, batch = time.perf_counter(), stream.take(engine.train_batch_size(), length)

@@ -114,7 +114,7 @@ class Engine(nn.Module):
         """Reads autotp's and DeepSpeed's. Returns the path and the client state, or ``None`` twice if there is none."""
         path = Path(load_dir) if tag is None else Path(load_dir, str(tag))
         is_empty = tag is None and not (path.exists() and any(path.iterdir()))
-        everyone().require_same(f"what {load_dir} holds", str(is_empty))
+        everyone().require_same(f"what {load_dir} holds", {"the folder": "empty" if is_empty else "not empty"})
         if is_empty:
             warnings.warn(f"autotp: {load_dir} holds no checkpoint, so nothing was loaded", stacklevel=2)
             return None, None

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..agreement import difference
+from ..errors import UsageError
 from ..mesh import Ranks
 from ..passes.zero import buckets, lookahead
 from ..settings import Zero
@@ -76,6 +79,7 @@ class Gatherer:
     @torch.no_grad()
     def acquire(self, unit: Unit) -> None:
         """Make the unit's copies ready, and start on those that come next."""
+        self.agree(unit)
         self.in_use.append(unit)
         if unit in self.upcoming:
             del self.upcoming[: self.upcoming.index(unit) + 1]
@@ -83,6 +87,15 @@ class Gatherer:
         self._start(unit)
         self._finish(unit)
         self._start(wanted)
+
+    def agree(self, unit: Unit) -> None:
+        """Ranks that went on to gather different weights would hang, or mix them up. No unit stands for the end."""
+        if self.zero.stage < 3 or not (self.sharded and self.ranks.dp_host):
+            return
+        paths = [weight.layout.name.replace(".", "/").rpartition("/")[0] for weight in unit]
+        name = (posixpath.commonpath(paths).replace("/", ".") or unit[0].layout.name) if unit else "none"
+        if found := difference({"the next module": name}, self.ranks.dp_host):
+            raise UsageError(f"at ZeRO stage 3, dp ranks must call the same modules in the same order, but {found}")
 
     def release(self, unit: Unit) -> None:
         self.in_use.remove(unit)

@@ -85,6 +85,7 @@ class Runtime:
             order = self._orders.get(id(module), self._first_order if is_root else [])
             self.gatherer.in_use, self.gatherer.upcoming = [], order + order[::-1] * self._trains
             yield
+            self.gatherer.agree(())
             self._orders[id(module)] = self._uses
             self.gatherer.upcoming = self._backward_uses[::-1]
             if not self._backward_uses:
@@ -204,6 +205,7 @@ class Runtime:
 
     def _end_backward(self) -> None:
         self._in_backward, self._backward_unit = False, None
+        self.gatherer.agree(())
         self.gatherer.release_all()
         self.reducer.end()
 

@@ -1,0 +1,51 @@
+"""The page that ``autotp plan --html`` writes."""
+
+from __future__ import annotations
+
+import math
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from ..choosing import Setting
+from ..costs import BATCH, LENGTH, TP, Estimate
+
+_DRAWN = 64  # segments of a rank in one weight
+
+
+def render(estimate: Estimate, cluster: Any, caption: str, settings: list[Setting]) -> str:
+    template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
+    block, step = max(estimate.step.trace.blocks, key=lambda each: len(each.twins), default=None), estimate.step
+    prefix, stations = f"{block.name}." if block else "", []
+    for node, name in step.weights.items():
+        users = [user.meta["seq_nr"] for user in node.users if user in step.forward]
+        if users and name.startswith(prefix):
+            stations.append((min(users), _weight(name.removeprefix(prefix), estimate.plan[name])))
+    for node, route, sent in estimate.transfers():
+        if step.trace.block_of(node) is block:
+            size = int(sent.subs({BATCH: cluster.batch, LENGTH: cluster.length, TP: estimate.tp}))
+            forward = node in step.forward
+            collective = {"route": route.replace("_", "-"), "forward": forward, "size": size}
+            stations.append((node.meta["seq_nr"] + (0.5 if forward else -1.5), collective))
+    return jinja2.Template(template, autoescape=True).render(
+        plan=estimate.plan,
+        block=block,
+        stations=[station for _, station in sorted(stations, key=lambda each: each[0])],
+        caption=caption,
+        settings=settings,
+        capacity=cluster.capacity,
+        scale=max(cluster.capacity, *(each.cost.memory for each in settings)),
+    )
+
+
+def _weight(name: str, entry: Any) -> dict[str, Any]:
+    """Each rank's segments, in percent of the dimension that is cut."""
+    length = 1 if entry.dim is None else entry.shape[entry.dim]
+    parts = [
+        (rank, 100 * start / length, 100 * (stop - start) / length)
+        for rank, piece in enumerate(entry.pieces or ())
+        for start, stop in piece[:_DRAWN]
+    ]
+    held = math.prod(entry.placement.local_shape(entry.shape, 0)) / max(math.prod(entry.shape), 1)
+    return {"name": name, "entry": entry, "parts": parts, "held": held}

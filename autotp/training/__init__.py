@@ -1,0 +1,1 @@
+"""transformers' ``Trainer`` and its subclasses, on a parallel model."""
