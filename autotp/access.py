@@ -134,14 +134,15 @@ def _write(target: Tensor, value: Tensor, parameter: Tensor) -> Tensor:
     return target.copy_(value.detach())
 
 
-def cut_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Turn the ``state_dict`` of an optimizer in one plain process into this rank's."""
+def load_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Load this rank's part of the ``state_dict`` of an optimizer in one plain process."""
     ours, theirs = (
         [x for group in each for x in group["params"]] for each in (optimizer.param_groups, saved["param_groups"])
     )
     for parameter, number in zip(ours, theirs, strict=False):
         state = saved["state"].get(number, {})
         state |= {key: _local(parameter, x).clone() for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+    type(optimizer).load_state_dict(optimizer, saved)
 
 
 def keep_state_dict_whole(module: nn.Module) -> None:

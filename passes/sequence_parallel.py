@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .call import Arguments, Call, as_list, replaced, unnamed
 from .extents import Shape, extent
@@ -22,6 +23,7 @@ from .rule import Rule
 from .rules import RESHAPES
 from .runs import Runs
 from .strategy import is_random
+from .torch_internals import new_nodes
 
 _ROWWISE = """_to_copy alias clone detach expand empty_like bernoulli native_dropout native_dropout_backward sum mean
 var var_mean native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"""
@@ -93,8 +95,14 @@ class Tokens:
 
     def whole(self, x: Any) -> Any:
         if isinstance(x, Sliced) and x.whole is None:
-            stacked = self.group.all_gather(x.piece).transpose(0, 1).flatten(1, 2)
-            x.whole = stacked.narrow(1, 0, self.length).contiguous().view(x.shape)
+            with new_nodes() as made:
+                stacked = self.group.all_gather(x.piece).transpose(0, 1).flatten(1, 2)
+                real = torch.arange(
+                    self.length, device=stacked.device
+                )  # a slice would guard on whether there is padding
+                x.whole = stacked.index_select(1, real).view(x.shape)
+            for node in made:  # backward keeps the slice, and gathers again
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         return x.whole if isinstance(x, Sliced) else x
 
     def _by_rank(self, x: Tensor) -> Tensor:

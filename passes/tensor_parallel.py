@@ -5,7 +5,6 @@ It runs on AOTAutograd's joint graph, where differentiation has already happened
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,7 +22,7 @@ from .randomness import SEED, run_op
 from .redistribute import Group, redistribute
 from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, Tokens
 from .strategy import Strategy, on_whole_tensors
-from .torch_internals import OpOverload, current_graph, evaluate_expression, retrace
+from .torch_internals import OpOverload, evaluate_expression, new_nodes, retrace
 
 # What the partitioner reads to tell forward from backward, and what to recompute.
 _KEPT_META = ("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "stack_trace", "seq_nr", "custom")
@@ -167,10 +166,9 @@ class _Lowering:
 
     def _tagged(self, node: fx.Node, emit: Callable[[], Any]) -> Any:
         """Give the nodes that ``emit`` adds the tags of the node they come from."""
-        graph = current_graph()
-        before = len(graph.nodes)
-        result = emit()
-        for new in itertools.islice(reversed(graph.nodes), len(graph.nodes) - before):
+        with new_nodes() as made:
+            result = emit()
+        for new in made:
             new.meta.update({key: node.meta[key] for key in _KEPT_META if key in node.meta})
             if new.target is SEED:
                 new.meta["recompute"] = CheckpointPolicy.MUST_SAVE

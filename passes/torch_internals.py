@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -84,10 +85,15 @@ def boxed(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
-def current_graph() -> fx.Graph:
-    mode = get_proxy_mode()
+@contextlib.contextmanager
+def new_nodes() -> Iterator[list[fx.Node]]:
+    """While tracing. Afterwards, the list holds the nodes that were added."""
+    mode, made = get_proxy_mode(), list[fx.Node]()
     assert mode is not None
-    return mode.tracer.graph
+    nodes = mode.tracer.graph.nodes
+    before = len(nodes)
+    yield made
+    made += itertools.islice(reversed(nodes), len(nodes) - before)
 
 
 def evaluate_expression(expression: Any, symbols: dict[Any, Any]) -> Any:

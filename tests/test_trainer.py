@@ -68,7 +68,8 @@ def history(trainer, resume=None):
 
 def parallel(folder, dp, options, resume=None, compiled=False, **changes):
     with as_under_torchrun():
-        warnings.filterwarnings("ignore", "autotp: aten.slice")  # TRL's loss takes the head in slices of its own
+        if changes.get("sft"):  # its own loss takes the head whole
+            warnings.filterwarnings("ignore", "autotp: aten.(mm|addmm|slice)")
         trainer = make(folder, dp, options if changes.get("precompile") else options | {"inductor": False}, **changes)
         trainer.model._autotp_context.compiled = compiled
         logs = history(trainer, resume)
@@ -115,7 +116,7 @@ def test_the_configs_schedule_and_contradictions(tmp_path):
     config = {"scheduler": {"type": "WarmupDecayLR", "params": SCHEDULE}, "bf16": {"enabled": "auto"}}
     trainer = make(tmp_path, options={"config": config}, warmup_steps=3, bf16=True)
     trainer.create_optimizer_and_scheduler(9)
-    assert trainer.lr_scheduler.params == {"warmup_max_lr": 1e-2, "warmup_num_steps": 3, "total_num_steps": 9}
+    assert trainer.lr_scheduler.params == {"warmup_max_lr": [1e-2] * 2, "warmup_num_steps": 3, "total_num_steps": 9}
     assert trainer.model._autotp_context.runtime.precision.dtype == torch.bfloat16
     for key, message in (("gradient_clipping", "max_grad_norm is 1.0"), ("train_batch_size", "train_batch_size=3")):
         with pytest.raises(autotp.UsageError, match=message):

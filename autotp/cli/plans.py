@@ -52,7 +52,7 @@ def show(name: str, tp: int | None, cluster: Cluster, out: Path | None, html: Pa
         ranked = choosing.settings(costs, devices, cluster.batch, cluster.length, (0, 2, 3), (False, True), tp)
         fitting = [each for each in ranked if each.cost.memory <= choosing.HEADROOM * capacity][:_SHOWN]
         smallest = sorted(ranked, key=lambda each: each.cost.memory)[:3]
-        tp = (fitting or smallest)[0].tp
+        tp = next((each.tp for each in fitting or smallest if each.tp > 1), 1)  # the best that has a plan to show
         caption = f"{devices} devices of {cluster.memory}, {cluster.batch} x {cluster.length:,} tokens in a micro-batch"
         caption += ". Predicted, fastest first" if fitting else f". Nothing fits in {choosing.HEADROOM:.0%} of that"
         print(caption, *_table(fitting or smallest), "", sep="\n")

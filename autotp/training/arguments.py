@@ -17,7 +17,7 @@ def take_over(args: Any) -> Source | None:
         raise UsageError("autotp shards the model itself, so leave fsdp and parallelism_config out")
     if getattr(args, "auto_find_batch_size", False):
         raise UsageError("auto_find_batch_size would shrink the batch on one rank alone. Set the size yourself")
-    source, args.place_model_on_device = args.deepspeed, False
+    source = args.deepspeed
     if source:
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 

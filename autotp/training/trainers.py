@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import api
-from ..access import cut_whole_state
+from ..access import load_whole_state
 from ..calls import adopt_forward
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
@@ -50,6 +51,7 @@ class _Parallel(_Trainer):
     _autotp_config: Source | None
     optimizer: Any
     lr_scheduler: Any
+    place_model_on_device = property(lambda self: False, lambda self, _: None)  # only its shards would fit
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # a subclass may add adapters, or replace the model's forward
@@ -133,5 +135,8 @@ class _Parallel(_Trainer):
         if checkpoint and os.path.isdir(Path(checkpoint, FOLDER)):
             load(Path(checkpoint, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler)
             return
-        with self.optimizer.register_load_state_dict_pre_hook(cut_whole_state):  # a plain Trainer wrote it
+        self.optimizer.load_state_dict = functools.partial(load_whole_state, self.optimizer)  # a plain Trainer wrote it
+        try:
             super()._load_optimizer_and_scheduler(checkpoint)
+        finally:
+            del self.optimizer.load_state_dict
