@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -19,7 +20,6 @@ import torch
 import torch.distributed as dist
 import transformers
 from ranks import Ranks
-from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autotp
@@ -79,12 +79,18 @@ def simulate(name, config):
     collectives, planned = sum(plan.collectives.values()), time.perf_counter()
     total = sum(parameter.numel() for parameter in model.parameters())
     dist.init_process_group("fake", rank=0, world_size=512, store=FakeStore())
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model.to_empty(device="cpu")
-    autotp.compile(model, 8, zero=3, plan=plan, inductor=False)
-    held = sum(parameter.numel() for parameter in model.parameters())
+    with mock.patch("autotp.api.initial_values", return_value={}):
+        autotp.compile(model, 8, zero=3, plan=plan, inductor=False)
+    ids = torch.ones(1, 8192, dtype=torch.long, device="meta")
+    model.model(
+        input_ids=ids, attention_mask=torch.ones(1, 1, 8192, 8192, dtype=torch.bool, device="meta")
+    ).last_hidden_state.sum().backward()
+    held, graphs = (
+        sum(p.numel() for p in model.parameters()),
+        sum(each.compilations for each in model._autotp.regions.values()),
+    )
     seconds = f"{planned - start:.1f} | {collectives} | {time.perf_counter() - planned:.1f}"
-    print(f"| {name} | {total / 1e9:.0f} | {seconds} | {held / 1e9:.2f} |", flush=True)
+    print(f"| {name} | {total / 1e9:.0f} | {seconds} | {graphs} | {held / 1e9:.2f} |", flush=True)
     dist.destroy_process_group()
 
 
@@ -94,9 +100,8 @@ def main():
     harness.model_arguments(parser)
     arguments = parser.parse_args()
     if arguments.simulated:
-        print(
-            "| simulated | billions | s to plan | collectives | s to compile | billions a rank |\n" + "|---" * 6 + "|"
-        )
+        print("| simulated | billions | s to plan | collectives | s to compile and step | graphs | billions a rank |")
+        print("|---" * 7 + "|")
         for name, config in SHAPES.items():
             simulate(name, config)
         return

@@ -1,5 +1,6 @@
 """What the timing benchmarks share: ranks, the model, and turn-by-turn measurement."""
 
+import functools
 import gc
 import importlib.metadata
 import os
@@ -37,22 +38,24 @@ def start(processes):
 def model_arguments(parser):
     for name, default in {"layers": 4, "hidden": 1024, "mlp": 2816, "heads": 16, "kv-heads": 8, "vocab": 512}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    for name, default in {"rows": 2, "length": 256, "rounds": 21}.items():
+    for name, default in {"experts": 0, "rows": 2, "length": 256, "rounds": 21}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
 
 
 def llama(arguments, dtype):
-    config = transformers.LlamaConfig(
+    """With experts it is a Mixtral, in which a token's two are together as wide as the MLP."""
+    sparse = functools.partial(transformers.MixtralConfig, num_local_experts=arguments.experts)
+    config = (sparse if arguments.experts else transformers.LlamaConfig)(
         num_hidden_layers=arguments.layers,
         hidden_size=arguments.hidden,
-        intermediate_size=arguments.mlp,
+        intermediate_size=arguments.mlp // (2 if arguments.experts else 1),
         num_attention_heads=arguments.heads,
         num_key_value_heads=arguments.kv_heads,
         vocab_size=arguments.vocab,
         use_cache=False,
     )
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config).to(dtype).train()
+    return transformers.AutoModelForCausalLM.from_config(config).to(dtype).train()
 
 
 def race(contenders, rounds, device):

@@ -1,16 +1,16 @@
 """Forward and backward of a Llama under autotp, transformers' tensor parallelism and DeepSpeed AutoTP.
 
-python benchmarks/tensor_parallel.py [--tp 2] [--dtype bfloat16]
+python benchmarks/tensor_parallel.py [--tp 2] [--dtype bfloat16] [--vocab 32000] [--experts 8] [--decode]
 """
 
 import argparse
+import ctypes
 import statistics
 import tempfile
 
 import harness
 import torch
 import torch.distributed as dist
-import transformers
 from safetensors.torch import save_file
 from transformers.distributed import DistributedConfig
 
@@ -27,14 +27,35 @@ def training_step(model, ids):
     return step
 
 
+def decoding(model, ids):
+    options = {"attention_mask": torch.ones_like(ids[:, :16]), "min_new_tokens": 32, "max_new_tokens": 32}
+    return lambda: model.eval().generate(ids[:, :16], use_cache=True, **options).float().mean()
+
+
+def activation_memory(model, ids):
+    """The peak of a step above the weights and the gradients, which are held from the step before."""
+    ctypes.CDLL(None).mallopt(-3, 65536)  # map large blocks, so that resident memory follows the tensors
+    for _ in range(2):
+        ctypes.CDLL(None).malloc_trim(0)
+        if ids.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() if ids.is_cuda else 0
+        peak = harness.peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward())
+    return round((torch.cuda.max_memory_allocated() - before if ids.is_cuda else peak) / 1e6)
+
+
+def collectives_alone(model, tokens):
+    """Four all-reduces a layer, and one each for the embedding and the head."""
+    x = model.lm_head.weight.new_zeros(tokens, model.config.hidden_size)
+    return lambda: [model._autotp_context.ranks.tp.all_reduce(x) for _ in range(4 * model.config.num_hidden_layers + 2)]
+
+
 def transformers_tp(model, tp):
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
         save_file(model.state_dict(), f"{folder}/model.safetensors")
         config = DistributedConfig(tp_size=tp)
-        return transformers.LlamaForCausalLM.from_pretrained(
-            folder, dtype=model.dtype, distributed_config=config
-        ).train()
+        return type(model).from_pretrained(folder, dtype=model.dtype, distributed_config=config).train()
 
 
 def deepspeed_tp(model, tp, rows):
@@ -63,6 +84,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tp", type=int, default=2)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    parser.add_argument("--decode", action="store_true", help="time 32 tokens of generate() instead")
+    parser.add_argument("--variants", action="store_true", help="also without Inductor, and sequence-parallel")
     parser.add_argument("--profile", action="store_true", help="also print where autotp's time goes")
     harness.model_arguments(parser)
     arguments = parser.parse_args()
@@ -71,30 +94,32 @@ def main():
     def llama():
         return harness.llama(arguments, getattr(torch, arguments.dtype))
 
-    ours = autotp.compile(llama().to(device), tp)
+    models = {"autotp": autotp.compile(llama().to(device), tp)}
+    if arguments.variants:
+        models["autotp, no Inductor"] = autotp.compile(llama().to(device), tp, inductor=False)
+        models["autotp, sequence-parallel"] = autotp.compile(llama().to(device), tp, sequence_parallel=True)
+    peers = {"transformers": transformers_tp(llama(), tp), "DeepSpeed": deepspeed_tp(llama(), tp, arguments.rows)}
+    if not arguments.decode:
+        peers["transformers, compiled"] = torch.compile(transformers_tp(llama(), tp))
     ids = torch.randint(arguments.vocab, (arguments.rows, arguments.length)).to(device)
-    steps = {
-        "autotp": training_step(ours, ids),
-        "autotp, no Inductor": training_step(autotp.compile(llama().to(device), tp, inductor=False), ids),
-    }
-    peers = {
-        "transformers": training_step(transformers_tp(llama(), tp), ids),
-        "transformers, compiled": training_step(torch.compile(transformers_tp(llama(), tp)), ids),
-        "DeepSpeed": training_step(deepspeed_tp(llama(), tp, arguments.rows), ids),
-    }
-    steps |= peers
-    losses = {name: f"{step().item():.4f}" for name, step in steps.items()}
-    times = harness.race(steps | {"matrix products alone": products_alone(ours, ids.numel())}, arguments.rounds, device)
+    steps = {name: (decoding if arguments.decode else training_step)(x, ids) for name, x in (models | peers).items()}
+    results, floors = {name: f"{step().item():.4f}" for name, step in steps.items()}, {}
+    if not arguments.decode and not arguments.experts:
+        floors["matrix products alone"] = products_alone(models["autotp"], ids.numel())
+        floors["autotp's collectives alone"] = collectives_alone(models["autotp"], ids.numel())
+    times = harness.race(steps | floors, arguments.rounds, device)
+    memory = {} if arguments.decode else {name: activation_memory(x, ids) for name, x in (models | peers).items()}
     fastest = min((times[name] for name in peers), key=statistics.median)
     harness.say(
         harness.machine(device),
-        f"| {arguments.dtype} | ms, median (quartiles) | speed against the fastest peer | loss |",
-        "|---|---|---|---|",
-        *(
-            f"| {name} | {harness.summary(each)} | {harness.speedup(fastest, each):.2f}x | {losses.get(name, '')} |"
-            for name, each in times.items()
-        ),
+        f"| {arguments.dtype} | ms, median (quartiles) | against the fastest peer | activations, MB | result |",
+        "|---" * 5 + "|",
     )
+    for name, each in times.items():
+        ratio = harness.speedup(fastest, each)
+        harness.say(
+            f"| {name} | {harness.summary(each)} | {ratio:.2f}x | {memory.get(name, '')} | {results.get(name, '')} |"
+        )
     if arguments.profile:
         harness.profile(steps["autotp"])
     dist.destroy_process_group()

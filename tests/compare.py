@@ -16,6 +16,7 @@ import autotp
 
 TASKS = {"bert": "masked-lm", "t5": "seq2seq", "vit": "image-classification", "whisper": "speech-seq2seq"}
 TOLERANCE = 1e-4
+CHECK = ("gloo:all_gather", ["unsigned char"])
 
 
 def build(name, task=None, attention=None, **sizes):
@@ -120,12 +121,16 @@ def measure(function):
         return sum(map(innermost, event.cpu_children)) or _multiplications(event)
 
     events = profile.events()
-    calls = [event for event in events if event.name.startswith(("gloo:", "nccl:"))]
+    calls = [  # bytes are gathered only to check that the ranks agree
+        ("check" if (event.name(), event.dtypes()) == CHECK else event.name().split(":")[1], event.shapes())
+        for event in profile.profiler.kineto_results.events()
+        if event.name().startswith(("gloo:", "nccl:"))
+    ]
     real = [e for e in events if e.name.startswith("aten::") and e.name[6:] in ("mm", "sum", "exp", "where", "amax")]
     return Work(
         sum(innermost(event) for event in events if event.cpu_parent is None),
-        collections.Counter(event.name.split(":")[1] for event in calls),
-        [tuple(event.input_shapes[0]) for event in calls if "gather" in event.name],
+        collections.Counter(kind for kind, _ in calls),
+        [tuple(shapes[0]) for kind, shapes in calls if "gather" in kind],
         max((math.prod(s) for event in real for s in event.input_shapes if s and isinstance(s[0], int)), default=0),
     )
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from unittest import mock
 
 
 def _serve(rank, pipe):
@@ -31,6 +32,14 @@ def _serve(rank, pipe):
             pipe.send_bytes(pickle.dumps(reply))  # by value: tensors must not go through shared memory
         except BaseException:
             pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+def as_under_torchrun():
+    import torch.distributed as dist
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
+    return mock.patch.dict(os.environ, launcher)
 
 
 class Ranks:

@@ -1,8 +1,6 @@
 """transformers' Trainer and TRL's SFTTrainer, against the same classes in one plain process."""
 
-import os
 import warnings
-from unittest import mock
 
 import compare
 import datasets
@@ -13,6 +11,7 @@ import torch.distributed as dist
 import transformers
 import trl
 from models import make_tokenizer
+from ranks import as_under_torchrun
 
 import autotp
 
@@ -53,12 +52,6 @@ def make(folder, dp=1, options=None, sft=None, precompile=False, **changes):
     args = (trl.SFTConfig if sft else transformers.TrainingArguments)(folder, **settings)
     torch.manual_seed(0)
     return cls(model, args, train_dataset=rows, eval_dataset=rows.select(range(8)), **parts)
-
-
-def as_under_torchrun():
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
-    return mock.patch.dict(os.environ, launcher)
 
 
 def history(trainer, resume=None):
@@ -127,7 +120,7 @@ def test_sft_trainer_with_lora(ranks, tmp_path):
     expected = history(make(tmp_path / "plain", sft="lora"))
     assert_same_history(ranks(2, parallel, tmp_path, 1, {"tp": 2}, sft="lora")[0], expected)
     resumed = ranks(2, parallel, tmp_path / "on", 2, {"zero": 3}, tmp_path / "checkpoint-3", sft="lora")[0]
-    assert_same_history(resumed, expected)
+    assert_same_history(resumed, history(make(tmp_path / "plain", sft="lora"), tmp_path / "plain" / "checkpoint-3"))
     assert "o_proj.base_layer.weight" not in str(
         autotp.checkpoint.loading.open_checkpoint(tmp_path / "checkpoint-3" / "autotp").weights
     )

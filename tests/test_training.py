@@ -201,7 +201,7 @@ def cache():
     reference.config.use_cache = reference.generation_config.use_cache = True
     model, ids = compiled_copy(reference), batch["input_ids"]
     assert_same_step(model, reference, batch)
-    assert measure(lambda: step(model, batch)).collectives == {"all_reduce": 12, "all_gather": 1, "broadcast": 1}
+    assert measure(lambda: step(model, batch)).collectives == {"all_reduce": 12, "all_gather": 1, "check": 1}
     with pytest.raises(autotp.UsageError, match="use_cache=True"):
         model(ids, past_key_values=model(ids).past_key_values)
 
