@@ -63,4 +63,4 @@ def _checksum(x: Tensor) -> int:
     if len(raw) > 16 * _ROW:
         rows = torch.nn.functional.pad(raw, (0, -len(raw) % _ROW)).view(torch.int64).view(-1, _ROW // 8)
         raw = torch.cat([rows.sum(0), rows.sum(1)])
-    return zlib.crc32(raw.cpu().numpy())
+    return zlib.crc32(raw.cpu().numpy().data)

@@ -160,7 +160,7 @@ def topology(model: nn.Module) -> Topology:
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:
-    config = getattr(getattr(model, "config", None), "to_dict", dict)()
+    config: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     return {
         name: f"{tuple(x.shape)} {x.dtype}" + ", trained" * x.requires_grad + ", without values" * x.is_meta
         for name, x in [*model.named_parameters(), *model.named_buffers()]

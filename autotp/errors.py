@@ -1,5 +1,7 @@
 """What autotp raises and warns."""
 
+from typing import Any
+
 
 class UsageError(ValueError, RuntimeError):
     """A mistake in the arguments, the files or the launch. The message says how to mend it."""
@@ -19,3 +21,13 @@ class NonFiniteError(FloatingPointError, RuntimeError):
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For a JSON parser, which would let the last of two equal keys win."""
+    data: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in data:
+            raise ValueError(f"{key!r} is given twice")
+        data[key] = value
+    return data

@@ -42,7 +42,7 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         yield from _stacks(child, f"{prefix}{name}.")
 
 
-def _kind(block: nn.Module) -> Hashable:
+def _kind(block: nn.Module) -> tuple[Any, ...]:
     """Numbers are left out, because a block's index is among them."""
     flags = (
         (name, type(module), *((key, x) for key, x in vars(module).items() if x is None or type(x) in (bool, str)))

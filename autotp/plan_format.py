@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import Any, Literal
+from typing import Literal
 
 import pydantic
 
-from .errors import UsageError
+from .errors import UsageError, without_repeats
 
 VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -61,7 +61,7 @@ def parse(text: str | bytes) -> File:
     if len(text) > MAX_BYTES:
         raise UsageError(f"a plan may have at most {MAX_BYTES // 2**20} MiB")
     try:
-        data = json.loads(text.encode() if isinstance(text, str) else text, object_pairs_hook=_without_repeats)
+        data = json.loads(text.encode() if isinstance(text, str) else text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"not valid JSON: {error}") from error
     if not isinstance(data, dict) or data.get("format") != "autotp-plan":
@@ -73,12 +73,3 @@ def parse(text: str | bytes) -> File:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{' > '.join(map(str, first['loc']))}: {first['msg']}") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in data:
-            raise ValueError(f"{key!r} is given twice")
-        data[key] = value
-    return data

@@ -49,7 +49,7 @@ def transfers(propagation: Propagation) -> Iterator[tuple[Route, Amount]]:
     for node, strategy in propagation.strategies.items():
         if strategy.coupled:  # a few float32 statistics for each row
             call = propagation.ops.call(node)
-            route: Route = "all_gather" if call.name.endswith(("softmax", "logsumexp", "amax")) else "all_reduce"
+            route = "all_gather" if call.name.endswith(("softmax", "logsumexp", "amax")) else "all_reduce"
             rows = Amount(node, tuple(call.first.shape[:-1]), 4)
             yield from [(route, rows)] * (2 if call.name == "native_layer_norm" else 1)
 

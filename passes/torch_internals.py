@@ -121,7 +121,7 @@ def next_node_number() -> int:
 
 def current_node_number() -> int:
     """Under a dispatch mode: that of the autograd node for the op being run, in forward and in backward alike."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return next_node_number() - 1 if node is None else node._sequence_nr()
 
 

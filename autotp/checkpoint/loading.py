@@ -149,7 +149,7 @@ def _match_groups(contents: Contents, optimizer: Optimizer, model: nn.Module) ->
     if ours != theirs and not (theirs in _ADAMS and _ADAMS & {cls.__name__ for cls in type(optimizer).__mro__}):
         raise UsageError(f"it holds the state of {theirs}, not of {ours}")
     home = {name: number for number, group in enumerate(contents.groups) for name in group["params"]}
-    matched = []
+    matched: list[dict[str, Any]] = []
     for group, names in zip(optimizer.param_groups, model_state.group_names(optimizer, model), strict=True):
         sources = {home[name]: name for name in names if name in home}
         if not names and len(matched) < len(contents.groups):  # an empty group goes by its position

@@ -92,7 +92,7 @@ def _parse(line: str) -> dict[str, Any]:
 
 def _field_of(record: dict[str, Any]) -> str:
     """The first record decides for the file."""
-    found = [key for key in ("text", "messages") if key in record]
+    found: list[str] = [key for key in ("text", "messages") if key in record]
     found = found or [key for key, value in record.items() if isinstance(value, (str, list))]
     if len(found) != 1:
         raise ValueError(f"cannot tell which of the fields {', '.join(map(repr, record))} to train on. Pass --field")

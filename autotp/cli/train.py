@@ -30,6 +30,7 @@ from ..mesh import everyone, shared_errors
 from ..pretrained import finding
 from ..settings import Precision
 from . import data, launch, models
+from .data import Source
 
 
 @dataclass
@@ -114,8 +115,8 @@ class Job:
         models.causal_class(finding.load_config(self.model))
         data.require_text(self._source())
 
-    def _source(self) -> data.Source:
-        return data.Source(self.data or data.SAMPLE, self.field, models.load_tokenizer(self.model))
+    def _source(self) -> Source:
+        return Source(self.data or data.SAMPLE, self.field, models.load_tokenizer(self.model))
 
     def run(self, device: torch.device) -> int:
         with shared_errors():

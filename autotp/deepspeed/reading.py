@@ -9,7 +9,7 @@ from typing import Any
 
 import hjson
 
-from ..errors import UsageError
+from ..errors import UsageError, without_repeats
 from .keys import Alias, NoEffect, Refused
 
 MAX_BYTES = 2**20
@@ -26,7 +26,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-        data = hjson.loads(text, object_pairs_hook=_without_repeats)
+        data = hjson.loads(text, object_pairs_hook=without_repeats)
     except UnicodeDecodeError as error:
         raise UsageError(f"the config {source} is not UTF-8 text. Save it as UTF-8") from error
     except RecursionError as error:
@@ -37,15 +37,6 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any
         raise UsageError(f"cannot read the config {source}: {getattr(error, 'strerror', None) or error}") from error
     if not isinstance(data, dict) or not data:
         raise UsageError(f"the config {source} holds no settings")
-    return data
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in data:
-            raise ValueError(f"{key!r} is given twice")
-        data[key] = value
     return data
 
 

@@ -63,7 +63,12 @@ class _Parallel(_Trainer):
             settings = arguments.settings(self._autotp_config, self.args)
         if find_context(self.model) is None:
             dtype = settings.precision if settings.precision.dtype else None
-            options = {"tp": settings.tp, "zero": settings.zero, "dtype": dtype, "offload": settings.offload}
+            options: dict[str, Any] = {
+                "tp": settings.tp,
+                "zero": settings.zero,
+                "dtype": dtype,
+                "offload": settings.offload,
+            }
             api.compile(self.model, **options | self._autotp_options)
         elif self._autotp_options or self._autotp_config:
             raise UsageError("the model is already compiled, so autotp.trainer takes no options")
