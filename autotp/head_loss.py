@@ -83,7 +83,8 @@ def _loss_and_gradient(z: Tensor, scores: Tensor, target: Tensor, held: Tensor, 
         task.smoothing / task.vocabulary,
     )
     peak = scores.copy_(z).amax(1)
-    expected = (scores.gather(1, target)[:, 0] * hit).where(held, 0) + (scores.sum(1) * spread if spread else 0)
+    picked = scores[torch.arange(len(z), device=z.device), target[:, 0]]  # a label out of range is an IndexError
+    expected = (picked * hit).where(held, 0) + (scores.sum(1) * spread if spread else 0)
     mass = scores.sub_(peak.where(peak.isfinite(), 0)[:, None]).exp_().sum(1)
     peaks, masses, expecteds = task.group.all_gather(torch.stack([peak, mass, expected])).unbind(1)
     top = peaks.amax(0)

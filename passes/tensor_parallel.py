@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from . import collectives
 from .boundary import SHARD, UNSHARD
 from .call import as_list, named, replaced
 from .extents import Extent, extent
@@ -122,7 +123,13 @@ class _Lowering:
         if not (alike and any(starts) and tokens.can_run(self.propagation.ops.rule(node))):
             return None
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.results.__getitem__)
-        return tokens.run(call, named(call.op, args, kwargs), {k: self._sliced(x, tokens) for k, x in values.items()})
+        operands = {name: self._sliced(value, tokens) for name, value in values.items()}
+        with new_nodes() as made:
+            result = tokens.run(call, named(call.op, args, kwargs), operands)
+        parts = node.users if len(call.results) > 1 else [node]
+        sums = (part for part in parts if not isinstance(as_list(result)[value_of(part)[1]], Sliced))
+        collectives.mark(made, all(map(collectives.is_final, sums)), node)
+        return result
 
     def _local(self, value: Value) -> Any:
         return as_list(self.results[value[0]])[value[1]]
@@ -158,7 +165,10 @@ class _Lowering:
         if wanted is None or wanted == current:
             return local
         if (value, wanted) not in self.moved:
-            self.moved[value, wanted] = redistribute(local, current, wanted, self.group, self._evaluate)
+            with new_nodes() as made:
+                self.moved[value, wanted] = redistribute(local, current, wanted, self.group, self._evaluate)
+            if (current, wanted) == (PARTIAL, WHOLE):
+                collectives.mark(made, collectives.is_final(value[0]), value[0])
         return self.moved[value, wanted]
 
     def _evaluate(self, size: Extent) -> Any:

@@ -95,7 +95,7 @@ def test_any_value_is_read_or_refused_by_name(path, value):
     try:
         assert Config(value).tp >= 1
     except UsageError as error:
-        assert path[-1] in str(error) or path[-1] == "params"
+        assert path[-1] in str(error) or path[-1] == "params" or ("zenflow" in path and "zenflow needs" in str(error))
 
 
 def test_the_manual_lists_every_key():

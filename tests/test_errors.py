@@ -48,8 +48,8 @@ def refusals():
     plan, (llama, _) = autotp.plan(models.Mlp(), 2), compare.build("llama")
     plan["down.weight"] = "replicated" if dist.get_rank() else "row"
     refused("plan differs.*down.weight is row.*replicated", models.Mlp(), plan=plan)
-    llama.config.rms_norm_eps = 1 + dist.get_rank()
-    refused("config.rms_norm_eps is 1 on rank 0 and 2", llama)
+    llama.config.rms_norm_eps = 1.0 + dist.get_rank()
+    refused("config.rms_norm_eps is 1.0 on rank 0 and 2.0", llama)
     refused("meta device", nn.Sequential(models.Mlp(), models.Mlp().to("meta")))
     refused("already sharded", autotp.compile(models.Mlp(), 2))
     with pytest.raises(UsageError, match="has not been through"):

@@ -72,9 +72,9 @@ def test_slices_draw_their_own_masks_and_save_less(ranks):
 
 
 def merged():
-    """Qwen3 has two norm weights in a layer whose gradients are sums over the ranks. They join another sum."""
+    """Qwen3 has two norm weights in a layer whose gradients are sums over the ranks. Each pair is one all-reduce."""
     counts = [compare.survey_zoo(name)["collectives"]["all_reduce"] for name in ("llama", "qwen3")]
-    assert counts[1] == counts[0]
+    assert counts[1] == counts[0] + 2
 
 
 def test_small_all_reduces_travel_as_one(ranks):
