@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test test-all lint benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/autotp train HuggingFaceTB/SmolLM2-135M --tp 2
 
 test: .venv/installed
+	$(BIN)/pytest -m "not slow"
+
+test-all: .venv/installed
 	$(BIN)/pytest
 
 lint: .venv/installed

@@ -5,7 +5,9 @@ import copy
 import ctypes
 import dataclasses
 import gc
+import itertools
 import math
+import re
 import sys
 
 import torch
@@ -94,7 +96,7 @@ class Work:
 
 
 def _multiplications(event):
-    name, shapes = event.name.removeprefix("aten::"), event.input_shapes
+    name, shapes = event.name().removeprefix("aten::"), event.shapes()
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[1:3] if "add" in name else shapes[:2]
         return math.prod(left) * right[-1]
@@ -103,7 +105,7 @@ def _multiplications(event):
     if name in ("convolution", "convolution_backward"):
         backward = name.endswith("backward")
         x, weight = shapes[backward : backward + 2]
-        positions = math.prod(x[2:]) // math.prod(event.concrete_inputs[3 + backward])
+        positions = math.prod(x[2:]) // math.prod(event.concrete_inputs()[3 + backward])
         return (1 + backward) * x[0] * positions * math.prod(weight)
     if name.startswith("_scaled_dot_product") and "math" not in name:
         backward = name.endswith("backward")
@@ -112,40 +114,44 @@ def _multiplications(event):
     return 0
 
 
+def _events(function, pattern):
+    """The profiler's raw events with such names. Its own tree of all events takes long to build."""
+    with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
+        function()
+    matches = re.compile(pattern).match
+    return sorted((x for x in profile.kineto_results.events() if matches(x.name())), key=lambda x: x.start_ns())
+
+
 def measure(function):
     """What this rank does in ``function``, as the profiler sees it."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        function()
-
-    def innermost(event):  # an op on a split tensor shows at whole shapes, with the op on pieces inside it
-        return sum(map(innermost, event.cpu_children)) or _multiplications(event)
-
-    events = profile.events()
+    events = _events(
+        function, r"gloo:|nccl:|.*(mm|mm_fallback|convolution|_scaled_dot_product)|aten::(sum|exp|where|amax)$"
+    )
     calls = [  # bytes are gathered only to check that the ranks agree
         ("check" if (event.name(), event.dtypes()) == CHECK else event.name().split(":")[1], event.shapes())
-        for event in profile.profiler.kineto_results.events()
+        for event in events
         if event.name().startswith(("gloo:", "nccl:"))
     ]
-    real = [e for e in events if e.name.startswith("aten::") and e.name[6:] in ("mm", "sum", "exp", "where", "amax")]
+    products = [event for event in events if _multiplications(event)]
+    # An op on a split tensor shows at whole shapes, with the op on pieces inside it.
+    innermost = [a for a, b in itertools.zip_longest(products, products[1:]) if not b or b.start_ns() >= a.end_ns()]
+    real = [event for event in events if event.name()[6:] in ("mm", "sum", "exp", "where", "amax")]
     return Work(
-        sum(innermost(event) for event in events if event.cpu_parent is None),
+        sum(map(_multiplications, innermost)),
         collections.Counter(kind for kind, _ in calls),
         [tuple(shapes[0]) for kind, shapes in calls if "gather" in kind],
-        max((math.prod(s) for event in real for s in event.input_shapes if s and isinstance(s[0], int)), default=0),
+        max((math.prod(s) for event in real for s in event.shapes() if s and isinstance(s[0], int)), default=0),
     )
 
 
 def bytes_sent(function, model):
     """What a ring would send for this rank's collectives on floating-point tensors. The others carry only flags."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        function()
     widths, topology = {"float": 4, "c10::BFloat16": 2, "unsigned char": 1}, autotp.topology(model)
     assert max(topology.tp, topology.dp) == 2, "between two ranks, every kind of collective sends its input once"
     return sum(
         math.prod(event.shapes()[0]) * widths[event.dtypes()[0]]
-        for event in profile.profiler.kineto_results.events()
-        if event.name() == "gloo:all_to_all"
-        or (event.name().startswith("gloo:") and event.dtypes() == ["float"] and event.shapes()[0])
+        for event in _events(function, "gloo:")
+        if event.name() == "gloo:all_to_all" or (event.dtypes() == ["float"] and event.shapes()[0])
     )
 
 

@@ -1,5 +1,6 @@
 """A pool of real processes that many tests share, so that torch is imported once a rank."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -10,12 +11,16 @@ import traceback
 import warnings
 from unittest import mock
 
+processes = multiprocessing.get_context("forkserver")  # a new process has the imports already
+processes.set_forkserver_preload(["autotp.cli", "transformers.modeling_utils", "torch._inductor.compile_fx"])
+
 
 def _serve(rank, pipe):
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    gc.freeze()
     current = None
     while job := pipe.recv():
         store, world, function, args, kwargs = job
@@ -51,10 +56,9 @@ class Ranks:
         self.workers, self.store, self.world = [], None, 0
 
     def __call__(self, world, function, /, *args, **kwargs):
-        context = multiprocessing.get_context("spawn")
         while len(self.workers) < world:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
+            ours, theirs = processes.Pipe()
+            process = processes.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))

@@ -1,17 +1,22 @@
 """The command line, as real processes, and its data files."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import compare
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from models import make_tokenizer
+from ranks import processes
 
 import autotp
+from autotp import cli
 from autotp.cli import data
 
 
@@ -23,9 +28,25 @@ def folder(tmp_path_factory):
     return path
 
 
+def main(arguments, folder):
+    sys.argv = ["autotp", *arguments]
+    for stream in ("stdout", "stderr"):
+        os.dup2(os.open(Path(folder, stream), os.O_WRONLY | os.O_CREAT), getattr(sys, stream).fileno())
+    cli.main()
+
+
 def autotp_command(*arguments, launcher=()):
-    command = [sys.executable, *launcher, "-m", *["--"] * bool(launcher), "autotp", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240)
+    arguments = list(map(str, arguments))
+    if launcher:
+        command = [sys.executable, *launcher, "-m", "--", "autotp", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240)
+    with tempfile.TemporaryDirectory() as folder:
+        process = processes.Process(target=main, args=(arguments, folder))
+        process.start()
+        process.join(240)
+        process.kill()
+        output = (Path(folder, stream).read_text() for stream in ("stdout", "stderr"))
+        return subprocess.CompletedProcess(arguments, process.exitcode, *output)
 
 
 def losses(folder, log, *arguments, launcher=()):

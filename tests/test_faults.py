@@ -1,7 +1,6 @@
 """Ranks that disagree, die or go on alone end the job, with the cause."""
 
 import copy
-import multiprocessing
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from ranks import processes
 from torch import nn
 
 import autotp
@@ -128,9 +128,7 @@ def supervise(job):
     ],
 )
 def test_a_fault_ends_the_job_with_its_cause(tmp_path, fault, messages):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["autotp.cli", "hypothesis"])
-    process = context.Process(target=supervise, args=(Job(fault, tmp_path),))
+    process = processes.Process(target=supervise, args=(Job(fault, tmp_path),))
     process.start()
     process.join(60)
     process.kill()

@@ -85,7 +85,7 @@ def logits():
     reference, batch = build("llama", vocab=1001)
     model = compiled_copy(reference)
     step(model, batch)
-    assert measure(lambda: step(model, batch)).gathered == [(1, 2, 24, 1)]  # softmax statistics, and no logits
+    assert measure(lambda: step(model, batch)).gathered == [(1, 3, 24)]  # softmax statistics, and no logits
 
     def distil(module):
         module.zero_grad()
@@ -117,7 +117,7 @@ def checkpointed(reentrant):
     model = compiled_copy(reference)
     assert_same_step(model, reference, batch)
     work = measure(lambda: step(model, batch))
-    assert work.collectives["all_gather"] == 1 and work.collectives["all_reduce"] in (14, 16)
+    assert work.collectives["all_gather"] == 1 and work.collectives["all_reduce"] in (12, 14)
     assert work.multiplications <= 0.55 * measure(lambda: step(reference, batch)).multiplications
 
 
@@ -183,7 +183,7 @@ def lengths(name):
         inputs = batch(5, length)
         assert_same_step(model.train(), reference.train(), inputs)
     assert counters["stats"]["unique_graphs"] == settled and region.compilations <= 4
-    assert measure(lambda: step(model, inputs)).collectives["all_gather"] == 1
+    assert measure(lambda: step(model, inputs)).collectives["all_gather"] == 2  # the loss, in two chunks
     for length in (6, 11, 12):
         inputs = batch(2, length) | {"use_cache": False}
         with torch.no_grad():
@@ -201,7 +201,7 @@ def cache():
     reference.config.use_cache = reference.generation_config.use_cache = True
     model, ids = compiled_copy(reference), batch["input_ids"]
     assert_same_step(model, reference, batch)
-    assert measure(lambda: step(model, batch)).collectives == {"all_reduce": 12, "all_gather": 1, "check": 1}
+    assert measure(lambda: step(model, batch)).collectives == {"all_reduce": 10, "all_gather": 1, "check": 1}
     with pytest.raises(autotp.UsageError, match="use_cache=True"):
         model(ids, past_key_values=model(ids).past_key_values)
 
@@ -269,7 +269,7 @@ def two_steps(way):
     assert_close(wrapper(**batch).logits, reference(**batch).logits)
     work = measure(lambda: step(wrapper, batch))
     assert work.multiplications <= 0.55 * measure(lambda: step(reference, batch)).multiplications
-    assert work.collectives["all_reduce"] == 12
+    assert work.collectives["all_reduce"] == (10 if way == "sharded" else 12)  # in one graph the loss is not fused
     assert compare.parameter_share(model, reference) == pytest.approx(1 if way == "unsharded" else 0.5, abs=0.01)
     torch.compiler.reset()
 
@@ -281,7 +281,7 @@ def test_torch_compile_backend(ranks, way):
 
 def test_inductor(ranks):
     for result in ranks(2, compare.survey_zoo, "llama", inductor=None, heads=9, kv_heads=3, vocab=101):
-        assert result["collectives"]["all_reduce"] == 12
+        assert result["collectives"]["all_reduce"] == 10
 
 
 def outer_checkpoint():
