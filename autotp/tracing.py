@@ -23,6 +23,9 @@ from .passes import torch_internals as internals
 from .passes.call import run_for_shapes
 from .passes.torch_internals import pytree
 
+aten = torch.ops.aten
+_SCATTERS = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: aten.slice_scatter.default}
+
 
 class Trace(internals.TorchDispatchMode):
     """One forward of a copy of the model.
@@ -126,10 +129,10 @@ class Trace(internals.TorchDispatchMode):
         try:
             result = op(*args, **kwargs) if self._guess is None else run_for_shapes(op, args, kwargs)
         except internals.DataDependentOutputException:
-            is_flag = op is not torch.ops.aten._local_scalar_dense.default or args[0].dtype == torch.bool
+            is_flag = op is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
             return bool(self._guess) if is_flag else self._guess
         except internals.DynamicOutputShapeException:
-            if op is not torch.ops.aten.nonzero.default:
+            if op is not aten.nonzero.default:
                 raise
             result = args[0].new_empty((args[0].numel(), args[0].ndim), dtype=torch.long)
         if isinstance(result, (Tensor, list, tuple)):
@@ -138,10 +141,21 @@ class Trace(internals.TorchDispatchMode):
             node.meta.update(val=result, seq_nr=internals.current_node_number())
             if isinstance(result, Tensor):
                 self._bind(result, node)
+            if op is aten.copy_.default:
+                self._write_back(node.all_input_nodes[0], node)
             for index, item in enumerate(() if isinstance(result, Tensor) else result):
                 if isinstance(item, Tensor):
                     self._bind(item, self._growing.call_function(operator.getitem, (node, index)))
         return result
+
+    def _write_back(self, view: fx.Node, written: fx.Node) -> None:
+        """After ``x[i] = y``, later uses of ``x`` depend on ``y``."""
+        while view.target in _SCATTERS and (base := view.all_input_nodes[0]).op != "placeholder":
+            tensor = base.meta["val"]
+            written = self._growing.call_function(_SCATTERS[view.target], (self._node(tensor), written, *view.args[1:]))
+            written.meta.update(base.meta)
+            self._bind(tensor, written)
+            view = base
 
     def _argument(self, value: Any) -> Any:
         return self._node(value) if isinstance(value, Tensor) else value

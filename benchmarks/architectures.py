@@ -108,7 +108,7 @@ def main():
     arguments.results.parent.mkdir(exist_ok=True)
     arguments.results.touch()
     earlier = map(json.loads, arguments.results.read_text().splitlines())
-    results, ranks = {tuple(each["model"]): each for each in earlier if each["setting"] == setting}, Ranks(timeout=150)
+    results, ranks = {tuple(each["model"]): each for each in earlier if each["setting"] == setting}, Ranks(timeout=300)
     for model in ((peer["task"], peer["name"]) for peer in PEERS):
         if model[1] not in arguments.names if arguments.names else model in results:
             continue
