@@ -138,6 +138,8 @@ class _Compiler:
             collectives.pipeline(module)
         if self.inductor:
             return self.inductor.compile(module, inputs, stage)
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default  # a kernel's strides can differ from the traced ones
         return internals.boxed(module)
 
 

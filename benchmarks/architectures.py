@@ -8,6 +8,7 @@ zoo-peers.tsv holds what the peers did with the same models at tp=2.
 
 import argparse
 import collections
+import copy
 import csv
 import json
 import math
@@ -40,7 +41,7 @@ matrix work, on a rank. `benchmarks/architectures.py` writes this page.
 
 For autotp the last column also needs at most 0.6 of the matrix work, and no weight gathered.
 
-| Model | autotp | Work | transformers 5.27.1 | DeepSpeed 0.20.3 | Why it falls short |
+| Model | autotp | Work | transformers 5.27.1 | DeepSpeed 0.20.3 | Remark |
 |---|---|---|---|---|---|
 """
 
@@ -55,7 +56,15 @@ def survey(task, name, sizes, compiled):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         plan = autotp.plan(reference, torch.distributed.get_world_size())
-        result = compare.survey(reference, batch, compiled, plan=plan)
+        try:
+            result = compare.survey(reference, batch, compiled, plan=plan)
+        except AssertionError:
+            wide = copy.deepcopy(reference).double()
+            compare.step(wide, batch)
+            rounding = compare.assert_same_gradients(reference, wide, tolerance=math.inf)
+            if rounding <= compare.TOLERANCE:
+                raise
+            result = compare.survey(wide, batch, compiled, plan=plan) | {"rounding": rounding}
     whole = collections.Counter()
     for entry in plan.values():
         whole[entry.reason] += math.prod(entry.shape) * (entry.style == "replicated")
@@ -81,7 +90,12 @@ def write_table(path, results):
         ours = f"right {result['parameters']:.2f} | {result['work']:.2f}" if right else "fails | "
         name = peer["name"] + f" ({peer['task']})" * (peer["task"] != "causal-lm")
         why = re.sub(r"[|\n]", " ", shortfall(result))
-        rows.append(f"| {name} | {ours} | {' | '.join(theirs)} | {why} |\n")
+        remark = (
+            f"checked in float64: one process in float32 is {result['rounding']:.0e} off"
+            if "rounding" in result
+            else ""
+        )
+        rows.append(f"| {name} | {ours} | {' | '.join(theirs)} | {why or remark} |\n")
         verdicts = [
             (right, not why),
             *((x.startswith("right"), x.startswith("right") and float(x[6:10]) <= 0.6) for x in theirs),

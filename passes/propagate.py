@@ -89,7 +89,7 @@ class Propagation:
     def gathering_ops(self) -> dict[str, bool]:
         """The ops that get a whole tensor made from pieces, and whether each has a rule."""
         return {
-            str(user.target): self.ops.rule(user) is not None
+            str(user.target): user.target is SHARD or self.ops.rule(user) is not None
             for value, users in self.ops.users.items()
             for user, name in users
             if user.op != "output"

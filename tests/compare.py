@@ -212,9 +212,9 @@ def survey(reference, batch, compiled=True, **options):
     work = measure(lambda: step(model, batch))
     pieces = {p.numel() for p in model.parameters() if p.ndim > 1}
     suspects = [shape for shape in work.gathered if math.prod(shape) in pieces]
-    if any(all_ranks(suspects)):  # an activation of that size would shrink with the batch
-        first = torch.utils._pytree.tree_map(lambda x: x[:1], batch)
-        suspects = set(suspects).intersection(measure(lambda: step(model, first)).gathered)
+    if any(all_ranks(suspects)):  # an activation of that size would grow with the batch
+        longer = torch.utils._pytree.tree_map(lambda x: torch.cat([x, x[:1]]), batch)
+        suspects = set(suspects).intersection(measure(lambda: step(model, longer)).gathered)
     return {
         "error": error,
         "parameters": parameter_share(model, reference),

@@ -54,6 +54,24 @@ def test_attention_written_by_hand(ranks, block):
     assert_split(ranks(2, own_model, block), 2)
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(8, 6)
+
+    def forward(self, x):
+        return nn.functional.softplus(self.up(x)).mT.clone(memory_format=torch.contiguous_format)
+
+
+def gated():
+    reference = Gated()
+    return compare.assert_same_step(compare.compiled_copy(reference), reference, (torch.randn(2, 5, 8),))
+
+
+def test_a_kernel_whose_strides_differ_from_the_traced_ones(ranks):
+    assert max(ranks(2, gated)) < compare.TOLERANCE
+
+
 def torch_transformer(decoder):
     options = {"dim_feedforward": 70, "dropout": 0.0, "batch_first": not decoder, "norm_first": decoder}
     if decoder:
