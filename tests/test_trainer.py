@@ -39,6 +39,7 @@ def make(folder, dp=1, options=None, sft=None, precompile=False, **changes):
     settings |= {"bf16": False, "use_cpu": not dist.is_initialized(), "disable_tqdm": True} | changes
     cls, parts = trl.SFTTrainer if sft else transformers.Trainer, {"processing_class": tokenizer}
     if sft:
+        settings["per_device_eval_batch_size"] = 2  # its eval_loss is a mean of the batches' means
         rows = datasets.Dataset.from_dict({"text": TEXTS})
         parts["peft_config"] = peft.LoraConfig(target_modules="all-linear") if sft == "lora" else None
     else:
