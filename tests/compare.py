@@ -214,6 +214,7 @@ def survey(reference, batch, compiled=True, **options):
     suspects = [shape for shape in work.gathered if math.prod(shape) in pieces]
     if any(all_ranks(suspects)):  # an activation of that size would grow with the batch
         longer = torch.utils._pytree.tree_map(lambda x: torch.cat([x, x[:1]]), batch)
+        step(model, longer)  # compiles again, which the profiler must not see
         suspects = set(suspects).intersection(measure(lambda: step(model, longer)).gathered)
     return {
         "error": error,
