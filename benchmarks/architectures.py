@@ -39,10 +39,11 @@ matrix work, on a rank. `benchmarks/architectures.py` writes this page.
 |---|---|---|
 {totals}
 
-For autotp the last column also needs at most 0.6 of the matrix work, and no weight gathered.
+For autotp the last column also needs at most 0.6 of the matrix work, and no weight gathered. transformers counts with
+the better of its tensor and expert parallelism. The peers have no result for the models marked *excluded*.
 
-| Model | autotp | Work | transformers 5.27.1 | DeepSpeed 0.20.3 | Remark |
-|---|---|---|---|---|---|
+| Model | autotp | Work | transformers 5.27.1 | With `ep_size=2` | DeepSpeed 0.20.3 | Remark |
+|---|---|---|---|---|---|---|
 """
 
 
@@ -50,7 +51,7 @@ def survey(task, name, sizes, compiled):
     transformers.logging.set_verbosity_error()
     try:
         reference, batch = zoo.build(name, task, **sizes)
-        compare.step(reference, batch)
+        compare.step(copy.deepcopy(reference), batch)  # some models keep tensors that cannot be copied
     except Exception as error:
         return {"unbuilt": f"{type(error).__name__}: {error}"[:100]}
     with warnings.catch_warnings(record=True) as caught:
@@ -86,7 +87,7 @@ def write_table(path, results):
     rows, totals = [], collections.defaultdict(lambda: [0, 0])
     for peer in PEERS:
         result = results[peer["task"], peer["name"]]
-        right, theirs = "error" in result, [peer[key] for key in ("transformers 5.27.1", "deepspeed 0.20.3")]
+        right, theirs = "error" in result, list(peer.values())[2:]
         ours = f"right {result['parameters']:.2f} | {result['work']:.2f}" if right else "fails | "
         name = peer["name"] + f" ({peer['task']})" * (peer["task"] != "causal-lm")
         why = re.sub(r"[|\n]", " ", shortfall(result))
@@ -96,10 +97,8 @@ def write_table(path, results):
             else ""
         )
         rows.append(f"| {name} | {ours} | {' | '.join(theirs)} | {why or remark} |\n")
-        verdicts = [
-            (right, not why),
-            *((x.startswith("right"), x.startswith("right") and float(x[6:10]) <= 0.6) for x in theirs),
-        ]
+        shares = [float(x[6:10]) if x.startswith("right") else math.inf for x in theirs]
+        verdicts = [(right, not why), *((x <= 1, x <= 0.6) for x in (min(shares[:2]), shares[2]))]
         for system, verdict in zip(("autotp", "transformers", "DeepSpeed"), verdicts, strict=True):
             totals[system] = [
                 a + b * (peer["task"] == "causal-lm") for a, b in zip(totals[system], verdict, strict=True)
