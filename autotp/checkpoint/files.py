@@ -102,13 +102,17 @@ def read_header(path: Path) -> bytes:
         return prefix + file.read(size)
 
 
+def scratch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor that is mapped if it is large. On the heap it would leave a hole between those that stay."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MAPPED:
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tuple(shape))
+
+
 def read(path: Path, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with blaming("read", path), path.open("rb") as file:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _MAPPED:
-            tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-        else:  # on the heap, it would leave a hole between the tensors that stay
-            tensor = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tuple(shape))
+        tensor = scratch(shape, dtype)
         file.seek(offset)
         if tensor.numel() and file.readinto(raw(tensor)) != tensor.nbytes:
             raise UsageError(f"{path} is cut short")

@@ -147,14 +147,14 @@ def _collect(local: Tensor, ranks: Ranks) -> Tensor:
     """Each rank sends rank 0 the blocks that it owns."""
     layout, tp, dp = layout_of(local), ranks.topology.tp, ranks.topology.dp
     assert layout is not None
-    whole = torch.empty(() if ranks.rank else layout.shape, dtype=local.dtype)
+    whole = files.scratch(() if ranks.rank else layout.shape, local.dtype)
     for rank in [ranks.rank] if ranks.rank else range(ranks.size):
         theirs = dataclasses.replace(layout, ranks=Ranks(Topology(tp, dp, rank % tp, rank // tp)))
         for owned, held, span in owned_boxes(theirs):
             if rank == ranks.rank:
                 block = extract(local, owned, held, span).cpu().contiguous()
             else:
-                dist.recv(block := torch.empty(owned.shape, dtype=local.dtype), rank, ranks.world_host)
+                dist.recv(block := files.scratch(owned.shape, local.dtype), rank, ranks.world_host)
             if ranks.rank:
                 dist.send(block, 0, ranks.world_host)
             else:
