@@ -21,6 +21,7 @@ def start(processes):
     if "RANK" not in os.environ:
         environment = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1)), **os.environ}
         environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment["PATH"]])  # for ninja
+        environment["LOCAL_SIZE"] = str(processes)  # as DeepSpeed's launcher sets it, for its shared-memory all-reduce
         if not torch.cuda.is_available():
             environment["DS_ACCELERATOR"] = "cpu"
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]

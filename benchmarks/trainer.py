@@ -59,6 +59,7 @@ def parallel_curve(folder):
             pass
 
     def seconds(function, times):
+        function()  # it may compile
         start = time.perf_counter()
         for _ in range(times):
             function()
