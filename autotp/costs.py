@@ -152,14 +152,15 @@ class Estimate:
         else:
             activations += sum((1 + len(block.twins)) * size for block, size in blocks)
 
+        again = self.step.recomputed() if checkpointing else set()
+
         def runs(node: fx.Node) -> int:
-            again = checkpointing and node in self.step.forward and self.step.trace.block_of(node)
-            return self.step.times(node) * (2 if again else 1)
+            return self.step.times(node) * (2 if node in again else 1)
 
         products = graph_cost.multiplications(self.step.propagation)
         flops = sum(2 * self.size(each, False) * runs(each.node) for each in products)
         traffic = sum(sent * runs(node) for node, _, sent in self.transfers())
-        workspace = self._workspace(activations)
+        workspace = self._workspace(activations, 0 if checkpointing else _largest(by_block.values()))
         return Cost(self.tp, self._state(), activations, workspace, traffic, self._dp_traffic(), flops * self.tp / TP)
 
     def transfers(self) -> list[tuple[fx.Node, str, Any]]:
@@ -186,26 +187,29 @@ class Estimate:
         gathered = Piecewise((total["masters"] / DP, (STAGE > 2) & (DP > 1)), (total["weights"], True))
         return total["sharded"] / shards + gathered
 
-    def _workspace(self, activations: Any) -> Any:
-        """The worst of three moments: the loss, the last block's backward, and the embedding's."""
+    def _workspace(self, activations: Any, freed: Any) -> Any:
+        """The worst of three moments: the loss, a late block's backward, and the embedding's.
+
+        A block's backward releases ``freed``, before its bucket is under way beside the next block's.
+        """
         trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
         blocks = [[n for n in self.plan if n.startswith(f"{block.name}.")] for block in self.step.trace.blocks]
         tables = [[name] for name in self.plan.keys() - set().union(*blocks) - self.step.trace.skipped.keys()]
         if not blocks:
             blocks, tables = [list(self.plan)], []
 
-        def backward(names: list[str]) -> Any:
+        def backward(names: list[str], freed: Any = 0) -> Any:
             """Its gradients, one of them widened, and over dp the buckets under way and the gathered weights."""
             gradients, widest = (
                 self._bytes(trained.intersection(names)),
                 _largest(self.pieces[n] for n in trained & set(names)),
             )
             alone = gradients + (4 * widest if self.costs.dtype else 0)
-            buckets = gradients * (3 + sympy.Integer(2) / DP)
+            buckets = Max(gradients, gradients * (3 + sympy.Integer(2) / DP) - freed, evaluate=False)
             return Piecewise((alone, DP < 2), (buckets, STAGE < 3), (buckets + 2 * self._bytes(names), True))
 
         inside = [self.size(amount) for (node, _), amount in self.kept.items() if self.step.trace.block_of(node)]
-        moments = [backward(names) + 2 * _largest(inside) for names in blocks[-1:]]
+        moments = [backward(names, freed) + 2 * _largest(inside) for names in blocks[-1:]]
         moments += [
             backward(names) - activations for names in sorted(tables, key=lambda n: _number(self._bytes(n)))[-1:]
         ]

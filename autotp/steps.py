@@ -54,6 +54,17 @@ class Step:
         block = self.trace.block_of(node)
         return 1 + len(block.twins) if block else 1
 
+    def recomputed(self) -> set[fx.Node]:
+        """What checkpointed blocks run again: whatever their backward reads, and all that leads there."""
+        block_of, found = self.trace.block_of, set()
+        waiting = [node for node in self.propagation.ops.operands if node not in self.forward and block_of(node)]
+        while waiting:
+            node = waiting.pop()
+            sources = {x for x in node.all_input_nodes if x in self.forward and block_of(x) is block_of(node)} - found
+            found |= sources
+            waiting += sources
+        return found
+
     def collectives(self) -> Mapping[str, int]:
         counts: Counter[str] = Counter()
         for route, amount in transfers(self.propagation):

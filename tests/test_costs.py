@@ -14,9 +14,11 @@ from autotp import choosing, cli, planning
 from autotp.tracing import trace
 
 
-def predicted_and_counted(tp, dp, stage):
+def predicted_and_counted(tp, dp, stage, checkpointing):
     model, batch = build("llama")
-    predicted = autotp.cost(model, tp).at(*batch["input_ids"].shape, dp, stage)
+    predicted = autotp.cost(model, tp, checkpointing=checkpointing).at(*batch["input_ids"].shape, dp, stage)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(autotp.compile(model, tp, zero=stage, inductor=False).parameters())
 
     def step():
@@ -30,9 +32,11 @@ def predicted_and_counted(tp, dp, stage):
         assert sum(x.nbytes for x in moments) * 2 == predicted.state
 
 
-@pytest.mark.parametrize(("tp", "dp", "stage"), [(2, 1, 0), (1, 2, 2), (2, 2, 3)])
-def test_traffic_and_state_are_exact(ranks, tp, dp, stage):
-    ranks(tp * dp, predicted_and_counted, tp, dp, stage)
+@pytest.mark.parametrize(
+    ("tp", "dp", "stage", "checkpointing"), [(2, 1, 0, True), (1, 2, 2, False), (2, 2, 3, False), (2, 2, 3, True)]
+)
+def test_traffic_and_state_are_exact(ranks, tp, dp, stage, checkpointing):
+    ranks(tp * dp, predicted_and_counted, tp, dp, stage, checkpointing)
 
 
 def test_the_cost_is_symbolic():
