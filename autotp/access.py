@@ -141,8 +141,9 @@ def load_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     )
     for parameter, number in zip(ours, theirs, strict=False):
         state = saved["state"].get(number, {})
-        state |= {key: _local(parameter, x).clone() for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
-    type(optimizer).load_state_dict(optimizer, saved)
+        tensors = {key: x for key, x in state.items() if isinstance(x, Tensor)}  # they may be mapped from a file
+        state |= {key: (_local(parameter, x) if x.ndim else x).clone() for key, x in tensors.items()}
+    optimizer.load_state_dict(saved)
 
 
 def keep_state_dict_whole(module: nn.Module) -> None:

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -148,18 +149,28 @@ def tracing_one_graph() -> bool:
     return bool(InstructionTranslator.current_tx().one_graph)
 
 
+def _without_config_in_metrics() -> contextlib.AbstractContextManager[Any]:
+    """torch 2.11 writes its settings as JSON after each capture, and logs a traceback if one of them holds functions."""
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    return mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
+
+
 @contextlib.contextmanager
 def capture_settings(recompile_limit: int) -> Iterator[None]:
     """Dynamo's settings for autotp's own calls."""
     config = torch._dynamo.config
     logs = {getattr(logging.Logger, name, None) for name in ("debug", "info", "warning", "warning_once", "info_once")}
-    with config.patch(
-        recompile_limit=recompile_limit,
-        ignore_logging_functions=config.ignore_logging_functions | (logs - {None}) | {warnings.warn},
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        skip_tensor_guards_with_matching_dict_tags=False,  # or a weight that is unfrozen would get no gradient
-        use_recursive_dict_tags_for_guards=False,
-        skip_nnmodule_hook_guards=False,  # or a hook added after compilation would not run
+    with (
+        _without_config_in_metrics(),
+        config.patch(
+            recompile_limit=recompile_limit,
+            ignore_logging_functions=config.ignore_logging_functions | (logs - {None}) | {warnings.warn},
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+            skip_tensor_guards_with_matching_dict_tags=False,  # or a weight that is unfrozen would get no gradient
+            use_recursive_dict_tags_for_guards=False,
+            skip_nnmodule_hook_guards=False,  # or a hook added after compilation would not run
+        ),
     ):
         yield
 

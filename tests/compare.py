@@ -114,7 +114,7 @@ def _multiplications(event):
     return 0
 
 
-def _events(function, pattern):
+def profiled(function, pattern):
     """The profiler's raw events with such names. Its own tree of all events takes long to build."""
     with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
         function()
@@ -124,7 +124,7 @@ def _events(function, pattern):
 
 def measure(function):
     """What this rank does in ``function``, as the profiler sees it."""
-    events = _events(
+    events = profiled(
         function, r"gloo:|nccl:|.*(mm|mm_fallback|convolution|_scaled_dot_product)|aten::(sum|exp|where|amax)$"
     )
     calls = [  # bytes are gathered only to check that the ranks agree
@@ -150,7 +150,7 @@ def bytes_sent(function, model):
     assert max(topology.tp, topology.dp) == 2, "between two ranks, every kind of collective sends its input once"
     return sum(
         math.prod(event.shapes()[0]) * widths[event.dtypes()[0]]
-        for event in _events(function, "gloo:")
+        for event in profiled(function, "gloo:")
         if event.name() == "gloo:all_to_all" or (event.dtypes() == ["float"] and event.shapes()[0])
     )
 

@@ -1,6 +1,7 @@
 """Mixtures of experts, and generate()."""
 
 import copy
+import warnings
 
 import compare
 import pytest
@@ -11,8 +12,15 @@ from compare import assert_same_step, build, compiled_copy
 import autotp
 
 
+def allow_uncompiled_experts():
+    """In transformers 5.17, the backward of float32 experts cannot be traced."""
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+        warnings.filterwarnings("ignore", r"autotp: graph break in \w+Experts")
+
+
 def experts(name, auxiliary, style=None, compiled=True, **sizes):
     reference, batch = build(name, **sizes)
+    allow_uncompiled_experts()
     reference.config.output_router_logits, reference.router_aux_loss_coef = auxiliary, 1.0
     plan = autotp.plan(reference, dist.get_world_size())
     if style:
@@ -43,6 +51,7 @@ def test_expert_widths_that_the_kernel_could_not_take(ranks):
 def routed_apart():
     """Each rank's one token reaches two of the four experts, so some have no tokens."""
     reference, _ = build("mixtral")
+    allow_uncompiled_experts()
     model, ids = compiled_copy(reference, 1, zero=3), torch.tensor([[5, 5], [77, 77]])
     compare.step(model, dict.fromkeys(("input_ids", "labels"), ids[dist.get_rank()][None]))
     compare.step(reference, dict.fromkeys(("input_ids", "labels"), ids))

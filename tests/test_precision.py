@@ -82,9 +82,7 @@ def test_buffers_keep_their_type_and_only_trained_weights_have_masters(ranks):
 def sent_as(reduce_dtype):
     model = autotp.shard(models.Mlp(), zero=2, dtype=Precision(torch.bfloat16, reduce_dtype))
     loss = model(torch.ones(2, 16)).sum()
-    with torch.profiler.profile(record_shapes=True) as profile:
-        loss.backward()
-    return {event.input_dtypes[0] for event in profile.events() if event.name == "gloo:all_to_all"}
+    return {event.dtypes()[0] for event in compare.profiled(loss.backward, "gloo:all_to_all")}
 
 
 def test_the_reduction_type(ranks):

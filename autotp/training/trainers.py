@@ -139,9 +139,9 @@ class _Parallel(_Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and os.path.isdir(Path(checkpoint, FOLDER)):
             load(Path(checkpoint, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler)
-            return
-        self.optimizer.load_state_dict = functools.partial(load_whole_state, self.optimizer)  # a plain Trainer wrote it
-        try:
+        elif checkpoint and Path(checkpoint, "optimizer.pt").exists():  # a plain Trainer's: whole tensors
+            read = functools.partial(torch.load, map_location="cpu", weights_only=True)
+            load_whole_state(self.optimizer, read(Path(checkpoint, "optimizer.pt"), mmap=True))
+            self.lr_scheduler.load_state_dict(read(Path(checkpoint, "scheduler.pt")))
+        else:
             super()._load_optimizer_and_scheduler(checkpoint)
-        finally:
-            del self.optimizer.load_state_dict
