@@ -56,7 +56,7 @@ class Step:
 
     def recomputed(self) -> set[fx.Node]:
         """What checkpointed blocks run again: whatever their backward reads, and all that leads there."""
-        block_of, found = self.trace.block_of, set()
+        block_of, found = self.trace.block_of, set[fx.Node]()
         waiting = [node for node in self.propagation.ops.operands if node not in self.forward and block_of(node)]
         while waiting:
             node = waiting.pop()

@@ -150,7 +150,7 @@ def tracing_one_graph() -> bool:
 
 
 def _without_config_in_metrics() -> contextlib.AbstractContextManager[Any]:
-    """torch 2.11 writes its settings as JSON after each capture, and logs a traceback if one of them holds functions."""
+    """torch 2.11 writes its settings as JSON after each capture, and logs a traceback if one holds functions."""
     if torch.__version__ >= "2.13":
         return contextlib.nullcontext()
     return mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
