@@ -39,8 +39,9 @@ def any_length(name, lengths, recompute=None, inductor=False, **sizes):
     return compare.measure(lambda: compare.step(model, batch)).collectives
 
 
-def test_any_length(ranks):
-    counts = ranks(2, any_length, "llama", [12, 13, 16, 21])[0]
+@pytest.mark.parametrize("lengths", [[13], [12, 13, 16, 21]], ids=["odd", "changing"])
+def test_any_length(ranks, lengths):
+    counts = ranks(2, any_length, "llama", lengths)[0]
     assert counts["all_to_all"] == 2 * 4 and counts["all_reduce"] <= 2 + 3
 
 
