@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .passes.torch_internals import pytree
-
-_ROW = 4096  # bytes. A larger tensor is summed both ways on its device, and only the sums are hashed
 _SHOWN = 120  # characters of a value in a message
 
 
@@ -43,24 +37,3 @@ def difference(items: Mapping[str, str], group: dist.ProcessGroup) -> str | None
     key = next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), "the order")
     values = [each.get(key, "absent" if key in ours | theirs else next(iter(each)))[:_SHOWN] for each in (ours, theirs)]
     return f"{key} is {values[0]} on rank {ranks[0]} and {values[1]} on rank {ranks[index]}"
-
-
-def describe_batch(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, str]:
-    """The shape and a checksum of each tensor among a forward's arguments."""
-    if os.environ.get("AUTOTP_CHECK_BATCHES") == "0":
-        return {}
-    arguments = {f"argument {number}": value for number, value in enumerate(args)} | dict(sorted(kwargs.items()))
-    return {
-        name + f"[{number}]" * (number > 0): f"{tuple(x.shape)} with checksum {_checksum(x):08x}"
-        for name, value in arguments.items()
-        for number, x in enumerate(pytree.tree_leaves(value))
-        if type(x) is Tensor and x.layout == torch.strided and not (x.is_meta or x.is_nested)
-    }
-
-
-def _checksum(x: Tensor) -> int:
-    raw = x.new_empty(x.numel()).copy_(x.detach().reshape(-1)).view(torch.uint8)
-    if len(raw) > 16 * _ROW:
-        rows = torch.nn.functional.pad(raw, (0, -len(raw) % _ROW)).view(torch.int64).view(-1, _ROW // 8)
-        raw = torch.cat([rows.sum(0), rows.sum(1)])
-    return zlib.crc32(raw.cpu().numpy().data)

@@ -22,7 +22,7 @@ from .offload.host import Host
 from .planning import derive_plan
 from .plans import Plan
 from .pretrained.reading import open_model
-from .settings import Offload, Precision, Zero
+from .settings import Offload, Precision, Zero, require_count
 from .sharding import lay_out, read_shards, shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -40,9 +40,25 @@ def shard(
     inductor: bool | None = None,
     exact_rng: bool = False,
     sequence_parallel: bool = False,
+    chunks: int | None = None,
+    async_tp: bool | None = None,
 ) -> Model:
     """Like :func:`compile`, but the model runs op by op until it is given to ``torch.compile``."""
-    return _shard(model, tp, None, zero, dtype, offload, plan, example_inputs, inductor, exact_rng, sequence_parallel)
+    return _shard(
+        model,
+        tp,
+        None,
+        zero=zero,
+        dtype=dtype,
+        offload=offload,
+        plan=plan,
+        example_inputs=example_inputs,
+        inductor=inductor,
+        exact_rng=exact_rng,
+        sequence_parallel=sequence_parallel,
+        chunks=chunks,
+        async_tp=async_tp,
+    )
 
 
 def _shard(
@@ -57,6 +73,8 @@ def _shard(
     inductor: bool | None = None,
     exact_rng: bool = False,
     sequence_parallel: bool = False,
+    chunks: int | None = None,
+    async_tp: bool | None = None,
 ) -> Model:
     """``sources`` has the values of the tensors that are on the meta device."""
     with shared_errors():
@@ -64,6 +82,8 @@ def _shard(
         zero = zero if isinstance(zero, Zero) else Zero(zero)
         precision = dtype if isinstance(dtype, Precision) else Precision(dtype)
         offload = offload if offload is None or isinstance(offload, Offload) else Offload(offload)
+        if chunks is not None:
+            require_count("chunks", chunks)
         if offload and offload.parameters and zero.stage < 3:
             raise UsageError(f"parameters can be offloaded only at ZeRO stage 3, not {zero.stage}")
     options = {
@@ -72,6 +92,8 @@ def _shard(
         **vars(precision),
         "exact_rng": exact_rng,
         "sequence_parallel": sequence_parallel,
+        "chunks": chunks,
+        "async_tp": async_tp,
     }
     everyone().require_same("an option", options | {"offload": offload and (offload.optimizer, offload.parameters)})
     everyone().require_same("the model", _describe(model))
@@ -95,7 +117,8 @@ def _shard(
     if sources:
         with shared_errors():
             read_shards(model, layouts, sources, device, host)
-    shard_model(model, layouts, Context(ranks, exact_rng, inductor, sequence_parallel), zero, precision, host)
+    context = Context(ranks, exact_rng, inductor, sequence_parallel, chunks, async_tp)
+    shard_model(model, layouts, context, zero, precision, host)
     return model
 
 
@@ -111,6 +134,8 @@ def compile(
     inductor: bool | None = None,
     exact_rng: bool = False,
     sequence_parallel: bool = False,
+    chunks: int | None = None,
+    async_tp: bool | None = None,
 ) -> Model:
     """Plan, shard and compile ``model`` in place, and return it. Every rank must call this.
 
@@ -127,8 +152,25 @@ def compile(
         inductor: Whether to generate fused kernels. By default, wherever Inductor can run.
         exact_rng: Draw the same dropout masks at every tp, at the cost of each rank drawing whole masks.
         sequence_parallel: In training, run what lies between split products on a slice of the tokens.
+        chunks: Into how many parts to cut a product, so that one part's collective runs behind the next part.
+            1 leaves products whole. By default, long products on a GPU are halved.
+        async_tp: With ``sequence_parallel``, use torch's fused products and collectives, which need symmetric memory.
     """
-    _shard(model, tp, None, zero, dtype, offload, plan, example_inputs, inductor, exact_rng, sequence_parallel)
+    _shard(
+        model,
+        tp,
+        None,
+        zero=zero,
+        dtype=dtype,
+        offload=offload,
+        plan=plan,
+        example_inputs=example_inputs,
+        inductor=inductor,
+        exact_rng=exact_rng,
+        sequence_parallel=sequence_parallel,
+        chunks=chunks,
+        async_tp=async_tp,
+    )
     require_context(model).compiled = True
     return model
 

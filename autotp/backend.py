@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
+from .batch_check import Batch
 from .context import Context, context_of
 from .errors import UsageError
 from .graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
@@ -46,7 +47,7 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     def run(*args: Any) -> Any:
         if "tp" in options:
             _adopt([arg for arg in args if isinstance(arg, nn.Parameter) and not context_of(arg)], context)
-        with context.in_step(device, {}):
+        with context.in_step(device, Batch()):
             return release(compiled(*args))
 
     return run

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from . import kv_cache
-from .agreement import describe_batch
+from .batch_check import Batch
 from .context import Context
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .layout import layout_of
-from .logits import Logits
+from .logits import Logits, postponed_logits
 from .outputs import Postponed, release
 from .passes import torch_internals as internals
 from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
@@ -147,7 +147,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     if runtime and runtime.host:  # ``model.device`` is then the host, and users send their inputs there
         device = runtime.host.device
         args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs), Tensor)
-    batch = describe_batch(args, kwargs) if state.context.ranks.topology.tp > 1 else {}
+    batch = Batch.of(args, kwargs) if state.context.ranks.topology.tp > 1 else Batch()
     if runtime is None:
         with state.context.in_step(device, batch):
             return release(_run(module, state, args, kwargs))
@@ -181,23 +181,14 @@ def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywor
         return _run_region(module, state, args, kwargs)
 
 
-def _is_fusable_head(module: Any, state: _State) -> bool:
-    if type(module).forward is not nn.Linear.forward or state.own_forward or not torch.is_grad_enabled():
-        return False
-    layout = layout_of(module._parameters.get("weight"))
-    if not (layout and layout.is_vocabulary and layout.placement.dim == 0 and layout.placement.cut):
-        return False
-    return layout.placement.cut.disjoint
-
-
 def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    region = state.region if state.context.compiled and not internals.under_dispatch_mode() else None
-    if region is None:
+    if not state.context.compiled or internals.under_dispatch_mode():
         return _original(module, args, kwargs)
-    if _is_fusable_head(module, state) and len(args) == 1 and not kwargs:
-        head: Any = module
-        if (logits := Logits.of(args[0], head.weight, head.bias)) is not None:
-            return logits
+    is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
+    if is_linear and len(args) == 1 and not kwargs and (logits := postponed_logits(module, args[0])) is not None:
+        return logits
+    if (region := state.region) is None:
+        return _original(module, args, kwargs)
     args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
     cache = kv_cache.find_cache([*args, *kwargs.values()])
     if cache is not None and not kv_cache.can_compile(cache, state.cache_layer):

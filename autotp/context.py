@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from . import agreement
+from .batch_check import Batch, BatchCheck, different_batches
 from .errors import SlowPathWarning, UsageError
 from .mesh import Ranks
 from .passes.strategy import Settings
@@ -24,9 +25,14 @@ class Context:
     exact_rng: bool = False
     inductor: bool | None = None
     sequence_parallel: bool = False
+    chunks: int | None = None
+    async_tp: bool | None = None
     compiled: bool = False
     runtime: Runtime | None = None  # with dp > 1, a compute type or offload
     _warned: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.batch_check = BatchCheck(self.ranks)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("a sharded model cannot be copied or pickled. Copy it before sharding, or use state_dict()")
@@ -47,7 +53,7 @@ class Context:
             self.warn_once(op, f"{op} {why}, so its inputs are gathered from all ranks")
 
     @contextlib.contextmanager
-    def in_step(self, device: torch.device, batch: Mapping[str, str]) -> Iterator[None]:
+    def in_step(self, device: torch.device, batch: Batch) -> Iterator[None]:
         """Around a forward: a tp group checks that it has one batch, and takes its first rank's generator state.
 
         Each dp rank gets a stream of its own. The group keeps the shared state afterwards, so ranks that go on to
@@ -58,15 +64,13 @@ class Context:
             generators.append(torch.cuda.default_generators[device.index or 0])
         topology, group = self.ranks.topology, self.ranks.tp_host
         if topology.tp > 1 and group:
-            mark, *states = parts = [agreement.digest(batch), *(generator.get_state() for generator in generators)]
+            mark, *states = parts = [agreement.digest(batch.description), *(each.get_state() for each in generators)]
             rows = agreement.gather_bytes(torch.cat(parts), group)
             if not all(row[: len(mark)].equal(mark) for row in rows):
-                raise UsageError(
-                    f"the ranks of a tp group got different batches: {agreement.difference(batch, group)}. "
-                    "They must get the same rows, as autotp.sampler gives them"
-                )
+                raise different_batches(agreement.difference(batch.description, group))
             for generator, state in zip(generators, rows[0][len(mark) :].split(list(map(len, states))), strict=True):
                 generator.set_state(state.clone())
+            self.batch_check.compare(batch)
         if topology.dp == 1:
             yield
             return

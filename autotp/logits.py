@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .head_loss import HeadLoss, Task
+from .layout import layout_of
 from .outputs import Postponed
 from .passes.torch_internals import wrapper_tensor
 from .split_tensor import SplitTensor, gathered, unwrap, wrap
@@ -128,6 +129,16 @@ class _Returned(Logits):
             with torch.inference_mode(False), torch.enable_grad():
                 self.value = self.make()
         return self.value
+
+
+def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
+    """What a linear layer gives for ``x``, not yet computed. ``None`` unless it is a head that the loss can take."""
+    layout = layout_of(linear._parameters.get("weight"))
+    if not (torch.is_grad_enabled() and layout and layout.is_vocabulary and layout.placement.dim == 0):
+        return None
+    if not (layout.placement.cut and layout.placement.cut.disjoint):
+        return None
+    return Logits.of(x, linear.weight, linear.bias)
 
 
 def _new(product: _Product, like: Tensor, make: Callable[[], Tensor], is_member: bool = True) -> Logits:

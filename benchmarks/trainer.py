@@ -22,7 +22,7 @@ import transformers
 from ranks import Ranks, as_under_torchrun
 
 import autotp
-from autotp.agreement import describe_batch
+from autotp.batch_check import Batch
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 QUIET = {"use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 2}
@@ -55,7 +55,7 @@ def parallel_curve(folder):
     batch, context = {"input_ids": ids, "labels": ids}, model._autotp_context
 
     def checks():
-        with context.in_step(ids.device, describe_batch((), batch)):
+        with context.in_step(ids.device, Batch.of((), batch)):
             pass
 
     def seconds(function, times):

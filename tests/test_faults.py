@@ -18,7 +18,7 @@ from ranks import processes
 from torch import nn
 
 import autotp
-from autotp.agreement import describe_batch
+from autotp.batch_check import Batch
 from autotp.cli import launch
 
 
@@ -42,7 +42,8 @@ def test_the_checksum_follows_values_alone(size, dtype, data):
     x = (torch.arange(2 * size) % 3).view(size, 2).to(dtype)
     changed, index = x.clone(), data.draw(st.integers(0, size - 1))
     changed[index, 0] = x[index, 0] == 0
-    assert describe_batch((x,), {}) == describe_batch((x.T.contiguous().T,), {}) != describe_batch((changed,), {})
+    same, strided, other = (Batch.of((each,), {}).description for each in (x, x.T.contiguous().T, changed))
+    assert same == strided != other
 
 
 class Optional(nn.Module):
