@@ -15,6 +15,7 @@ from .choosing import choose_tp
 from .context import Context, context_of, require_context
 from .errors import UsageError
 from .example_inputs import Inputs
+from .gpus import take_gpu
 from .graph_compiler import device_of
 from .initialising import initial_values
 from .mesh import Topology, arrange, everyone, local_device, shared_errors
@@ -97,6 +98,7 @@ def _shard(
     }
     everyone().require_same("an option", options | {"offload": offload and (offload.optimizer, offload.parameters)})
     everyone().require_same("the model", _describe(model))
+    take_gpu(model, everyone())
     if tp == "auto":
         tp = choose_tp(model, zero.stage, precision.dtype, bool(offload), example_inputs)
     is_empty, device = any(p.is_meta for p in model.parameters()), device_of(list(model.parameters()))

@@ -20,6 +20,7 @@ from .passes.redistribute import Group
 from .settings import require_count
 
 _TEXT_BYTES = 2048
+_WITH_NCCL = "cpu:gloo,cuda:nccl"
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,8 @@ def join_process_group(store: dist.Store | None = None) -> bool:
         gpus = torch.cuda.device_count()
         if gpus:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
-        own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # NCCL takes one rank a GPU
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", store=store, rank=rank, world_size=size)
+        dist.init_process_group(_WITH_NCCL if gpus else "gloo", store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.is_initialized()
 
@@ -130,13 +130,16 @@ def arrange(tp: int, device: torch.device) -> Ranks:
         if world > 1:
             watchdog.start()
         grid = torch.arange(world).view(-1, tp)
-        mesh = DeviceMesh(device.type, grid, mesh_dim_names=("dp", "tp"))
+        # gloo would carry a GPU's tensors through the host, and lacks some collectives for them.
+        backend = _WITH_NCCL if torch.cuda.is_available() and "cuda:gloo" in dist.get_backend_config() else None
+        mesh = DeviceMesh(device.type, grid, mesh_dim_names=("dp", "tp"), backend_override=((backend, None),) * 2)
         tp_group, dp_group = mesh.get_group("tp"), mesh.get_group("dp")
         hosts = tp_group, dp_group, dist.group.WORLD
         if "cpu" not in dist.get_backend_config():
             hosts = _group(grid, "gloo"), _group(grid.T, "gloo"), _group(grid.view(1, -1), "gloo")
         topology = Topology(tp, world // tp, rank % tp, rank // tp, mesh)
-        made[tp, device.type] = Ranks(topology, tp_group, dp_group, *hosts, _group(grid.T) if world > tp else None)
+        reductions = _group(grid.T, backend) if world > tp else None
+        made[tp, device.type] = Ranks(topology, tp_group, dp_group, *hosts, reductions)
     return made[tp, device.type]
 
 

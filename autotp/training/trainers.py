@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +42,17 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
         raise UsageError(f"autotp.trainer has no option {min(unknown)}")
     options |= {} if tp is None else {"tp": tp}
     return type(base.__name__, (_Parallel, base), {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
+
+
+def _keep_to_one_gpu(args: Any) -> None:
+    """A lone process that sees several GPUs would wrap the model in ``DataParallel``, which copies modules."""
+    if args.n_gpu > 1:
+        warnings.warn(
+            f"autotp: a process trains on one GPU, so {args.n_gpu - 1} stay idle and a batch is {args.n_gpu} times "
+            f"smaller than under DataParallel. To use all, run: torchrun --nproc-per-node {args.n_gpu}",
+            stacklevel=2,
+        )
+        args._n_gpu = 1
 
 
 _Trainer: Any = object  # the class that comes next in the subclass's order
@@ -94,6 +106,7 @@ class _Parallel(_Trainer):
 
         named = arguments.take_over(self.args)
         self._autotp_config = self._autotp_config or named
+        _keep_to_one_gpu(self.args)
         super().create_accelerator_and_postprocess()
         Accelerator.adopt(self.accelerator)
         self.gather_function = lambda x: self.accelerator.gather_for_metrics(x, self.args.eval_use_gather_object)
