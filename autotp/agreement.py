@@ -13,10 +13,15 @@ from torch import Tensor
 _SHOWN = 120  # characters of a value in a message
 
 
-def gather_bytes(mine: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
-    rows = [mine.clone() for _ in range(group.size())]
-    group.allgather([rows], [mine]).wait()  # a background save may outlive destroy_process_group
+def gather_bytes(mine: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """A row for each rank."""
+    rows = mine.new_empty(group.size(), len(mine))
+    group.allgather([list(rows)], [mine]).wait()  # a background save may outlive destroy_process_group
     return rows
+
+
+def are_equal(rows: Tensor) -> bool:
+    return rows.equal(rows[0].expand_as(rows))
 
 
 def digest(items: Mapping[str, str]) -> Tensor:
@@ -25,8 +30,7 @@ def digest(items: Mapping[str, str]) -> Tensor:
 
 def difference(items: Mapping[str, str], group: dist.ProcessGroup) -> str | None:
     """In words, the first item that is not the same on all ranks of a host group. Each of them must call this."""
-    first, *others = gather_bytes(digest(items), group)
-    if all(map(first.equal, others)):
+    if are_equal(gather_bytes(digest(items), group)):
         return None
     text = json.dumps(items).encode()
     longest = max(map(int, gather_bytes(torch.tensor([len(text)]), group)))

@@ -194,7 +194,12 @@ def from_pretrained(
         )
     if ours.get("dtype") == torch.float32:
         del ours["dtype"]  # there is nothing to cast
-    require_context(_shard(model, tp, sources, **ours)).compiled = True
+    return compile_from(model, tp, sources, **ours)
+
+
+def compile_from(model: Model, tp: int | Literal["auto"], sources: Mapping[str, Stored], **options: Any) -> Model:
+    """:func:`compile` for a model on the meta device, whose values ``sources`` has."""
+    require_context(_shard(model, tp, sources, **options)).compiled = True
     return model
 
 

@@ -38,6 +38,7 @@ class _State:
     regions: dict[Hashable, Region]  # of the whole model, by kind
     is_root: bool
     own_forward: Callable[..., Any] | None  # a forward that was set on the instance
+    has_config: bool
     region: Region | None = None
     unit: Unit = ()  # the weights that the ZeRO runtime lends to each call
     cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
@@ -46,6 +47,7 @@ class _State:
 
 class _Thread(threading.local):
     in_forward = False
+    has_logits = False  # whether this forward has postponed a head's product
 
 
 _thread = _Thread()
@@ -59,7 +61,8 @@ def in_forward() -> bool:
 def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context) -> None:
     kinds: dict[Hashable, Region] = {}
     for module in model.modules():
-        vars(module)["_autotp"] = _State(context, kinds, module is model, vars(module).get("forward"))
+        own_forward, has_config = vars(module).get("forward"), hasattr(module, "config")
+        vars(module)["_autotp"] = _State(context, kinds, module is model, own_forward, has_config)
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
         if has_forward and (module is model or any(True for _ in module.parameters())):
             module.forward = types.MethodType(_entry(type(module)), module)
@@ -119,11 +122,15 @@ def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
 def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     state: _State = vars(module)["_autotp"]
     state.context.compiled |= compile
-    uncached = cache_is_unwanted(module, args, kwargs)
+    uncached = state.has_config and cache_is_unwanted(module, args, kwargs)
     kwargs = kwargs | {"use_cache": False} if uncached else kwargs
-    state.outermost = not _thread.in_forward and (state.outermost or not internals.recomputing())
-    with contextlib.nullcontext() if _thread.in_forward else _in_forward():
-        outputs = (_run_outermost if state.outermost else _run)(module, state, args, kwargs)
+    if _thread.in_forward:
+        state.outermost = False
+        outputs = _run(module, state, args, kwargs)
+    else:
+        state.outermost = state.outermost or not internals.recomputing()
+        with _in_forward(), internals.named_range("autotp::forward"):
+            outputs = (_run_outermost if state.outermost else _run)(module, state, args, kwargs)
     if uncached:
         mark_missing_cache(outputs)
     return outputs
@@ -137,7 +144,7 @@ def _in_forward() -> Iterator[None]:
     try:
         yield
     finally:
-        _thread.in_forward = False
+        _thread.in_forward = _thread.has_logits = False
         torch.backends.mha.set_fastpath_enabled(fused)
 
 
@@ -177,7 +184,9 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
 
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     runtime = state.context.runtime
-    with runtime.lending(state.unit) if runtime and state.unit else contextlib.nullcontext():
+    if not (runtime and state.unit):
+        return _run_region(module, state, args, kwargs)
+    with runtime.lending(state.unit):
         return _run_region(module, state, args, kwargs)
 
 
@@ -186,10 +195,12 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         return _original(module, args, kwargs)
     is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
     if is_linear and len(args) == 1 and not kwargs and (logits := postponed_logits(module, args[0])) is not None:
+        _thread.has_logits = True
         return logits
     if (region := state.region) is None:
         return _original(module, args, kwargs)
-    args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
+    if _thread.has_logits or internals.recomputing():
+        args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
     cache = kv_cache.find_cache([*args, *kwargs.values()])
     if cache is not None and not kv_cache.can_compile(cache, state.cache_layer):
         before = kv_cache.contents(cache)

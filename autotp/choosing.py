@@ -32,8 +32,11 @@ class Setting:
     @property
     def seconds(self) -> float:
         """For a micro-batch over all devices, if nothing overlapped."""
-        over_tp, over_dp = _bandwidth(self.tp, 1), _bandwidth(self.dp, self.tp)
-        return (self.cost.flops / _FLOPS + self.cost.tp_traffic / over_tp + self.cost.dp_traffic / over_dp) / self.dp
+        return (self.cost.flops / _FLOPS + self.communication_seconds) / self.dp
+
+    @property
+    def communication_seconds(self) -> float:
+        return self.cost.tp_traffic / _bandwidth(self.tp, 1) + self.cost.dp_traffic / _bandwidth(self.dp, self.tp)
 
 
 def _bandwidth(ranks: int, stride: int) -> float:

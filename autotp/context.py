@@ -16,6 +16,7 @@ from .batch_check import Batch, BatchCheck, different_batches
 from .errors import SlowPathWarning, UsageError
 from .mesh import Ranks
 from .passes.strategy import Settings
+from .passes.torch_internals import named_range
 from .zero.runtime import Runtime
 
 
@@ -65,8 +66,9 @@ class Context:
         topology, group = self.ranks.topology, self.ranks.tp_host
         if topology.tp > 1 and group:
             mark, *states = parts = [agreement.digest(batch.description), *(each.get_state() for each in generators)]
-            rows = agreement.gather_bytes(torch.cat(parts), group)
-            if not all(row[: len(mark)].equal(mark) for row in rows):
+            with named_range("autotp::agree"):
+                rows = agreement.gather_bytes(torch.cat(parts), group)
+            if not agreement.are_equal(rows[:, : len(mark)]):
                 raise different_batches(agreement.difference(batch.description, group))
             for generator, state in zip(generators, rows[0][len(mark) :].split(list(map(len, states))), strict=True):
                 generator.set_state(state.clone())

@@ -128,8 +128,8 @@ def _unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
 
 def _traced(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The module's result, and its one update of each cache."""
-    if not torch.compiler.is_dynamo_compiling():  # the user has turned Dynamo off
-        raise CaptureFailed
+    if not torch.compiler.is_dynamo_compiling():
+        raise _NoGraph
     caches: list[kv_cache.LayerCache] = []
     result = module.forward(*_unpack(args, caches), **{name: _unpack(x, caches) for name, x in kwargs.items()})
     return result, [only for cache in caches for (only,) in [cache.updates]]
@@ -139,6 +139,10 @@ class CaptureFailed(Exception):
     """Nothing has run, and the caller should run the module uncompiled."""
 
 
+class _NoGraph(CaptureFailed):
+    """No graph fits these arguments. If one was asked for, the user has turned Dynamo off."""
+
+
 class Region:
     """The compiled form of the modules of one kind."""
 
@@ -146,10 +150,22 @@ class Region:
         self.name, self.context, self.fuses = name, context, fuses
         self.compilations = 0
         self._failed: set[tuple[bool, ...]] = set()
+        self._range = f"autotp::block {name}"
+        self._function = with_own_code(_traced, name)
+        self._known_graph = internals.without_compiling(self._function)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        return torch.compile(with_own_code(_traced, self.name), backend=self._backend, fullgraph=True)
+        return torch.compile(self._function, backend=self._backend, fullgraph=True)
+
+    def _run(self, *arguments: Any) -> Any:
+        """Dynamo's settings are slow to change, and matter only while it captures."""
+        try:
+            return self._known_graph(*arguments)
+        except _NoGraph:
+            pass
+        with internals.capture_settings(_RECOMPILE_LIMIT):
+            return self._compiled(*arguments)
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         self.compilations += 1
@@ -173,10 +189,8 @@ class Region:
             return _pack(value)
 
         try:
-            with internals.capture_settings(_RECOMPILE_LIMIT), traceable_recording():
-                result, updates = self._compiled(
-                    module, tuple(map(pack, args)), {k: pack(x) for k, x in kwargs.items()}
-                )
+            with internals.named_range(self._range), traceable_recording():
+                result, updates = self._run(module, tuple(map(pack, args)), {k: pack(x) for k, x in kwargs.items()})
             for update in updates:
                 kv_cache.store(layer, *update)
             return result

@@ -3,8 +3,10 @@
 import functools
 import gc
 import importlib.metadata
+import json
 import os
 import platform
+import shlex
 import statistics
 import subprocess
 import sys
@@ -14,6 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+
+RESULTS = Path(__file__).with_name("results")
 
 
 def start(processes):
@@ -120,9 +124,22 @@ def say(*lines):
         print(*lines, sep="\n", flush=True)
 
 
+def keep(name, device, results):
+    """Write a run's raw figures to ``results/``, with what is needed to repeat it."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        record = {"command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]), "machine": machine(device)}
+        rounded = json.loads(json.dumps(results), parse_float=lambda number: float(f"{float(number):.5g}"))
+        lines = [record, *({"name": contender, "figures": figures} for contender, figures in rounded.items())]
+        RESULTS.mkdir(exist_ok=True)
+        (RESULTS / f"{name}-{device.type}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 def machine(device):
-    processor = torch.cuda.get_device_name() if device.type == "cuda" else platform.machine()
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t :")
+    processor = torch.cuda.get_device_name() if device.type == "cuda" else cpu or platform.machine()
     packages = [name for name in ("torch", "transformers", "deepspeed") if name in sys.modules]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    if not dist.is_initialized() or dist.get_backend() == "fake":
+        return f"{processor}; {versions}"
     ranks = f"{dist.get_world_size()} ranks of {torch.get_num_threads()} threads"
     return f"{processor}, {ranks}, {dist.get_backend()}; {versions}"

@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 
+import harness
 import torch
 
 import autotp
@@ -104,6 +105,9 @@ def main():
                 f"{1000 * statistics.median(times[name, k][2:]):.1f}" + f" ({ratio:.2f}x)" * (name != "autotp")
             )
         print(f"| {name} | {' | '.join(cells)} |")
+    columns = ("step", "clipped", "bfloat16")
+    figures = {f"{name}, {columns[k]}": {"ms": [1000 * x for x in each[2:]]} for (name, k), each in times.items()}
+    harness.keep("optimizers", torch.device(device), figures)
 
 
 if __name__ == "__main__":

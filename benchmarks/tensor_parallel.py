@@ -1,4 +1,4 @@
-"""Forward and backward of a Llama under autotp, transformers' tensor parallelism and DeepSpeed AutoTP.
+"""Forward and backward of a Llama under autotp, transformers' plan, torch's DTensor plan and DeepSpeed AutoTP.
 
 python benchmarks/tensor_parallel.py [--tp 2] [--dtype bfloat16] [--vocab 32000] [--experts 8] [--decode]
 """
@@ -9,6 +9,7 @@ import statistics
 import tempfile
 
 import harness
+import peers as by_hand
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
@@ -17,12 +18,18 @@ from transformers.distributed import DistributedConfig
 import autotp
 
 
+def forward_and_backward(model, ids):
+    if getattr(model, "has_dtensor_plan", False):
+        return by_hand.dtensor_step(model, ids)
+    loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    return loss
+
+
 def training_step(model, ids):
     def step():
         model.zero_grad()
-        loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        return loss
+        return forward_and_backward(model, ids)
 
     return step
 
@@ -40,7 +47,7 @@ def activation_memory(model, ids):
         if ids.is_cuda:
             torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated() if ids.is_cuda else 0
-        peak = harness.peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward())
+        peak = harness.peak_bytes(lambda: forward_and_backward(model, ids))
     return round((torch.cuda.max_memory_allocated() - before if ids.is_cuda else peak) / 1e6)
 
 
@@ -101,6 +108,9 @@ def main():
     peers = {"transformers": transformers_tp(llama(), tp), "DeepSpeed": deepspeed_tp(llama(), tp, arguments.rows)}
     if not arguments.decode:
         peers["transformers, compiled"] = torch.compile(transformers_tp(llama(), tp))
+    if not arguments.decode and not arguments.experts:
+        peers["DTensor, compiled"] = by_hand.with_dtensor_plan(llama().to(device), device.type)
+        peers["DTensor, compiled"].has_dtensor_plan = True
     ids = torch.randint(arguments.vocab, (arguments.rows, arguments.length)).to(device)
     steps = {name: (decoding if arguments.decode else training_step)(x, ids) for name, x in (models | peers).items()}
     results, floors = {name: f"{step().item():.4f}" for name, step in steps.items()}, {}
@@ -120,6 +130,9 @@ def main():
         harness.say(
             f"| {name} | {harness.summary(each)} | {ratio:.2f}x | {memory.get(name, '')} | {results.get(name, '')} |"
         )
+    kind = "decode" if arguments.decode else "experts" if arguments.experts else f"vocabulary-{arguments.vocab}"
+    figures = {name: {"ms": each, "activation_mb": memory.get(name)} for name, each in times.items()}
+    harness.keep(f"tensor_parallel-{kind}-{arguments.dtype}", device, figures)
     if arguments.profile:
         harness.profile(steps["autotp"])
     dist.destroy_process_group()

@@ -127,6 +127,7 @@ def main():
     for name, each in times.items():
         ratios = " | ".join(f"{harness.speedup(peer, each):.2f}x" for peer in peers)
         harness.say(f"| {name} | {harness.summary(each)} | {ratios} | {steps[name]().item():.3f} |")
+    harness.keep("zero", device, {name: {"ms": each} for name, each in times.items()})
     if arguments.profile:
         harness.profile(steps["autotp, stage 3"])
 

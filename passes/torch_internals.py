@@ -49,6 +49,7 @@ Class = TypeVar("Class", bound=type[torch.Tensor])
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+named_range = torch._C._profiler._RecordFunctionFast  # unlike record_function, it is free until a profiler runs
 CAPTURE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
 
@@ -175,6 +176,11 @@ def capture_settings(recompile_limit: int) -> Iterator[None]:
         yield
 
 
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a graph that Dynamo already has for ``function``, if one's guards pass, and otherwise its Python code."""
+    return torch._dynamo.run(function)
+
+
 def autograd_settings() -> Any:
     """Backward as in plain PyTorch: outside autocast, and able to run twice."""
     return torch._functorch.config.patch(backward_pass_autocast="off", donated_buffer=False)
@@ -235,3 +241,10 @@ def has_amx() -> bool:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def join_fake_group(size: int) -> None:
+    """As rank 0. A gather repeats this rank's part, and an all-reduce changes nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())

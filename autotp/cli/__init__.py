@@ -10,7 +10,7 @@ import torch
 import typer
 
 from ..errors import NonFiniteError, UsageError
-from . import checkpoints, jobs, launch, models, plans, train
+from . import bench, checkpoints, jobs, launch, models, plans, train
 
 app = typer.Typer(
     help="Tensor parallelism for any PyTorch model, derived from its graph.",
@@ -28,6 +28,20 @@ Length = Annotated[int, typer.Option(min=2, help="Tokens in a row.")]
 Dp = Annotated[int | None, typer.Option(min=1, help="How many tp groups see different data. By default, 1.")]
 Stage = Annotated[int | None, typer.Option(min=0, max=3, help="The ZeRO stage. By default, 0.")]
 Dtype = Annotated[str | None, typer.Option(help="The compute type: fp32 (the default), bf16 or fp16.")]
+Tp = Annotated[int | None, typer.Option(min=1, help="How many ranks share each layer. By default, 1.")]
+OffloadTo = Annotated[str | None, typer.Option(help="Keep masters and optimizer state in: cpu or nvme.")]
+ParametersTo = Annotated[str | None, typer.Option(help="At stage 3, keep weights in: cpu or nvme.")]
+NvmePath = Annotated[Path | None, typer.Option(help="A folder for the files of nvme offload.")]
+ConfigFile = Annotated[Path | None, typer.Option(help="A DeepSpeed config. Flags fill what it leaves open.")]
+Rate = Annotated[float | None, typer.Option(min=0, help="The learning rate. By default, 5e-5.")]
+Seed = Annotated[int, typer.Option(help="Seeds dropout and any new weights.")]
+ExactRng = Annotated[bool, typer.Option(help="Draw the same dropout masks at every tp.")]
+SequenceParallel = Annotated[bool, typer.Option(help="Between split products, keep only a slice of the tokens.")]
+Chunks = Annotated[
+    int | None, typer.Option(min=1, help="Cut products into parts that hide their collectives.")
+]
+AsyncTp = Annotated[bool | None, typer.Option(help="With --sequence-parallel, use torch's async tensor parallelism.")]
+Unused = Annotated[str | None, typer.Option(hidden=True)]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
 
@@ -41,14 +55,14 @@ def _dtype(name: str | None) -> torch.dtype | None:
 @app.command("train")
 def train_command(
     model: Model,
-    tp: Annotated[int | None, typer.Option(min=1, help="How many ranks share each layer. By default, 1.")] = None,
+    tp: Tp = None,
     dp: Dp = None,
     zero: Stage = None,
     dtype: Dtype = None,
-    offload: Annotated[str | None, typer.Option(help="Keep masters and optimizer state in: cpu or nvme.")] = None,
-    offload_parameters: Annotated[str | None, typer.Option(help="At stage 3, keep weights in: cpu or nvme.")] = None,
-    nvme_path: Annotated[Path | None, typer.Option(help="A folder for the files of nvme offload.")] = None,
-    config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Flags fill what it leaves open.")] = None,
+    offload: OffloadTo = None,
+    offload_parameters: ParametersTo = None,
+    nvme_path: NvmePath = None,
+    config: ConfigFile = None,
     data: Annotated[Path | None, typer.Option(help="A text or JSON Lines file. By default, a short sample.")] = None,
     field: Annotated[str | None, typer.Option(help="The field of each JSON line to train on.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 20,
@@ -57,9 +71,12 @@ def train_command(
         int | None, typer.Option(min=1, help="Rows in a step, over all ranks. By default, 4.")
     ] = None,
     seq_len: Length = 64,
-    lr: Annotated[float | None, typer.Option(min=0, help="The learning rate. By default, 5e-5.")] = None,
-    seed: Annotated[int, typer.Option(help="Seeds dropout and any new weights.")] = 0,
-    exact_rng: Annotated[bool, typer.Option(help="Draw the same dropout masks at every tp.")] = True,
+    lr: Rate = None,
+    seed: Seed = 0,
+    exact_rng: ExactRng = True,
+    sequence_parallel: SequenceParallel = False,
+    chunks: Chunks = None,
+    async_tp: AsyncTp = None,
     plan: PlanFile = None,
     inductor: Inductor = None,
     out: Annotated[Path | None, typer.Option(help="Save checkpoints in this folder, as step-N.")] = None,
@@ -74,8 +91,61 @@ def train_command(
         config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path
     )
     options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
+    options |= {"sequence_parallel": sequence_parallel, "chunks": chunks, "async_tp": async_tp}
     job = train.Job(model, recipe, options, data, log, seq_len, seed, out, save_every, keep, resume, field)
     launch.run(job, recipe.settings(dp or 1).tp, dp)
+
+
+@app.command("bench")
+def bench_command(
+    model: Model,
+    tp: Tp = None,
+    dp: Dp = None,
+    one_rank: Annotated[bool, typer.Option("--one-rank", help="Let one device stand for the first rank.")] = False,
+    compare: Annotated[bool, typer.Option("--compare", help="Also time the options that depend on hardware.")] = False,
+    trace: Annotated[Path | None, typer.Option(help="Write a profile of two steps, for Perfetto.")] = None,
+    zero: Stage = None,
+    dtype: Dtype = None,
+    offload: OffloadTo = None,
+    offload_parameters: ParametersTo = None,
+    nvme_path: NvmePath = None,
+    config: ConfigFile = None,
+    steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 10,
+    log: Annotated[Path | None, typer.Option(help="Write the figures to this file, as JSON.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Rows in a step, over all ranks. By default, one for each tp group.")
+    ] = None,
+    seq_len: Length = 2048,
+    lr: Rate = None,
+    seed: Seed = 0,
+    exact_rng: ExactRng = True,
+    sequence_parallel: SequenceParallel = False,
+    chunks: Chunks = None,
+    async_tp: AsyncTp = None,
+    plan: PlanFile = None,
+    inductor: Inductor = None,
+    data: Unused = None,
+    field: Unused = None,
+    out: Unused = None,
+    save_every: Unused = None,
+    keep: Unused = None,
+    resume: Unused = None,
+) -> None:
+    """Measure how fast a model trains, and where a step goes. Only its config is read.
+
+    It takes the options of train. Those for data and checkpoints have no effect.
+    """
+    recipe = train.Recipe(
+        config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path, default_rows=1
+    )
+    options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
+    options |= {"sequence_parallel": sequence_parallel, "chunks": chunks, "async_tp": async_tp}
+    job = bench.Bench(model, recipe, options, seq_len, seed, one_rank, compare, trace, log)
+    tp = recipe.settings(dp or 1).tp
+    if one_rank:
+        launch.run_one_rank(job, tp * (dp or 1))
+    else:
+        launch.run(job, tp, dp)
 
 
 @app.command("plan")

@@ -21,6 +21,7 @@ import torch.multiprocessing as mp
 
 from ..errors import NonFiniteError, UsageError
 from ..mesh import everyone, join_process_group, local_device, shared_errors
+from ..passes.torch_internals import join_fake_group
 from . import models
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -63,6 +64,16 @@ def run(job: Job, tp: int, dp: int | None) -> None:
             errors = sorted(Path(folder).glob("error-*"))
             print(errors[0].read_text() if errors else "", end="", file=sys.stderr)
             sys.exit(ended.exit_code)
+
+
+def run_one_rank(job: Job, ranks: int) -> None:
+    """Be the first of that many ranks. The others do not exist, and collectives with them return at once."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UsageError("--one-rank runs in one process. Start it without a launcher")
+    join_fake_group(ranks)
+    status = _run_rank(job)
+    dist.destroy_process_group()
+    sys.exit(status)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import resource
 import sys
 import tempfile
 import time
@@ -31,6 +30,7 @@ from ..pretrained import finding
 from ..settings import Precision
 from . import data, launch, models
 from .data import Source
+from .measuring import peak_memory
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Recipe:
     offload: str | None = None
     offload_parameters: str | None = None
     nvme_path: Path | None = None
+    default_rows: int = 4
 
     def _flags(self) -> dict[str, tuple[str, Any]]:
         flags = {
@@ -68,7 +69,7 @@ class Recipe:
             "optimizer.params.lr": 5e-5,
             "scheduler.params.total_num_steps": self.steps,
             "scheduler.params.warmup_num_steps": self.steps // 10,
-            "train_micro_batch_size_per_gpu": -(-(self.rows or 4) // (dp * forwards)),
+            "train_micro_batch_size_per_gpu": -(-(self.rows or self.default_rows) // (dp * forwards)),
         } | {key: value for key, (_, value) in self._flags().items()}
 
     def settings(self, dp: int) -> Config:
@@ -78,6 +79,15 @@ class Recipe:
             if settings.values[key] != value:
                 raise UsageError(f"{flag} disagrees with {key} in {self.config}; leave one out")
         return settings
+
+    def for_world(self, ranks: int) -> Config:
+        return Config(self.config or {}, self.auto(max(ranks // self.settings(1).tp, 1)))
+
+    def require_rows(self, engine: Engine) -> None:
+        if self.rows not in (None, engine.train_batch_size()):
+            raise UsageError(
+                f"--batch-size must be a multiple of dp and agree with the config: {engine.train_batch_size()} would"
+            )
 
 
 @dataclass
@@ -120,18 +130,13 @@ class Job:
 
     def run(self, device: torch.device) -> int:
         with shared_errors():
-            config = finding.load_config(self.model)
-            auto = self.recipe.auto(max(everyone().size // self.recipe.settings(1).tp, 1))
-            settings = Config(self.recipe.config or {}, auto)
+            config, settings = finding.load_config(self.model), self.recipe.for_world(everyone().size)
         torch.manual_seed(self.seed)
         dtype = torch.float32 if settings.precision == Precision() else settings.precision
         options = {"zero": settings.zero, "dtype": dtype, "offload": settings.offload, **self.options}
         model = api.from_pretrained(self.model, settings.tp, model_class=models.causal_class(config), **options).train()
         engine = make_engine(model, settings, list(model.parameters()))[0]
-        if self.recipe.rows not in (None, engine.train_batch_size()):
-            raise UsageError(
-                f"--batch-size must be a multiple of dp and agree with the config: {engine.train_batch_size()} would"
-            )
+        self.recipe.require_rows(engine)
         length = min(self.length, getattr(config, "max_position_embeddings", None) or self.length)
         torch.manual_seed(self.seed)
         state = engine.load_checkpoint(self.resume, "")[1] if self.resume else None
@@ -142,7 +147,7 @@ class Job:
                 start, batch = time.perf_counter(), stream.take(engine.train_batch_size(), length)
                 record = {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]} | _train_step(engine, batch)
                 speed = batch.numel() / (time.perf_counter() - start)
-                report(record | {"tokens_per_second": round(speed, 1), "memory_bytes": _peak_memory(device)})
+                report(record | {"tokens_per_second": round(speed, 1), "memory_bytes": peak_memory(device)})
                 stop, step = should_stop(), engine.global_steps
                 if self.out and (stop or step == self.recipe.steps or step % (self.save_every or math.inf) == 0):
                     extra, scheduler = {"global_steps": step, "data": stream.position}, engine.lr_scheduler
@@ -203,9 +208,3 @@ def _open_log(path: Path, done: int) -> TextIO:
     """A resumed run adds to its log."""
     with files.blaming("write the log", path):
         return path.open("a" if done else "w", encoding="utf-8")
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

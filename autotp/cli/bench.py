@@ -1,0 +1,217 @@
+"""``autotp bench``: how fast a model would train, from its config alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import api
+from ..checkpoint import files
+from ..checkpoint.stored import Stored
+from ..choosing import Setting
+from ..context import require_context
+from ..costs import Costs
+from ..deepspeed.config import Config
+from ..deepspeed.engine import Engine, make_engine
+from ..errors import SlowPathWarning
+from ..initialising import initial_values
+from ..layout import Layout
+from ..mesh import everyone, shared_errors
+from ..pretrained import finding
+from . import launch, measuring, models, timeline
+from .train import Recipe
+
+_WARM_UP = 2  # steps after the first, in which the order of blocks is learnt and the allocator settles
+_PROFILED = 2
+_WORTH_IT = 0.98  # of the plain step's time. A smaller gain may be noise
+
+
+@dataclass
+class Result:
+    """Times are the slowest rank's, and memory the fullest one's."""
+
+    first_step_seconds: float
+    step_seconds: float
+    memory_bytes: int
+
+
+@dataclass
+class Bench:
+    model: str
+    recipe: Recipe
+    options: dict[str, Any]
+    length: int
+    seed: int
+    one_rank: bool = False
+    compare: bool = False
+    trace: Path | None = None
+    log: Path | None = None
+
+    def validate(self) -> None:
+        models.causal_class(finding.load_config(self.model))
+        for path in (self.trace, self.log):
+            if path and launch.is_first_rank():
+                with files.blaming("write", path):
+                    path.open("a").close()
+
+    def run(self, device: torch.device) -> int:
+        with shared_errors():
+            config, settings = finding.load_config(self.model), self.recipe.for_world(everyone().size)
+        if self.one_rank:  # what the missing ranks would send is arbitrary, and may not be finite
+            settings.precision = dataclasses.replace(settings.precision, skip_nonfinite=False)
+        engine = self._make_engine(config, settings)
+        self.recipe.require_rows(engine)
+        ids = self._batch(engine, config)
+        tokens = engine.train_batch_size() * ids.shape[1]
+
+        def step() -> None:
+            for _ in range(engine.gradient_accumulation_steps()):
+                engine.backward(engine(input_ids=ids, labels=ids).loss)
+                engine.step()
+
+        where, dtype = api.topology(engine), settings.precision.dtype or torch.float32
+        launch.say(
+            f"{self.model} at tp={where.tp}, dp={where.dp}, stage {settings.zero.stage}, {str(dtype)[6:]}: "
+            f"{engine.train_batch_size()} x {ids.shape[1]:,} tokens a step\n"
+            f"{'Rank 0 alone' if self.one_rank else 'Each rank'} on {measuring.device_name(device)}, random weights\n"
+        )
+        result = self._measure(step, device)
+        record = vars(result) | {"tokens_per_second": tokens / result.step_seconds}
+        record |= self._from_cost_model(config, settings, engine, ids.shape, result, device)
+        record["milliseconds"] = self._breakdown(step, result, device)
+        launch.say(_report(record))
+        if self.compare:
+            record["comparison"] = self._compare(engine, step, device)
+        if self.log and launch.is_first_rank():
+            self.log.write_text(json.dumps(record) + "\n")
+        return 0
+
+    def _make_engine(self, config: Any, settings: Config) -> Engine:
+        torch.manual_seed(self.seed)
+        model = finding.empty_model(config, models.causal_class(config)).float().train()
+        options = {"zero": settings.zero, "dtype": settings.precision, "offload": settings.offload, **self.options}
+        api.compile_from(model, settings.tp, random_values(model, self.seed), **options)
+        return make_engine(model, settings, list(model.parameters()))[0]
+
+    def _batch(self, engine: Engine, config: Any) -> Tensor:
+        config, where = config.get_text_config(), api.topology(engine)
+        length = min(self.length, getattr(config, "max_position_embeddings", None) or self.length)
+        vocabulary = config.vocab_size // (where.tp if self.one_rank else 1)  # alone, it can embed only its own tokens
+        generator = torch.Generator().manual_seed(self.seed + where.dp_rank)
+        ids = torch.randint(vocabulary, (engine.train_micro_batch_size_per_gpu(), length), generator=generator)
+        return ids.to(engine.device)
+
+    def _measure(self, step: measuring.Step, device: torch.device) -> Result:
+        first = measuring.seconds_a_step(step, 1, device)
+        measuring.seconds_a_step(step, _WARM_UP, device)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        seconds = measuring.seconds_a_step(step, self.recipe.steps, device)
+        ranks = map(json.loads, everyone().exchange(json.dumps([first, seconds, measuring.peak_memory(device)])))
+        return Result(*map(max, zip(*ranks, strict=True)))
+
+    def _from_cost_model(
+        self, config: Any, settings: Config, engine: Engine, shape: torch.Size, result: Result, device: torch.device
+    ) -> dict[str, Any]:
+        where, forwards, stage = api.topology(engine), engine.gradient_accumulation_steps(), settings.zero.stage
+        costs = Costs(finding.empty_model(config, models.causal_class(config)).train(), settings.precision.dtype)
+        flops = costs.under(1).cost(False).at(*shape).flops * forwards / where.tp
+        peak, source = measuring.peak_flops(device, settings.precision.dtype or torch.float32)
+        record = {"mfu": flops / result.step_seconds / peak, "peak_flops": peak, "peak_flops_source": source}
+        if self.one_rank:
+            cost = costs.under(where.tp).cost(False).at(shape[0], shape[1], where.dp, stage)
+            setting = Setting(where.tp, where.dp, stage, False, cost)
+            record["estimated_communication_seconds"] = setting.communication_seconds * forwards
+        return record
+
+    def _breakdown(self, step: measuring.Step, result: Result, device: torch.device) -> dict[str, float]:
+        """Profiling slows the host and not a GPU's kernels, so idle time is what they leave of an unprofiled step."""
+        events = measuring.profile(step, _PROFILED, device, self.trace if launch.is_first_rank() else None)
+        times = {kind: total / _PROFILED for kind, total in timeline.milliseconds_by_kind(events).items()}
+        whole, busy = 1000 * result.step_seconds, sum(times.values())
+        times = {kind: time * min(whole / busy, 1) for kind, time in times.items()}
+        return times | {"idle": max(whole - busy, 0)}
+
+    def _compare(self, engine: Engine, step: measuring.Step, device: torch.device) -> dict[str, Any]:
+        context = require_context(engine)
+        if context.ranks.topology.tp == 1:
+            launch.say("\nThere is nothing to compare at tp=1.")
+            return {}
+        launch.say(f"\n{'Options':48}{'ms':>10}{'GiB':>8}")
+        results = {}
+        for choice in _CHOICES:
+            # These options decide only what the compiler makes, so the weights and the optimizer can stay.
+            context.sequence_parallel, context.chunks, context.async_tp = dataclasses.astuple(choice)
+            torch.compiler.reset()
+            with warnings.catch_warnings(record=True, action="always", category=SlowPathWarning) as caught:
+                result = self._measure(step, device)
+            if choice.async_tp and (refusal := next((w for w in caught if "async_tp" in str(w.message)), None)):
+                launch.say(f"{choice.flags:48}{str(refusal.message).removeprefix('autotp: ')}")
+                continue
+            results[choice.flags] = result
+            memory = f"{result.memory_bytes / 2**30:8.2f}" if device.type == "cuda" else ""
+            launch.say(f"{choice.flags:48}{1000 * result.step_seconds:10.1f}{memory}")
+        plain, fastest = _CHOICES[0].flags, min(results, key=lambda flags: results[flags].step_seconds)
+        best = fastest if results[fastest].step_seconds < _WORTH_IT * results[plain].step_seconds else plain
+        launch.say(f"\nBest options: {best}")
+        if self.one_rank:
+            launch.say("One rank alone shows what an option costs. What it hides shows only with real ranks.")
+        return {"best": best, "step_seconds": {flags: result.step_seconds for flags, result in results.items()}}
+
+
+@dataclass(frozen=True)
+class _Choice:
+    sequence_parallel: bool
+    chunks: int
+    async_tp: bool = False
+
+    @property
+    def flags(self) -> str:
+        overlap = "--async-tp" if self.async_tp else f"--chunks {self.chunks}"
+        return f"--sequence-parallel {overlap}" if self.sequence_parallel else overlap
+
+
+_CHOICES = (*(_Choice(slices, chunks) for slices in (False, True) for chunks in (1, 2, 4)), _Choice(True, 1, True))
+
+
+@dataclass
+class _Random(Stored):
+    """A rank draws only its own part of a matrix, on its device."""
+
+    seed: int = 0
+
+    def read_into(self, local: Tensor, layout: Layout | None) -> Tensor:
+        own = layout.ranks.rank if layout and layout.is_split else 0
+        return local.detach().normal_(0, 0.02, generator=torch.Generator(local.device).manual_seed(self.seed + own))
+
+
+def random_values(model: nn.Module, seed: int) -> dict[str, Stored]:
+    matrices = [(name, parameter) for name, parameter in model.named_parameters() if parameter.ndim > 1]
+    drawn = {name: _Random(tuple(x.shape), x.dtype, [], seed=seed + 2**16 * k) for k, (name, x) in enumerate(matrices)}
+    return initial_values(model, seed) | drawn
+
+
+def _report(record: dict[str, Any]) -> str:
+    step = 1000 * record["step_seconds"]
+    rows = {
+        "Step": f"{step:,.1f} ms",
+        "Tokens a second": f"{record['tokens_per_second']:,.0f} over all ranks",
+        "MFU": f"{record['mfu']:.1%} of {record['peak_flops'] / 1e12:.3g} TFLOP/s, {record['peak_flops_source']}",
+        "Peak memory": f"{record['memory_bytes'] / 2**30:.2f} GiB a rank",
+        "First step": f"{record['first_step_seconds']:.1f} s",
+    }
+    lines = [f"{name:18}{value}" for name, value in rows.items()] + ["", "Where rank 0's step goes"]
+    lines += [f"  {kind:24}{time:10.1f} ms{time / step:8.1%}" for kind, time in record["milliseconds"].items()]
+    if seconds := record.get("estimated_communication_seconds"):
+        lines.append(
+            f"\nCollectives sent nothing here. The cost model estimates {1000 * seconds:,.1f} ms for them "
+            "on hosts of eight H100s, of which overlap hides a part."
+        )
+    return "\n".join(lines)

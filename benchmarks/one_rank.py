@@ -1,0 +1,240 @@
+"""One rank at a real model's size on one GPU, beside the peers: forward and backward in bfloat16.
+
+python benchmarks/one_rank.py [--model llama-8b] [--tokens 8192] [CONTENDER ...]
+
+Collectives go to torch's fake process group and send nothing. A contender is a name with options, as in
+`autotp:tp=4:chunks=1`. Each has a process. They compile at the same time, on two layers, and then take turns.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import struct
+import tempfile
+import traceback
+from pathlib import Path
+
+import harness
+import peers
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.distributed import DistributedConfig
+
+from autotp import api
+from autotp.cli import measuring, timeline
+from autotp.cli.bench import random_values
+from autotp.mesh import local_device
+from autotp.passes.torch_internals import join_fake_group
+
+KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+MODELS = {
+    "llama-8b": ("llama", (4096, 14336, 32, 32, 8), {"head_dim": 128, "vocab_size": 128256}),
+    "gemma-9b": ("gemma2", (3584, 14336, 42, 16, 8), {"head_dim": 256, "vocab_size": 256000, "sliding_window": 8192}),
+    "tiny": ("llama", (64, 128, 3, 8, 8), {"head_dim": 8, "vocab_size": 256}),
+}
+TENSOR_PARALLEL = ("autotp", "autotp:sequence_parallel=1", "transformers", "dtensor", "by-hand-liger", "floor")
+EVERYONE = [f"{name}:tp={tp}" for tp in (4, 8) for name in TENSOR_PARALLEL] + ["autotp:zero=3:dp=64", "fsdp2:dp=64"]
+
+
+def make_model(name, dtype, device="meta", tp=1):
+    kind, sizes, others = MODELS[name]
+    sizes = peers.one_ranks_sizes(dict(zip(KEYS, sizes, strict=True)) | others, tp)
+    config = transformers.AutoConfig.for_model(kind, **sizes, max_position_embeddings=32768, use_cache=False)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+
+def filled(model):
+    model.to_empty(device=local_device())
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(local_device())
+    return model
+
+
+def with_labels(model):
+    return model, lambda ids: model(input_ids=ids, labels=ids).loss.backward()
+
+
+def ours(name, tp, **options):
+    model = make_model(name, torch.float32 if "zero" in options else torch.bfloat16)
+    options |= {"dtype": torch.bfloat16} if "zero" in options else {}
+    return with_labels(api.compile_from(model, tp, random_values(model, 0), **options))
+
+
+def transformers_tp(name, tp):
+    """It loads only from files. A sparse one takes no disk."""
+    model, header, end = make_model(name, torch.bfloat16), {"__metadata__": {"format": "pt"}}, 0
+    for key, x in model.named_parameters():
+        header[key] = {"dtype": "BF16", "shape": list(x.shape), "data_offsets": [end, end + x.nbytes]}
+        end += x.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with tempfile.TemporaryDirectory() as folder:
+        with open(Path(folder, "model.safetensors"), "wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(8 + len(text) + end)
+        model.config.save_pretrained(folder)
+        split = DistributedConfig(tp_size=tp)
+        return with_labels(type(model).from_pretrained(folder, dtype=torch.bfloat16, distributed_config=split).train())
+
+
+def dtensor(name, tp):
+    model = filled(peers.with_dtensor_plan(make_model(name, torch.bfloat16), local_device().type))
+    return model, lambda ids: peers.dtensor_step(model, ids)
+
+
+def by_hand_liger(name, tp):
+    """A model of one rank's sizes, with compiled blocks and Liger's fused loss. It makes no collective at all."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    model = peers.compile_blocks(filled(make_model(name, torch.bfloat16, tp=tp)))
+    loss = LigerFusedLinearCrossEntropyLoss(softcap=getattr(model.config, "final_logit_softcapping", None))
+    return model, lambda ids: loss(model.lm_head.weight, model.model(ids)[0].flatten(0, 1), ids.flatten()).backward()
+
+
+def fsdp2(name, tp):
+    model = filled(peers.with_fsdp2(peers.compile_blocks(make_model(name, torch.float32)), local_device().type))
+    loss = torch.compile(lambda logits, ids: F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten()))
+    return model, lambda ids: loss(model(ids).logits, ids).backward()
+
+
+def floor(name, tp):
+    """The products and the attention alone."""
+    model, operands = filled(make_model(name, torch.bfloat16, tp=tp)), {}
+    config, layers = model.config, [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+
+    def operand(*shape):
+        if shape not in operands:
+            operands[shape] = torch.randn(shape, device=local_device(), dtype=torch.bfloat16)
+        return operands[shape].detach()
+
+    def step(ids):
+        for weight in (layer.weight.detach() for layer in layers):
+            grad, x = (operand(ids.numel(), width) for width in weight.shape)
+            torch.mm(x, weight.T), torch.mm(grad, weight), torch.mm(grad.T, x)
+        heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
+        inputs = [operand(1, count, ids.numel(), config.head_dim).requires_grad_() for count in heads]
+        for _ in range(config.num_hidden_layers):
+            output = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+            torch.autograd.grad(output, inputs, inputs[0])
+
+    return model, step
+
+
+BUILDERS = {
+    "autotp": ours,
+    "transformers": transformers_tp,
+    "dtensor": dtensor,
+    "by-hand-liger": by_hand_liger,
+    "fsdp2": fsdp2,
+    "floor": floor,
+}
+
+
+def local_tensors(module):
+    return [getattr(parameter, "_local_tensor", parameter).data for parameter in module.parameters()]
+
+
+def set_aside(module):
+    """Free the weights while the others need the GPU. Returns a function that gives them memory again."""
+    storages = [x.untyped_storage() for x in local_tensors(module)]
+    sizes = [(storage, storage.nbytes()) for storage in storages if storage.resizable()]
+    for storage, _ in sizes:
+        storage.resize_(0)
+    torch.cuda.empty_cache()
+    return lambda: [storage.resize_(size) for storage, size in sizes]
+
+
+def measure(step, device):
+    measuring.seconds_a_step(step, 3, device)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    times = [1000 * measuring.seconds_a_step(step, 1, device) for _ in range(7)]
+    unbroken = 1000 * measuring.seconds_a_step(step, 5, device)
+    memory, events = measuring.peak_memory(device), measuring.profile(step, 1, device)
+    return {
+        "ms": times,
+        "unbroken_ms": unbroken,
+        "peak_bytes": memory,
+        "kernel_ms": timeline.milliseconds_by_kind(events),
+        "dearest_kernels": [(name[:100], ms, count) for name, ms, count in timeline.dearest_kernels(events, 30)],
+    }
+
+
+def contend(contender, arguments, pipe):
+    name, *assignments = contender.split(":")
+    options = {key: int(value) for key, value in (each.split("=") for each in assignments)}
+    tp, dp, device = options.pop("tp", 1), options.pop("dp", 1), local_device()
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(tp * dp))
+    join_fake_group(tp * dp)
+    transformers.logging.disable_progress_bar()
+    model, run = BUILDERS[name](arguments.model, tp, **options)
+    ids = torch.randint(MODELS[arguments.model][2]["vocab_size"] // tp, (1, arguments.tokens), device=device)
+
+    def step():
+        model.zero_grad()
+        run(ids)
+
+    restore = set_aside(model.model.layers[2:]) if dp == 1 else list
+    if name not in ("transformers", "floor"):
+        depth, model.config.num_hidden_layers = model.config.num_hidden_layers, 2
+        step()
+        model.config.num_hidden_layers = depth
+    model.zero_grad()
+    torch.cuda.empty_cache()
+    pipe.send("ready")
+    pipe.recv()
+    restore()
+    for x in local_tensors(model):  # a GPU multiplies zeros faster than it does real weights
+        x.normal_(float(x.ndim == 1), 0.02)
+    pipe.send(measure(step, device))
+
+
+def serve(contender, arguments, pipe):
+    try:
+        contend(contender, arguments, pipe)
+    except Exception:
+        pipe.send(RuntimeError(traceback.format_exc()))
+
+
+def row(contender, result):
+    ms, busy = statistics.median(result["ms"]), sum(result["kernel_ms"].values())
+    kinds = " | ".join(f"{each:.1f}" for each in result["kernel_ms"].values())
+    figures = f"{ms:.1f} | {result['unbroken_ms']:.1f} | {busy / ms:.1%} | {result['peak_bytes'] / 1e9:.1f}"
+    return f"| {contender} | {figures} | {kinds} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contenders", nargs="*", default=EVERYONE)
+    parser.add_argument("--model", default="llama-8b", choices=MODELS)
+    parser.add_argument("--tokens", type=int, default=8192)
+    arguments = parser.parse_args()
+    context, waiting, results = multiprocessing.get_context("fork"), {}, {}  # before CUDA starts
+    for contender in arguments.contenders:
+        pipe, theirs = context.Pipe()
+        process = context.Process(target=serve, args=(contender, arguments, theirs))
+        process.start()
+        theirs.close()
+        waiting[contender] = process, pipe
+    replies = {contender: pipe.recv() for contender, (_, pipe) in waiting.items()}
+    print(f"| | ms | without a wait | busy | GB | {' | '.join(timeline.KINDS)} |", "|---" * 9 + "|", sep="\n")
+    for contender, (process, pipe) in waiting.items():
+        reply = replies[contender]
+        if reply == "ready":
+            pipe.send("go")
+            reply = pipe.recv()
+        process.join()
+        if isinstance(reply, Exception):
+            print(f"{contender} failed: {reply}", flush=True)
+        else:
+            results[contender] = reply
+            print(row(contender, reply), flush=True)
+    harness.keep(f"one_rank-{arguments.model}", local_device(), results)
+    return len(results) < len(waiting)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,75 @@
+"""A Llama split by hand, in the ways that autotp is measured against."""
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, parallel
+
+SPLIT_SIZES = ("intermediate_size", "moe_intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+
+
+def compile_blocks(model, **options):
+    for block in model.model.layers:
+        block.compile(**options)
+    return model
+
+
+def with_dtensor_plan(model, device_type):
+    """torch's own tensor parallelism, with compiled blocks. Take its loss with ``dtensor_step``."""
+    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
+    plan = {f"model.layers.*.{name}": parallel.ColwiseParallel() for name in columns}
+    plan |= {f"model.layers.*.{name}": parallel.RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    plan["model.embed_tokens"] = parallel.RowwiseParallel(input_layouts=Replicate())
+    plan["lm_head"] = parallel.ColwiseParallel(use_local_output=False)
+    mesh = dist.init_device_mesh(device_type, (dist.get_world_size(),))
+    parallel.parallelize_module(model, mesh, plan, src_data_rank=None)
+    # A compiled block cannot take a collective that is still pending, and the sum waits for it.
+    model.model.embed_tokens.register_forward_hook(lambda module, args, output: output + 0)
+    return compile_blocks(model)
+
+
+def dtensor_step(model, ids):
+    """Forward and backward, with the loss on the vocabulary's pieces."""
+    labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+    with parallel.loss_parallel():
+        loss = F.cross_entropy(model(ids).logits.flatten(0, 1).float(), labels.flatten())
+        loss.backward()
+    return loss.full_tensor()
+
+
+def with_fsdp2(model, device_type):
+    """With float32 masters and bfloat16 compute."""
+    mesh = dist.init_device_mesh(device_type, (dist.get_world_size(),))
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    return model
+
+
+def one_ranks_sizes(sizes, tp):
+    return sizes | {key: max(sizes[key] // tp, 1) for key in SPLIT_SIZES if key in sizes}
+
+
+def with_all_reduces(model):
+    """Megatron's four all-reduces a layer, for a model that was built at one rank's sizes."""
+    for block in model.model.layers:
+        for norm in (block.input_layernorm, block.post_attention_layernorm):
+            norm.register_forward_hook(lambda module, args, output: _SumInBackward.apply(output))
+        for last in (block.self_attn.o_proj, block.mlp.down_proj):
+            last.register_forward_hook(lambda module, args, output: _SumInForward.apply(output))
+    return model
+
+
+def _summed(x):
+    return collectives.wait_tensor(collectives.all_reduce(x, "sum", dist.group.WORLD))
+
+
+class _SumInBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: _summed(grad))
+
+
+class _SumInForward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: _summed(x))
+    backward = staticmethod(lambda ctx, grad: grad)
