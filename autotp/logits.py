@@ -1,165 +1,182 @@
-"""The output of a head that is split by vocabulary, not yet computed.
+"""The output of a head, not yet computed.
 
-If all that happens to it is casts, reshapes and a cross-entropy, it never is. Any other use computes it.
+Slices, casts, factors, a cap and a log-softmax only change its ``Form``. A loss, a log-sum-exp or a picked logit is
+then computed in chunks, without it. Any other use computes it.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .head_loss import HeadLoss, Task
-from .layout import layout_of
-from .outputs import Postponed
-from .passes.torch_internals import wrapper_tensor
-from .split_tensor import SplitTensor, gathered, unwrap, wrap
-
-_HARMLESS = (Tensor.float, Tensor.contiguous, Tensor.view, Tensor.reshape, Tensor.flatten, torch.flatten)
-_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
-
-
-@dataclass
-class _Product:
-    x: Tensor
-    weight: Any  # split by rows
-    bias: Any
-    version: int
-    members: list[weakref.ref[Logits]] = field(default_factory=list)  # the logits, and what was derived from them
-
-    def unread(self) -> list[Logits]:
-        return [each for member in self.members if (each := member()) is not None and each.value is None]
-
-    def compute(self) -> Tensor:
-        if self.weight.piece._version != self.version:
-            raise RuntimeError("these logits were not computed before the head's weight changed. Read them earlier")
-        with torch.autocast(self.x.device.type, enabled=False):
-            return F.linear(self.x, self.weight, self.bias)
-
-    def outlive_the_step(self, _: Any) -> None:
-        """During backward: logits that may still be read get a copy of the weight, which is about to change."""
-        if self.unread():
-            copies = (
-                x if x is None else wrap(unwrap(x).detach().clone(), x.placement, x.context)
-                for x in (self.weight, self.bias)
-            )
-            self.x, (self.weight, self.bias) = self.x.detach(), copies
-            self.version = self.weight.piece._version
-
-
-class Logits(Postponed):
-    product: _Product
-    make: Callable[[], Tensor]
-    value: Tensor | None = None
-
-    @staticmethod
-    def of(x: Tensor, weight: SplitTensor, bias: Tensor | None) -> Tensor | None:
-        """``None`` if this is not a product that the fused loss could take."""
-        x, device = gathered(x) if isinstance(x, SplitTensor) else x, x.device.type
-        alike = bias is None or (isinstance(bias, SplitTensor) and bias.placement == weight.placement)
-        if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-            x, weight, bias = (t if t is None else t.to(torch.get_autocast_dtype(device)) for t in (x, weight, bias))  # type: ignore[assignment]
-        if not (alike and x.dtype == weight.dtype and x.shape[-1:] == weight.shape[1:] and x.numel()):
-            return None
-        if x.dtype == torch.float16:  # its loss scale arrives in backward, too late for gradients taken in forward
-            return None
-        product = _Product(x, weight, bias, weight.piece._version)
-        return _new(product, torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta"), product.compute)
-
-    def read(self) -> Tensor:
-        """All at once, so that a later write to one of them has the effect on the others that it should."""
-        with torch.inference_mode(False), torch.enable_grad():
-            for member in self.product.unread():
-                member.value = member.make()
-        assert self.value is not None
-        return self.value
-
-    def outside(self, finish: Callable[[Tensor], Tensor]) -> Tensor:
-        """For the caller of the model, who gets a whole tensor, and by a collective only when it is first used."""
-        outer = _new(self.product, self, lambda: finish(self.read()), is_member=False)
-        outer.__class__ = _Returned
-        return outer
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if type(first) is Logits and first.value is None and torch.is_grad_enabled():
-            if function is F.cross_entropy and (loss := first._fused(*args, **kwargs)) is not None:
-                return loss
-            if function in _HARMLESS:
-                like = function(torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
-                if like.shape[-1:] == first.shape[-1:] and like.dtype in (first.dtype, torch.float32):
-                    return _new(first.product, like, lambda: function(first.value, *args[1:], **kwargs))
-        return super().__torch_function__(function, types, args, kwargs)
-
-    def _fused(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        bound = _CROSS_ENTROPY.bind(*args, **kwargs)
-        bound.apply_defaults()
-        a, product = bound.arguments, self.product
-        plain = all(a[key] is None for key in ("weight", "size_average", "reduce")) and a["reduction"] in (
-            "mean",
-            "sum",
-        )
-        classes = (
-            type(a["target"]) is Tensor and a["target"].dtype == torch.long and a["target"].shape == self.shape[:1]
-        )
-        if not (plain and classes and self.ndim == 2 and 0 <= a["label_smoothing"] <= 1):
-            return None
-        group, size = product.weight.context.ranks.tp, self.shape[1]
-        piece = product.weight.placement.cut.over(size)[group.rank]
-        task = Task(group, piece, size, a["ignore_index"], a["label_smoothing"], a["reduction"] == "mean")
-        pieces = (x if x is None else unwrap(x) for x in (product.weight, product.bias))
-        loss = HeadLoss.apply(product.x.reshape(-1, product.x.shape[-1]), *pieces, a["target"], task)
-        if loss.requires_grad:
-            later = weakref.WeakMethod(product.outlive_the_step)
-            loss.register_hook(lambda grad: (hook := later()) and hook(grad))
-        return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(self.dtype)
-
-
-class _Returned(Logits):
-    def read(self) -> Tensor:
-        if self.value is None:
-            with torch.inference_mode(False), torch.enable_grad():
-                self.value = self.make()
-        return self.value
+from .loss import chunks, forms, reductions
+from .loss.forms import Form
+from .loss.heads import product_of, vocabulary_of
+from .loss.loss_internals import in_custom_function
+from .loss.product import Product
+from .loss.promises import Alias, Blank, HeadPromise, StepPromise, written_before_custom_function
+from .loss.replay import Family, Recipe
+from .outputs import Postponed, whole
+from .passes import torch_internals as internals
+from .passes.runs import Runs
 
 
 def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
     """What a linear layer gives for ``x``, not yet computed. ``None`` unless it is a head that the loss can take."""
-    layout = layout_of(linear._parameters.get("weight"))
-    if not (torch.is_grad_enabled() and layout and layout.is_vocabulary and layout.placement.dim == 0):
+    if torch.is_inference_mode_enabled() or in_custom_function() or not isinstance(x, Tensor):
         return None
-    if not (layout.placement.cut and layout.placement.cut.disjoint):
+    if not (torch.is_grad_enabled() or _is_large(x.shape[:-1].numel() * linear.out_features, x.dtype)):
         return None
-    return Logits.of(x, linear.weight, linear.bias)
+    if (vocabulary := vocabulary_of(linear)) is None:
+        return None
+    x = whole(x.read() if isinstance(x, Postponed) else x)
+    if (product := product_of(linear, x, vocabulary)) is None:
+        return None
+    like = torch.empty(*x.shape[:-1], vocabulary.size, dtype=product.x.dtype, device="meta")
+    form = Form(like, x.device, like.dtype, Runs.span(0, product.x.shape[0]))
+    family = Family()
+    recipe = family.add(lambda: product.make(like.shape))
+    logits = HeadPromise.apply(product.x, product.weight, product.bias, vocabulary, Logits, like)
+    return logits._describe(product, family, recipe, form)
 
 
-def _new(product: _Product, like: Tensor, make: Callable[[], Tensor], is_member: bool = True) -> Logits:
-    logits = _Promise.apply(product.x, product.weight, product.bias, like.shape, like.dtype)
-    logits.product, logits.make = product, make
-    product.members += [weakref.ref(logits)] * is_member
-    return logits
+def _is_large(elements: int, dtype: torch.dtype) -> bool:
+    """Smaller logits cost no more than one chunk of the fused loss."""
+    return elements * dtype.itemsize > chunks.CHUNK_BYTES
 
 
-class _Promise(torch.autograd.Function):
-    """A custom autograd function takes its inputs without a torch function. Its gradient arrives here."""
+class Logits(Postponed):
+    _product: Product
+    _family: Family
+    _recipe: Recipe
+    _form: Form
+    _writes: int  # the product's, when the form was found. A later one may have changed this tensor
+    _successor: Logits | None = None  # what a write to this very tensor gave
+    _was_promised = False  # a custom autograd function has taken it
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shape: torch.Size, dtype: Any) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return wrapper_tensor(Logits, shape, torch.empty(shape, device="meta").stride(), 0, x.new_empty(0, dtype=dtype))
+    def _describe(self, product: Product, family: Family, recipe: Recipe, form: Form) -> Logits:
+        self._product, self._family, self._recipe, self._form = product, family, recipe, form
+        self._writes = product.writes
+        return self
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight = ctx.saved_tensors
-        grad = grad.reshape(-1, len(weight)).to(x.dtype)
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return (grad @ weight).view(x.shape), grad.T @ x.reshape(len(grad), -1), grad_bias, None, None
+    @property
+    def is_large(self) -> bool:
+        return _is_large(self._form.like.numel(), self._form.like.dtype)
+
+    @property
+    def can_be_fused(self) -> bool:
+        """A custom function must get real results. A checkpoint must see the same ops when it recomputes."""
+        product = self._product
+        return not (product.is_made or self._writes != product.writes or in_custom_function() or self._is_in_hooks)
+
+    @property
+    def _is_in_hooks(self) -> bool:
+        """Saved-tensor hooks, such as a checkpoint's, have been entered since the head was called."""
+        return internals.saved_tensor_hooks()[0] not in (None, self._product.saving_hook)
+
+    def read(self) -> Tensor:
+        if in_custom_function():
+            return self._read_as_promised()
+        return self._value()
+
+    def _value(self) -> Tensor:
+        if self._recipe.value is None:
+            self._family.make_all(self._is_in_hooks)
+        return self._recipe.get()
+
+    def _read_as_promised(self) -> Tensor:
+        """For a user whose gradient will go to this tensor's own node, which knows nothing of later writes."""
+        value = self._value()
+        if value.requires_grad and not self._was_promised and value._version != self._recipe.version:
+            raise written_before_custom_function()
+        self._was_promised = True
+        return value
+
+    def outside(self, leaving: Callable[[Tensor], Tensor]) -> Tensor:
+        """For the caller of the model, who gets a whole tensor, and by a collective only when it is first used."""
+        inner = self._latest()
+        if not inner.requires_grad:  # no backward will tell when the weights are about to change
+            inner._product.keep_weights()
+        outer = Alias.apply(leaving(Alias.apply(inner, Blank)), Logits)
+        family = Family(leaving)
+        recipe = family.add(lambda: leaving(whole(inner._value()).contiguous()))
+        outer._describe(inner._product, family, recipe, inner._form.computed(outer.dtype))
+        outer._writes = inner._writes
+        return outer
+
+    def _latest(self) -> Logits:
+        return self if self._successor is None else self._successor._latest()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (function in forms.RULES or function in reductions.RULES) and args and isinstance(args[0], Logits):
+            result = args[0]._latest()._without_reading(function, args[1:], kwargs)
+            if result is not None:
+                return result
+        return super().__torch_function__(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """An op that torch's C++ code calls, such as the view that a module's backward hook takes."""
+        args, kwargs = internals.pytree.tree_map_only(Logits, Logits._read_as_promised, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _without_reading(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The op's result, or ``None`` if that takes the logits."""
+        if not self.can_be_fused or (self._form.classes_second and function not in reductions.LOSSES):
+            return None
+        if any(isinstance(argument, Postponed) for argument in (*args, *kwargs.values())):
+            return None
+        rule = forms.RULES.get(function) or reductions.RULES[function]
+        if not _accepts(rule, len(args), tuple(kwargs)):
+            return None
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
+            if function in reductions.RULES:
+                return rule(reductions.Source(self._form, self._product, self._family.leaving), *args, **kwargs)
+            if function in forms.WRITES and torch.is_grad_enabled() != self.requires_grad:
+                return None
+            found = rule(self._form, *args, **kwargs)
+            if found is None or found is self._form:
+                return None if found is None else self
+            return self._derive(function, lambda x: function(x, *args, **kwargs), found)
+
+    def _derive(self, function: Any, op: Callable[[Tensor], Any], found: Any) -> Any:
+        """The results of an op, given their forms."""
+        parent = self._recipe
+        if isinstance(found, tuple):
+            parts = functools.cache(lambda: op(parent.get()))  # one node, whose backward joins their gradients
+            return tuple(
+                self._child(form, lambda x, k=k: op(x)[k], self._family.add(lambda k=k: parts()[k]))  # type: ignore[misc]
+                for k, form in enumerate(found)
+            )
+        if function in forms.WRITES:
+            self._product.writes += 1
+            form = dataclasses.replace(found, like=self._form.like)
+            recipe = self._family.add(lambda: op(parent.get()), is_write=True)
+            self._successor = self._child(form, lambda x: op(x.clone()), recipe)
+            return self._successor
+        if function in forms.LOG_SOFTMAX:
+            op = functools.partial(torch.log_softmax, dim=-1, dtype=found.like.dtype)  # whatever autocast says by then
+        return self._child(found, op, self._family.add(lambda: op(parent.get())), function in forms.NONLINEAR)
+
+    def _child(self, form: Form, step: Callable[[Tensor], Tensor], recipe: Recipe, nonlinear: bool = False) -> Logits:
+        child = StepPromise.apply(self, step, self._recipe if nonlinear else None, Logits, form.like)
+        return child._describe(self._product, self._family, recipe, form)
+
+
+@functools.cache
+def _accepts(rule: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
+    """Whether a rule knows all these arguments. None knows ``out``, for one."""
+    try:
+        inspect.signature(rule).bind(*[None] * (1 + positional), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return "out" not in keywords

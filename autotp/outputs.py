@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import UsageError
 from .passes.torch_internals import pytree
 from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
 
@@ -29,10 +28,6 @@ class Postponed(Tensor):
             args, kwargs = pytree.tree_map_only(Postponed, lambda x: x.read(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise UsageError(f"{op} was given logits that are not computed yet. Pass logits.clone()")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read().detach().__reduce_ex__(protocol)
@@ -69,20 +64,22 @@ class Deferred(Postponed, SplitTensor):
         return super().__repr__() if self._whole is None else repr(self._whole)
 
 
+def whole(x: Tensor) -> Tensor:
+    return gathered(x) if isinstance(x, SplitTensor) else x
+
+
 def release(outputs: Any, leaving: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
     """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use.
 
-    ``leaving`` is applied to logits when they are computed.
+    Logits that are not computed yet also wait if they are large, for the caller's own loss. ``leaving`` is applied to
+    whatever is computed from them.
     """
     losses = [x.ndim for x in pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
-
-    def whole(x: Tensor) -> Tensor:
-        return leaving(gathered(x) if isinstance(x, SplitTensor) else x)
 
     def one(x: Any) -> Tensor:
         can_wait = min(losses, default=x.ndim) < x.ndim
         if not isinstance(x, SplitTensor):
-            return x.outside(whole) if can_wait else whole(x.read())
+            return x.outside(leaving) if can_wait or x.is_large else leaving(whole(x.read()))
         return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
 
     return map_tensors(one, outputs, (SplitTensor, Postponed))

@@ -1,39 +1,113 @@
-"""The output head fused with the loss, and every other use of its logits."""
+"""The output head fused with the loss, and every other use of its logits, on real ranks against plain PyTorch."""
+
+import collections
+import copy
+import functools
+import warnings
+from unittest import mock
 
 import compare
 import models
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
-from simulate import on_threads
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from autotp.head_loss import HeadLoss, Task
-from autotp.passes.placement import deal
+import autotp
+from autotp.loss import chunks
+
+VOCABULARY, BATCH, LENGTH = 107, 3, 8
+CHUNKS = 6  # of 4 tokens, which is a quarter of the width
 
 
-@given(st.integers(2, 3), st.integers(1, 11), st.booleans(), st.booleans(), st.sampled_from([0.0, 0.2]))
-def test_chunks_give_the_loss_and_gradients_of_torch(ranks, tokens, biased, mean, smoothing):
-    torch.manual_seed(tokens)
-    whole = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((tokens, 8), (7, 8), (7,))]
-    x, weight, bias = whole = [*whole[:2], whole[2] if biased else None]
-    targets, pieces = torch.randint(7, (tokens,)), deal(7, ranks).over(7)
-    options = {"ignore_index": 2, "label_smoothing": smoothing, "reduction": "mean" if mean else "sum"}
-    expected = F.cross_entropy(F.linear(x, weight, bias), targets, **options)
-    grads = torch.autograd.grad(3 * expected, whole[: 2 + biased])
+def small_chunks():
+    return mock.patch.object(chunks, "CHUNK_BYTES", 1)
 
-    def one(group):
-        rows = slice(*pieces[group.rank].spans[0])
-        mine = x, weight[rows], bias[rows] if biased else None
-        loss = HeadLoss.apply(*mine, targets, Task(group, pieces[group.rank], 7, 2, smoothing, mean))
-        torch.testing.assert_close(loss, expected, equal_nan=True)
-        if loss.isfinite():
-            actual = torch.autograd.grad(3 * loss, mine[: 2 + biased])
-            torch.testing.assert_close(actual, (grads[0], *(grad[rows] for grad in grads[1:])))
 
-    on_threads(ranks, one)
+def uneven(x):
+    """A sum that gives each element another gradient."""
+    return (x * torch.arange(1, x.numel() + 1).cos().view(x.shape)).sum()
+
+
+def mean_loss(logits, labels, **options):
+    return F.cross_entropy(logits.float().view(-1, VOCABULARY), labels.flatten(), **options)
+
+
+def ignoring(labels):
+    return labels.where(labels % 3 > 0, -100)
+
+
+def log_probabilities(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[..., None])
+
+
+def shifted(logits, labels):
+    return mean_loss(logits[..., :-1, :].contiguous(), labels[:, 1:])
+
+
+def label_smoother(logits, labels):
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    return LabelSmoother(0.2)({"logits": logits}, ignoring(labels), shift_labels=True)
+
+
+def selective(logits, labels):
+    from trl.trainer.utils import selective_log_softmax
+
+    return uneven(selective_log_softmax(logits[:, :-1], labels[:, 1:], temperature=0.7))
+
+
+def row_by_row(logits, labels):
+    return uneven(torch.stack([log_probabilities(*each) for each in zip(logits, labels, strict=True)]))
+
+
+def divided_in_place(logits, labels):
+    logits = logits[:, 1:]
+    logits /= 0.7
+    logits.mul_(1.5)
+    return uneven(log_probabilities(logits, labels[:, 1:]))
+
+
+def with_a_metric(logits, labels):
+    with torch.no_grad():
+        metric = log_probabilities(logits, labels).mean()
+    return mean_loss(logits, labels) * metric
+
+
+def masked(logits, labels):
+    mask = torch.arange(BATCH * LENGTH).view(BATCH, LENGTH) % 3 > 0
+    return F.cross_entropy(logits[mask], labels[mask])
+
+
+# Each use, the chunks whose statistics it gathers, and its products of a chunk in a steady step.
+FUSED = {
+    "mean": (mean_loss, 6, 18),
+    "sum": (lambda z, y: mean_loss(z, ignoring(y), reduction="sum") / 7, 6, 18),
+    "ignore_index": (lambda z, y: mean_loss(z, y.where(y % 2 > 0, 4), ignore_index=4), 6, 18),
+    "none": (lambda z, y: uneven(mean_loss(z, ignoring(y), reduction="none", label_smoothing=0.1)), 6, 24),
+    "smoothed": (lambda z, y: mean_loss(z, ignoring(y), label_smoothing=0.2), 6, 18),
+    "scaled": (lambda z, y: mean_loss(0.5 * z / 3, y), 6, 18),
+    "capped": (lambda z, y: mean_loss(torch.tanh(z / 0.8) * 0.8, y, label_smoothing=0.1), 6, 18),
+    "shifted": (shifted, 6, 18),
+    "masked": (masked, 4, 12),
+    "transposed": (lambda z, y: nn.CrossEntropyLoss()(z.transpose(1, 2), y), 6, 18),
+    "nll": (lambda z, y: F.nll_loss(F.log_softmax(z, dim=-1).flatten(0, 1), y.flatten()), 6, 18),
+    "z_loss": (lambda z, y: mean_loss(z, ignoring(y)) + 0.1 * z.logsumexp(dim=-1).square().mean(), 6, 24),
+    "log_probabilities": (lambda z, y: uneven(log_probabilities((z.tanh() * 3).float() / 0.7, y)), 6, 24),
+    "picked_first": (lambda z, y: uneven(z.gather(2, y[..., None]) - torch.logsumexp(z, 2, keepdim=True)), 6, 24),
+    "picked_last": (lambda z, y: uneven(z.logsumexp(-1) - z.take_along_dim(y[..., None], -1)[..., 0]), 12, 30),
+    "mean_logit": (lambda z, y: uneven(z.mean(-1)) + uneven((-z.log_softmax(-1)).mean(-1)), 6, 24),
+    "two_targets": (lambda z, y: mean_loss(z, y) - uneven(log_probabilities(z, y.flip(0))), 12, 42),
+    "loss_by_parts": (lambda z, y: sum(map(mean_loss, z.chunk(3), y.chunk(3))), 6, 24),
+    "last_token": (lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]), 1, 3),
+    "label_smoother": (label_smoother, 6, 24),
+    "trl": (selective, 6, 24),
+    "row_by_row": (row_by_row, 6, 24),
+    "divided_in_place": (divided_in_place, 6, 24),
+    "with_a_metric": (with_a_metric, 12, 24),
+}
 
 
 class Doubled(torch.autograd.Function):
@@ -47,48 +121,300 @@ class Doubled(torch.autograd.Function):
 
 
 def written_through_a_view(logits, labels):
-    flat = logits.view(-1, 101)
-    logits.mul_(0.5)
-    return F.cross_entropy(flat, labels)
+    flat = logits.view(-1, VOCABULARY)
+    logits[:, 1:].mul_(0.5)
+    return F.cross_entropy(flat, labels.flatten())
 
 
-LOSSES = {
-    "fused": lambda logits, labels: F.cross_entropy(logits.float().view(-1, 101), labels),
-    "and_more": lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels) + logits.logsumexp(-1).mean(),
-    "function": lambda logits, labels: F.cross_entropy(Doubled.apply(logits).flatten(0, 1), labels),
-    "written": written_through_a_view,
+def written_after_a_copy(logits, labels):
+    half = logits / 2
+    logits.add_(torch.arange(VOCABULARY) / 50)
+    return mean_loss(half, labels) + mean_loss(logits, labels)
+
+
+def function_after_a_write(logits, labels):
+    logits.div_(3)
+    return mean_loss(Doubled.apply(logits[:, 1:]), labels[:, 1:])
+
+
+def through_a_hooked_module(logits, labels):
+    module = nn.Identity()
+    module.register_full_backward_hook(lambda module, inputs, outputs: (outputs[0] * 3,))
+    return mean_loss(module(logits), labels)
+
+
+MADE = {
+    "and_more": lambda z, y: mean_loss(z, y) + z.square().mean(),
+    "function": lambda z, y: mean_loss(Doubled.apply(z), y),
+    "function_of_derived": lambda z, y: uneven(Doubled.apply((z / 2).tanh()[:, 1:].log_softmax(-1).unbind()[1])),
+    "function_after_a_write": function_after_a_write,
+    "written_through_a_view": written_through_a_view,
+    "written_after_a_copy": written_after_a_copy,
+    "some_classes": lambda z, y: F.cross_entropy(z[..., :60].flatten(0, 1), y.flatten() % 60),
+    "over_tokens": lambda z, y: uneven(z.log_softmax(1).gather(-1, y[..., None])) + uneven(z.logsumexp(0)),
+    "several_picks": lambda z, y: uneven(z.log_softmax(-1).gather(-1, torch.stack([y, y // 2], -1))),
+    "class_weights": lambda z, y: mean_loss(z, y, weight=torch.arange(1.0, VOCABULARY + 1)),
+    "capped_twice": lambda z, y: mean_loss(z.tanh().tanh(), y),
+    "checkpointed": lambda z, y: checkpoint(mean_loss, z / 2, y, use_reentrant=False),
+    "reentrant": lambda z, y: checkpoint(mean_loss, z / 2, y, use_reentrant=True),
+    "hooked": through_a_hooked_module,
 }
 
 
 class Model(nn.Module):
-    def __init__(self, loss):
+    def __init__(self, tied=False):
         super().__init__()
-        self.table, self.head, self.loss = nn.Embedding(101, 16), nn.Linear(16, 101), loss
+        self.table, self.head = nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY, bias=not tied)
         self.blocks = nn.ModuleList([nn.LayerNorm(16), models.Mlp()])
+        if tied:
+            self.head.weight = self.table.weight
 
-    def forward(self, ids):
+    def forward(self, ids, use=None):
         logits = self.head(self.blocks[1](self.blocks[0](self.table(ids))))
-        return LOSSES[self.loss](logits, ids.flatten()), logits
+        return logits if use is None else (use(logits, ids.roll(1)), logits)
 
 
-def uses(name):
-    reference, batch = Model(name), (torch.randint(101, (4, 16)),)
-    model = compare.compiled_copy(reference)
-    compare.assert_same_step(model, reference, batch)
-    if name == "fused":
-        with torch.profiler.profile(record_shapes=True) as profile:
-            compare.step(model, batch)
-        products = [event.input_shapes for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-        shapes = [shape for operands in products for shape in operands]
-        assert [4, 16] in shapes and not any(shape in ([64, 51], [64, 50]) for shape in shapes)
-    outputs = [each(*batch) for each in (model, reference)]
-    for each, (loss, _) in zip((model, reference), outputs, strict=True):
+def inside(model, ids, use):
+    return model(ids, use)[0]
+
+
+def outside(model, ids, use):
+    return use(model(ids), ids.roll(1))
+
+
+def pair(tp, tied=False, **options):
+    """A compiled model, its reference, and a batch for each dp rank."""
+    reference = Model(tied)
+    batches = torch.randint(VOCABULARY, (dist.get_world_size() // tp, BATCH, LENGTH))
+    model = compare.compiled_copy(reference, tp, example_inputs=(batches[0],), **options)
+    return model, reference, batches
+
+
+def step(model, batches, loss_of):
+    model.zero_grad()
+    losses = [loss_of(model, ids) for ids in batches]
+    (sum(losses) / len(losses)).backward()
+    return torch.stack(losses).detach()
+
+
+def assert_same_step(model, reference, batches, loss_of, name, tolerance=compare.TOLERANCE):
+    mine = slice(autotp.topology(model).dp_rank, autotp.topology(model).dp_rank + 1)
+    try:
+        loss = step(model, batches[mine], loss_of)
+        compare.assert_close(loss, step(reference, batches, loss_of)[mine], "loss", tolerance)
+        compare.assert_same_gradients(model, reference, tolerance)
+    except Exception as error:
+        raise AssertionError(f"in {name}") from error
+    return loss
+
+
+def head_work(function):
+    """The collectives by kind, and the tokens of each product with the head's weight or its gradient."""
+    collectives, tokens = collections.Counter(), []
+    for event in compare.profiled(function, r"gloo:|aten::(add)?mm$"):
+        if event.name().startswith("gloo:"):
+            collectives[event.name()[5:]] += event.dtypes() == ["float"] and len(event.shapes()[0]) > 1
+            continue
+        left, right = event.shapes()[1:3] if "add" in event.name() else event.shapes()[:2]
+        if {*left, *right} & {VOCABULARY, 53, 54}:
+            tokens.append(min(*left, *right, key=lambda size: size in (16, 53, 54, VOCABULARY)))
+    return collectives, tokens
+
+
+@small_chunks()
+def fused_uses(tp, where, tied, names, **options):
+    model, reference, batches = pair(tp, tied, **options)
+    mine = batches[autotp.topology(model).dp_rank][None]
+    for name in names:
+        use, gathers, products = FUSED[name]
+        loss_of = functools.partial(where, use=use)
+        assert_same_step(model, reference, batches, loss_of, name)  # with the habits of the last use
+        loss = assert_same_step(model, reference, batches, loss_of, name)
+        collectives, tokens = head_work(functools.partial(step, model, mine, loss_of))
+        assert (len(tokens), max(tokens) <= 4) == (products, True), (name, tokens)
+        if tp > 1:
+            compare.assert_same_on_all_ranks(loss, name)
+            assert collectives["all_gather"] == gathers, (name, collectives)
+            # The table's and the block's in forward; the head's and the block's in backward.
+            assert collectives["all_reduce"] == 4 + (name == "two_targets"), (name, collectives)
+
+
+SOME = ["mean", "capped", "shifted", "z_loss", "trl", "divided_in_place"]
+
+
+@pytest.mark.parametrize(
+    ("tp", "where", "tied", "names", "options"),
+    [
+        (2, inside, False, list(FUSED), {}),
+        (2, outside, True, list(FUSED), {}),
+        (1, inside, True, SOME, {"zero": autotp.Zero(3, param_persistence_threshold=0)}),
+        (1, outside, False, SOME, {"zero": autotp.Zero(3, param_persistence_threshold=0)}),
+    ],
+    ids=["tp-inside", "tp-outside-tied", "zero-inside-tied", "zero-outside"],
+)
+def test_uses_that_never_make_the_logits(ranks, tp, where, tied, names, options):
+    ranks(2, fused_uses, tp, where, tied, names, **options)
+
+
+@small_chunks()
+def made_uses(tp, **options):
+    warnings.simplefilter("ignore", autotp.SlowPathWarning)  # some of these gather split logits
+    model, reference, batches = pair(tp, **options)
+    for where in (inside, outside):
+        for name, use in MADE.items():
+            assert_same_step(model, reference, batches, functools.partial(where, use=use), (name, where.__name__))
+
+
+@pytest.mark.parametrize(("tp", "zero"), [(2, 0), (1, 3)])
+def test_other_uses_make_them(ranks, tp, zero):
+    ranks(2, made_uses, tp, zero=zero)
+
+
+@small_chunks()
+def narrow_types(tp):
+    """Against float32, the error is that of plain PyTorch in the same type. Tiny gradients need the loss scale."""
+    for dtype, where, name, factor in [
+        (torch.float16, inside, "mean", 1e-3),
+        (torch.float16, inside, "capped", 1e-3),
+        (torch.float16, outside, "shifted", 1e-3),
+        (torch.float16, outside, "log_probabilities", 1e-5),
+        (torch.float16, outside, "function", 1e-3),
+        (torch.bfloat16, inside, "sum", 1),
+        (torch.bfloat16, outside, "trl", 1),
+    ]:
+        model, exact, batches = pair(tp, dtype=autotp.Precision(dtype, initial_scale=2**20 if factor < 1 else 1))
+        plain, use = copy.deepcopy(exact).to(dtype), FUSED[name][0] if name in FUSED else MADE[name]
+        mine = batches[autotp.topology(model).dp_rank][None]
+
+        def loss_of(model, ids, where=where, use=use, factor=factor):
+            return where(model, ids, use) * factor
+
+        step(model, mine, loss_of), step(exact, batches, loss_of)
+        step(plain, batches, functools.partial(where, use=use))
+        for (key, ours), theirs, true in zip(
+            model.named_parameters(), plain.parameters(), exact.parameters(), strict=True
+        ):
+            error = (autotp.get_full_grad(ours) - true.grad).norm()
+            assert error <= 2 * (theirs.grad.float() * factor - true.grad).norm(), (dtype, name, key)
+        if name in FUSED:
+            assert max(head_work(functools.partial(step, model, mine, loss_of))[1]) <= 4, name
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_16_bit_types(ranks, tp):
+    ranks(2, narrow_types, tp)
+
+
+@small_chunks()
+def under_autocast():
+    model, reference, batches = pair(2)
+    for name in ("mean", "none", "picked_first"):
+        loss_of = torch.autocast("cpu", torch.bfloat16)(functools.partial(inside, use=FUSED[name][0]))
+        loss = assert_same_step(model, reference, batches, loss_of, name, tolerance=0.03)
+        assert loss.dtype == loss_of(reference, batches[0]).dtype
+        assert max(head_work(functools.partial(step, model, batches, loss_of))[1]) <= 4
+
+
+def test_autocast(ranks):
+    ranks(2, under_autocast)
+
+
+@small_chunks()
+def over_time():
+    model, reference, (ids,) = pair(2)
+
+    def twice(model):
+        loss = inside(model, ids, mean_loss)
+        (3 * loss).backward(retain_graph=True)
         loss.backward()
-        for parameter in each.parameters():
+
+    def two_forwards(model):
+        (inside(model, ids, mean_loss) + 2 * inside(model, ids.flip(0), mean_loss)).backward()
+
+    def checkpointed_head(model):
+        hidden = model.table(ids)
+        parts = zip(hidden.chunk(3), ids.chunk(3), strict=True)
+        sum(
+            checkpoint(lambda x, y: mean_loss(model.head(x), y), *part, use_reentrant=False) for part in parts
+        ).backward()
+
+    def nothing_counted(model):
+        loss = inside(model, ids, lambda z, y: mean_loss(z, torch.full_like(y, -100)))
+        assert loss.isnan()
+        (loss + inside(model, ids, mean_loss)).backward()
+
+    def frozen_head(model):
+        model.head.weight.requires_grad_(False)
+        inside(model, ids, mean_loss).backward()
+        model.head.weight.requires_grad_(True)
+
+    for script in (twice, two_forwards, checkpointed_head, nothing_counted, frozen_head):
+        for each in (model, reference):
+            each.zero_grad()
+            script(each)
+        compare.assert_same_gradients(model, reference)
+
+    def by_hand(model):
+        loss, logits = model(ids, mean_loss)
+        loss.backward()
+        for parameter in model.parameters():
             parameter.data -= parameter.grad
-    compare.assert_close(outputs[0][1], outputs[1][1], "logits read after the step")
+        return logits
+
+    def by_an_optimizer(model):
+        inside(model, ids, mean_loss).backward()
+        logits = model(ids)
+        torch.optim.AdamW(model.head.parameters(), lr=0.5, fused=True).step()
+        return logits
+
+    def without_gradients(model):
+        with torch.no_grad():
+            logits = model(ids)
+            model.head.weight.data *= 2
+        assert not log_probabilities(logits, ids).requires_grad
+        return logits
+
+    for script in (by_hand, by_an_optimizer, without_gradients):
+        compare.assert_close(script(model), script(reference), f"logits read after {script.__name__}")
+    with torch.no_grad():
+        assert max(head_work(lambda: outside(model, ids, log_probabilities))[1]) == 4
+    with torch.inference_mode():
+        assert type(model(ids)) is torch.Tensor
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_uses_of_the_logits(ranks, name):
-    ranks(2, uses, name)
+def test_several_backwards_and_late_reads(ranks):
+    ranks(2, over_time)
+
+
+@small_chunks()
+def refusals():
+    model, _, (ids,) = pair(2)
+    for label in (VOCABULARY, -1):
+        for use in (mean_loss, log_probabilities):
+            with pytest.raises(IndexError):
+                use(model(ids), ids.where(ids != ids[1, 1], label))
+    logits = model(ids)
+    logits.mul_(2)
+    with pytest.raises(autotp.UsageError, match="changed in place"):
+        Doubled.apply(logits)
+    logits = model(ids)
+    with torch.no_grad():
+        model.head.weight.mul_(2)
+    with pytest.raises(autotp.UsageError, match="Read them earlier"):
+        mean_loss(logits, ids)
+
+
+def test_refusals_reach_every_rank(ranks):
+    ranks(2, refusals)
+
+
+def architecture(name, tp):
+    reference, batch = compare.build(name, vocab=VOCABULARY * 3)
+    model = compare.compiled_copy(reference, tp)
+    with mock.patch("autotp.loss.product.Product.make", side_effect=AssertionError("the logits were made")):
+        compare.assert_same_step(model, reference, batch)
+
+
+@pytest.mark.parametrize(("name", "tp"), [("gemma2", 2), ("cohere", 1)])
+def test_models_that_cap_or_scale_their_logits(ranks, name, tp):
+    ranks(tp, architecture, name, tp)

@@ -1,0 +1,57 @@
+"""When logits are needed after all: make them, and repeat on them what the script has done so far."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+class Recipe:
+    """How to make one tensor. Once it is made, it lets go of what it was made from."""
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self._make: Callable[[], Tensor] | None = make
+        self._has_grad = torch.is_grad_enabled()
+        self.value: Tensor | None = None
+        self.version = 0  # of the value, when it was made
+
+    def get(self) -> Tensor:
+        if self._make is not None:
+            with torch.inference_mode(False), torch.set_grad_enabled(self._has_grad):
+                self.value, self._make = self._make(), None
+            self.version = self.value._version
+        assert self.value is not None
+        return self.value
+
+
+@dataclass
+class Family:
+    """Logits and the tensors derived from them, in the script's order."""
+
+    leaving: Callable[[Tensor], Tensor] = lambda x: x  # what the model's outputs go through, if these are among them
+    _recipes: list[weakref.ref[Recipe]] = field(default_factory=list)
+    _writes: list[Recipe] = field(default_factory=list)  # they count even if the script has dropped their result
+
+    def add(self, make: Callable[[], Tensor], is_write: bool = False) -> Recipe:
+        recipe = Recipe(make)
+        self._recipes.append(weakref.ref(recipe))
+        if is_write:
+            self._writes.append(recipe)
+        return recipe
+
+    def make_all(self, hide_from_hooks: bool) -> None:
+        """All at once, so that a write to one of them has the effect on the others that it should.
+
+        A checkpoint must not see this happen, since it will not happen again when the checkpoint recomputes.
+        """
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        with hooks if hide_from_hooks else contextlib.nullcontext():
+            for reference in self._recipes:
+                if recipe := reference():
+                    recipe.get()
+        self._recipes, self._writes = [], []
