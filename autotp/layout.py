@@ -63,7 +63,17 @@ class Layout:
         start, stop = (min(k * self.stride, math.prod(self.piece_shape)) for k in (index, index + 1))
         return slice(start, stop)
 
-    @property
+    @functools.cached_property
+    def shards_are_rows(self) -> bool:
+        """Whether a shard is a run of the piece's first dimension."""
+        return bool(self.piece_shape) and self._row == self.piece_shape[1:]
+
+    @functools.cached_property
+    def local_strides(self) -> tuple[int, ...]:
+        """Those of a contiguous shard."""
+        return tuple(math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.local_shape)))
+
+    @functools.cached_property
     def local_shape(self) -> tuple[int, ...]:
         span = self.span()
         return self.piece_shape if self.shards == 1 else ((span.stop - span.start) // math.prod(self._row), *self._row)
@@ -91,11 +101,19 @@ class Layout:
             return []
         if along is None or along.disjoint:
             return [local]
-        held = along.over(self.shape[dim])
+        if sum(length for _, length in self._owned_runs) in (0, self.piece_shape[dim]):
+            return [local] if self._owned_runs else []
         mask = torch.zeros(self.piece_shape, dtype=torch.bool, device=local.device)
-        for start, stop in owners(held)[topology.tp_rank]:
-            mask.narrow(dim, held[topology.tp_rank].position(start), stop - start).fill_(True)
+        for start, length in self._owned_runs:
+            mask.narrow(dim, start, length).fill_(True)
         return [local.where(self.shard_of(mask), 0)]
+
+    @functools.cached_property
+    def _owned_runs(self) -> list[tuple[int, int]]:
+        """Where pieces overlap: the start and length of each run of the cut dimension that this rank answers for."""
+        assert self.placement.cut is not None
+        held, tp_rank = self.placement.cut.over(self.shape[self.placement.dim]), self.ranks.topology.tp_rank
+        return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
 
 
 def layout_of(parameter: Tensor) -> Layout | None:

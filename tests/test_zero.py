@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autotp
 from autotp import UsageError, Zero
-from autotp.zero import transport
+from autotp.zero import collectives
 
 OPTIMIZERS = [
     functools.partial(torch.optim.SGD, lr=2.0, momentum=0.9),
@@ -74,7 +74,7 @@ def test_uncompiled(ranks, stage, recompute):
 
 
 def with_nccl_collectives(stage):
-    with mock.patch.object(transport, "exchanges_directly", lambda device: False):
+    with mock.patch.object(collectives, "exchanges_directly", lambda device: False):
         train(1, stage, compiled=False)
 
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import math
+import time
 from unittest import mock
 
 import compare
@@ -52,6 +53,7 @@ def resting_bytes(stage, dtype):
     for _ in range(2):
         optimizer.step()
         step(model)
+    time.sleep(0.05)  # gloo's thread needs the interpreter to let go of the last bucket
     return (live_bytes() - before) / (6 * BLOCK)
 
 
@@ -77,6 +79,7 @@ def peak_blocks(depth, zero, compiled=False, autocast=False):
     model = stack(depth, zero, compiled)
     for _ in range(2):
         step(model, autocast)
+    gc.collect()  # or an earlier test's model may be freed in the middle
     return compare.peak_bytes(lambda: step(model, autocast)) / (4 * BLOCK)
 
 
@@ -118,15 +121,15 @@ def traffic(zero):
 @pytest.mark.parametrize(
     ("zero", "expected"),
     [
-        (Zero(2), "GGGG ffff bR bER bER bER E"),
-        (Zero(2, overlap_comm=False), "GGGG ffff bRE bRE bRE bRE"),
+        (Zero(2), "GGf Gf Gf f bR bER bER bER E"),
+        (Zero(2, overlap_comm=False), "GGf Gf Gf f bRE bRE bRE bRE"),
         (Zero(2, reduce_bucket_size=2 * BLOCK, allgather_bucket_size=1e9), "G ffff bbR bbER E"),
         (Zero(3), "GGf Gf Gf f GbR GbER GbER bER E"),
         (Zero(3, prefetch_bucket_size=0), "Gf Gf Gf Gf bR GbER GbER GbER E"),
         (Zero(3, prefetch_bucket_size=2 * BLOCK), "GGGf Gf f f GbR GbER bER bER E"),
         (Zero(3, max_reuse_distance=1e9), "GGf Gf Gf f bR bER bER bER E"),
         (Zero(3, max_live_parameters=BLOCK), "Gf Gf Gf Gf bR GbER GbER GbER E"),
-        (Zero(3, param_persistence_threshold=1e6), "GGGG ffff bR bER bER bER E"),
+        (Zero(3, param_persistence_threshold=1e6), "GGf Gf Gf f bR bER bER bER E"),
         (Zero(3, allgather_bucket_size=BLOCK * 0.6, max_reuse_distance=1e9), "GGGGf GGf GGf f bR bER bER bER E"),
     ],
 )

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..settings import Offload
+from ..zero.zero_internals import named_range
 from .swap import Run, Swap, is_swapped
+
+
+@dataclass
+class _Download:
+    sources: Sequence[Tensor]  # held until the copies have ended, so that the device does not reuse their memory
+    arrived: Sequence[Tensor]
+    ended: torch.cuda.Event | None
+    then: Callable[[Sequence[Tensor]], None]
 
 
 class Host:
@@ -20,8 +31,11 @@ class Host:
         self.offload, self.device = offload, device
         self.run = min(offload.sub_group_size, max([1, *trained, *frozen]))
         self._pinned = offload.pin_memory and device.type == "cuda"
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._arriving: deque[tuple[Any, Tensor, Tensor, Callable[[Tensor], None]]] = deque()
+        self.threads: int | None = None  # for autotp's CPU kernels; by default, as many as torch uses
+        # One stream for each direction, so that neither waits for the other or holds up the computation.
+        self._downloads = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._arriving: deque[_Download] = deque()
         self._swap = None
         if offload.nvme_path is not None and "nvme" in (offload.optimizer, offload.parameters):
             padded = [sum(size + 32 for size in sizes) for sizes in (trained, frozen)]
@@ -68,29 +82,61 @@ class Host:
         else:
             target.copy_(source.view(target.shape), non_blocking=target.is_cuda)
 
-    def download(self, tensor: Tensor, then: Callable[[Tensor], None]) -> None:
-        """Start a copy to the host beside the computation. ``then`` gets it, at the latest in ``synchronize``."""
-        arrived, event = self.staging(tensor.shape, tensor.dtype), None
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
-            with torch.cuda.stream(self._stream):
-                arrived.copy_(tensor, non_blocking=True)
-            event = self._stream.record_event()
-        else:
-            arrived.copy_(tensor)
-        self._arriving.append((event, tensor, arrived, then))  # the source must outlive the copy
-        while sum(entry[1].numel() for entry in self._arriving) > self.run * self.offload.buffer_count:
-            self._land()
+    def add(self, totals: Sequence[Tensor], additions: Sequence[Tensor]) -> None:
+        """Add tensors in memory to tensors that may be in a file."""
+        for index, span, (run,) in self.buckets([[total] for total in totals], written=[0]):
+            run += additions[index].view(-1)[span]
+
+    @contextlib.contextmanager
+    def uploading(self) -> Iterator[None]:
+        """What is started inside runs beside the computation, once that has got as far as it is queued now.
+
+        Allocate the buffers before, and keep them until the current stream has waited for the work.
+        """
+        if self._uploads is None:
+            yield
+            return
+        self._uploads.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._uploads):
+            yield
+
+    def mark_uploads(self) -> Callable[[], None]:
+        """A function that makes the current stream wait for the uploads that were started so far."""
+        if self._uploads is None:
+            return lambda: None
+        ended = self._uploads.record_event()
+        return lambda: torch.cuda.current_stream(self.device).wait_event(ended)
+
+    def download(self, tensors: Sequence[Tensor], then: Callable[[Sequence[Tensor]], None]) -> None:
+        """Start copies to the host beside the computation. ``then`` gets them, at the latest in ``synchronize``."""
+        with named_range("autotp::offload"):
+            arrived, ended = [self.staging(x.shape, x.dtype) for x in tensors], None
+            if self._downloads:
+                self._downloads.wait_stream(torch.cuda.current_stream(self.device))
+                with torch.cuda.stream(self._downloads):
+                    torch._foreach_copy_(arrived, list(tensors), non_blocking=True)
+                ended = self._downloads.record_event()
+            else:
+                torch._foreach_copy_(arrived, list(tensors))
+            self._arriving.append(_Download(tensors, arrived, ended, then))
+            # Waiting for the newest ones, however large, would leave the device with nothing queued.
+            while len(self._arriving) > 2 and self._elements_under_way() > self.run * self.offload.buffer_count:
+                self._land()
+
+    def _elements_under_way(self) -> int:
+        return sum(x.numel() for download in self._arriving for x in download.sources)
 
     def _land(self) -> None:
-        event, _, arrived, then = self._arriving.popleft()
-        if event:
-            event.synchronize()
-        then(arrived)
+        download = self._arriving.popleft()
+        if download.ended:
+            download.ended.synchronize()
+        download.then(download.arrived)
 
     def synchronize(self) -> None:
         """Afterwards no copy reads or writes host memory."""
-        while self._arriving:
-            self._land()
-        if self._stream:
-            torch.cuda.current_stream(self.device).synchronize()
+        with named_range("autotp::offload"):
+            while self._arriving:
+                self._land()
+            if self._uploads:
+                self._uploads.synchronize()
+                torch.cuda.current_stream(self.device).synchronize()

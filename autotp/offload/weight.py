@@ -14,6 +14,8 @@ from .swap import is_swapped
 class OffloadedWeight(Weight):
     """Its shard also exists in the compute type: inside a lasting copy, or else where ``Offload.parameters`` says."""
 
+    host: Host
+
     def __init__(self, parameter: nn.Parameter, layout: Layout, dtype: torch.dtype | None, host: Host) -> None:
         self.host = host
         self._shard: Tensor | None = None
@@ -37,7 +39,11 @@ class OffloadedWeight(Weight):
         elif self._shard is None or self._shard.dtype != self.dtype:
             shape, where = self.parameter.shape, self.host.offload.parameters
             with torch.inference_mode(False):
-                self._shard = self.host.zeros(shape, self.dtype, where) if where else self._empty(shape)
+                self._shard = (
+                    self.host.zeros(shape, self.dtype, where)
+                    if where
+                    else torch.empty(shape, dtype=self.dtype, device=self.device)
+                )
         if self.changed or not self.is_cast:
             self.host.copy(self.cast_target(), self.parameter.detach())
 
@@ -51,24 +57,13 @@ class OffloadedWeight(Weight):
         return self.host.copy(self.host.staging(shard.shape, shard.dtype), shard) if is_swapped(shard) else shard
 
     def destination(self) -> Tensor:
-        fits = self.copy is not None and self.copy.dtype == self.dtype
-        return self.copy if self.copy is not None and fits else self._empty(self.layout.piece_shape)
+        if self.persistent and self.copy is not None and self.copy.dtype == self.dtype:
+            return self.copy
+        return self._new_copy()
 
-    def accumulate(self, total: Tensor, factor: float) -> None:
-        scaled = total if factor == 1 else total.mul_(factor)
-        self.host.download(scaled.to(self.parameter.dtype).view(self.parameter.shape), self._add)
-
-    def _add(self, grad: Tensor) -> None:
-        parameter = self.parameter
-        if parameter.grad is not None:
-            for _, span, (run,) in self.host.buckets([[parameter.grad]], written=[0]):
-                run += grad.view(-1)[span]
-        elif self.host.offload.optimizer == "nvme":
+    def keep_gradient(self, grad: Tensor) -> None:
+        if self.host.offload.optimizer == "nvme":
             if self._grad is None or self._grad.dtype != grad.dtype:
                 self._grad = self.host.zeros(grad.shape, grad.dtype, "nvme")
-            parameter.grad = self.host.copy(self._grad, grad)
-        else:
-            parameter.grad = grad
-
-    def settle(self) -> None:
-        self.host.synchronize()
+            grad = self.host.copy(self._grad, grad)
+        self.parameter.grad = grad

@@ -11,23 +11,31 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import UsageError
 from ..mesh import Ranks
 from ..passes.zero import buckets
 from ..settings import Precision, Zero
+from . import collectives
 from .gathering import Unit
-from .transport import Reduce, exchanges_directly
-from .weight import Weight
+from .lockstep import Action, Lockstep
+from .transport import Reduce
+from .weight import Weight, add_local_gradients
 
 
 class Reducer:
     def __init__(
-        self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, precision: Precision, ranks: Ranks
+        self,
+        weights: Sequence[Weight],
+        units: Sequence[Unit],
+        zero: Zero,
+        precision: Precision,
+        ranks: Ranks,
+        lockstep: Lockstep,
     ) -> None:
         self.weights, self.zero, self.precision, self.ranks = weights, zero, precision, ranks
+        self.lockstep = lockstep
         self.sync = True
         self.expected: Counter[Weight] = Counter()  # uses in forward whose gradient is still to come
         self.factor = 1.0  # undoes the loss scale
@@ -35,7 +43,8 @@ class Reducer:
         self._limit = block if zero.reduce_bucket_size is None else zero.reduce_bucket_size
         self._grads: dict[Weight, Tensor] = {}  # of whole pieces, not yet sent
         self._deferred: dict[Weight, tuple[Tensor, int]] | None = None  # under no_sync: each ``grad`` and its version
-        self._waiting: deque[list[Weight]] = deque()
+        self._waiting: deque[Unit] = deque()
+        self._planned: tuple[list[Weight], list[Unit]] = ([], [])  # the weights that last trained, and their buckets
         self._running: Reduce | None = None
         self._used: set[Weight] = set()
         self._had_none: set[Weight] = set()
@@ -45,25 +54,26 @@ class Reducer:
         """From stage 2 on, whole gradients are never kept, so ``no_sync`` changes nothing."""
         self._holding = not sync and self.zero.stage < 2
         self._drop_zeroed()
-        self._running, self._used = None, set(self._grads)
+        self._discard_running()
+        self._used = set(self._grads)
         trained = [weight for weight in self.weights if weight.parameter.requires_grad or weight in self._grads]
         self._had_none = {weight for weight in trained if weight.parameter.grad is None}
-        self._waiting = deque(() if self._holding or self.ranks.topology.dp == 1 else self._buckets(trained))
+        if trained != self._planned[0]:
+            self._planned = trained, self._buckets(trained)
+        self._waiting = deque(() if self._holding or self.ranks.topology.dp == 1 else self._planned[1])
 
     @torch.no_grad()
     def deposit(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
-        for weight, grad in zip(unit, grads, strict=True):
-            self.expected[weight] -= 1
-            if grad is None:
-                continue
-            self._used.add(weight)
-            wide = torch.promote_types(grad.dtype, torch.float32)
-            if self.ranks.topology.dp == 1:
-                weight.accumulate(grad.to(wide, memory_format=torch.contiguous_format, copy=True), self.factor)
-            elif weight in self._grads:
-                self._grads[weight] = self._grads[weight].to(wide) + grad
-            else:
-                self._grads[weight] = grad
+        self.expected.subtract(unit)
+        given = {weight: grad for weight, grad in zip(unit, grads, strict=True) if grad is not None}
+        self._used.update(given)
+        if self.ranks.topology.dp == 1:
+            add_local_gradients(given, self.factor)
+            return
+        for weight, grad in given.items():
+            if weight in self._grads:
+                grad = self._grads[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
+            self._grads[weight] = grad
         while self._waiting and all(self.expected[weight] <= 0 for weight in self._waiting[0]):
             self._send(self._waiting.popleft())
 
@@ -79,17 +89,14 @@ class Reducer:
         while self._waiting:
             self._send(self._waiting.popleft())
         # A gradient is late if it came after its bucket left, as with a weight shared by reentrant checkpoints.
-        flags = torch.tensor([[w in self._used for w in self.weights], [w in self._grads for w in self.weights]]).byte()
+        used, late = list(self._used), list[Weight]()
         if self.ranks.topology.dp > 1:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, self.ranks.dp_host)
-        used, late = (
-            [weight for weight, flag in zip(self.weights, row, strict=True) if flag] for row in flags.tolist()
-        )
+            used, late = self.lockstep.meet(Action("meet after backward"), self._used, self._grads)
         for bucket in self._buckets(late):
-            self._send(bucket)
+            self._send(bucket, is_agreed=True)
         self._wait()
-        for weight in self.weights[:1]:
-            weight.settle()
+        if self.weights and (host := self.weights[0].host):
+            host.synchronize()
         self._deferred = None
         unused = set(self.weights).difference(used)
         for weight in unused & self._had_none:
@@ -104,27 +111,45 @@ class Reducer:
             self.begin(sync=True)
             self.end()
 
+    def abandon(self) -> None:
+        """Forget a backward that the ranks did not all run alike, and every gradient that it may have added to."""
+        self._discard_running()
+        self.expected.clear()
+        self._grads, self._deferred = {}, None
+        if self.weights and (host := self.weights[0].host):
+            host.synchronize()
+        for weight in self.weights:
+            weight.parameter.grad = None
+
+    def _discard_running(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running.wait()
+
     def _drop_zeroed(self) -> None:
         """Held gradients live only as long as the ``grad`` that they will be added to."""
         marks = self._deferred or {}
         alive = {w for w, (grad, version) in marks.items() if w.parameter.grad is grad and grad._version == version}
         self._grads = {weight: grad for weight, grad in self._grads.items() if weight in alive}
 
-    def _buckets(self, weights: Sequence[Weight]) -> list[list[Weight]]:
+    def _buckets(self, weights: Sequence[Weight]) -> list[Unit]:
         """In the order of backward. Weights that tp ranks share go apart, so each dp group adds them alike."""
         position = {weight: index for index, weight in enumerate(weights)}
         kinds: dict[bool, list[Weight]] = {}
         for weight in reversed(weights):
             along = weight.layout.placement.cut
             kinds.setdefault(along is not None and along.disjoint, []).append(weight)
-        made = [bucket for kind in kinds.values() for bucket in buckets(kind, lambda w: w.numel, self._limit)]
+        made = [tuple(bucket) for kind in kinds.values() for bucket in buckets(kind, lambda w: w.numel, self._limit)]
         return sorted(made, key=lambda bucket: -position[bucket[-1]])
 
-    def _send(self, bucket: list[Weight]) -> None:
+    def _send(self, bucket: Unit, is_agreed: bool = False) -> None:
+        dtype = self._dtype(bucket)
+        if not is_agreed:
+            self.lockstep.announce(Action("reduce", bucket, dtype))
         self._wait()
         assert self.ranks.dp_reductions is not None
         grads = {weight: self._grads.pop(weight, None) for weight in bucket}
-        self._running = Reduce(grads, self._dtype(bucket), self.factor, self.ranks.dp_reductions)
+        self._running = Reduce(grads, dtype, self.factor, self.ranks.dp_reductions)
         if not self.zero.overlap_comm:
             self._wait()
 
@@ -133,9 +158,9 @@ class Reducer:
         if running:
             running.finish()
 
-    def _dtype(self, bucket: list[Weight]) -> torch.dtype:
+    def _dtype(self, bucket: Unit) -> torch.dtype:
         if self.precision.reduce_dtype:
             return self.precision.reduce_dtype
         own = self.precision.dtype or functools.reduce(torch.promote_types, (weight.dtype for weight in bucket))
-        added_by_gloo = self.zero.stage == 0 and exchanges_directly(bucket[0].device)
+        added_by_gloo = self.zero.stage == 0 and collectives.exchanges_directly(bucket[0].device)
         return torch.promote_types(own, torch.float32) if added_by_gloo or self._deferred is not None else own

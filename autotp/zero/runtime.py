@@ -16,10 +16,13 @@ from ..mesh import Ranks
 from ..offload.host import Host
 from ..passes import torch_internals as internals
 from ..settings import Precision, Zero
-from .gathering import Gatherer, Unit
+from .gathering import Gatherer, Unit, choose_lasting
+from .lockstep import Action, Lockstep
 from .reduction import Reducer
 from .scaling import Scaler
 from .weight import Weight
+
+_MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
 
 
 class Slot:
@@ -51,10 +54,15 @@ class Runtime:
         self.precision, self.host = precision, host
         self.weights = {id(weight.parameter): weight for weight in weights}
         self.slots = {weight: Slot() for weight in weights}
-        self.gatherer = Gatherer(weights, units, zero, ranks, bool(host and host.offload.parameters))
-        self.reducer = Reducer(weights, units, zero, precision, ranks)
-        self.scaler = Scaler(precision, ranks)
+        sharded = any(weight.layout.shards > 1 for weight in weights)
+        if zero.stage == 3 and (sharded or (host and host.offload.parameters)):
+            choose_lasting(weights, zero)
         self.releases = not all(weight.persistent for weight in weights)
+        self.lockstep = Lockstep(weights, ranks, sharded and self.releases, self._abandon)
+        self.gatherer = Gatherer(weights, units, zero, ranks, self.lockstep)
+        self.reducer = Reducer(weights, units, zero, precision, ranks, self.lockstep)
+        self.scaler = Scaler(precision, ranks)
+        self._has_tp = ranks.topology.tp > 1
         self.steps = 0  # of any optimizer; fused ones do not advance version counters
         self.judged = self.awaits_verdict = False
         self._cast: list[Weight] = []
@@ -79,17 +87,35 @@ class Runtime:
             if internals.recomputing():
                 yield
                 return
-            self.gatherer.refresh()
+            has_met = self.gatherer.refresh()
+            stack.callback(self.gatherer.finish_renewal)
             self._trains, self._in_backward, self._backward_unit = torch.is_grad_enabled(), False, None
             self._uses, self._backward_uses = [], []
             order = self._orders.get(id(module), self._first_order if is_root else [])
             self.gatherer.in_use, self.gatherer.upcoming = [], order + order[::-1] * self._trains
             yield
-            self.gatherer.agree(())
+            self._end_forward(has_exchanged=has_met or self._has_tp)
             self._orders[id(module)] = self._uses
             self.gatherer.upcoming = self._backward_uses[::-1]
             if not self._backward_uses:
                 self.gatherer.release_all()
+
+    def _end_forward(self, has_exchanged: bool) -> None:
+        """A training forward has one exchange between hosts. If that is spent, the ranks meet after backward."""
+        if not self.lockstep.checks:
+            return
+        end = Action("end")
+        if self._trains and has_exchanged and self.lockstep.done.count(end) < _MOST_UNMET_FORWARDS:
+            self.lockstep.announce(end)
+        else:
+            self.lockstep.meet(Action("meet after forward"))
+
+    def _abandon(self) -> None:
+        """The ranks have disagreed, and each has got to another place. A script that catches the error may go on."""
+        self._orders.clear()
+        self._in_backward, self._backward_unit = False, None
+        self.gatherer.release_all()
+        self.reducer.abandon()
 
     @contextlib.contextmanager
     def lending(self, unit: Unit) -> Iterator[None]:
@@ -205,7 +231,7 @@ class Runtime:
 
     def _end_backward(self) -> None:
         self._in_backward, self._backward_unit = False, None
-        self.gatherer.agree(())
+        self.lockstep.announce(Action("end"))
         self.gatherer.release_all()
         self.reducer.end()
 

@@ -1,115 +1,180 @@
-"""One collective for a bucket of weights or gradients. Each starts when it is made, and ends in ``finish``.
+"""Pack a bucket of weights or gradients for one collective, and unpack it.
 
-gloo's gathers make an extra copy and its reductions are scalar loops. So on CPUs the ranks exchange shards directly
-and add them here, in float32 and in rank order.
+A packed bucket is a matrix with a row for each dp rank, which holds that rank's shards side by side. Packing and
+unpacking take a fixed number of kernels, however many ranks and weights there are. A transfer starts when it is made.
+It ends in ``finish``, or in ``wait`` if its result is not wanted, and must not be dropped before.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..passes.torch_internals import all_gather_flat, reduce_scatter_flat
-from .weight import Weight
+from . import collectives
+from .weight import Weight, add_gradients
+from .zero_internals import copy_all, deal_into_rows, named_range
 
-_ALIGNMENT = 16  # bytes
-
-
-def exchanges_directly(device: torch.device) -> bool:
-    return device.type == "cpu"
-
-
-def _exchange(rows: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
-    """Send a row to each other rank, in order, and receive one from each."""
-    received = torch.empty_like(rows)
-    counts = [int(rank != group.rank()) for rank in range(group.size())]
-    return received, dist.all_to_all_single(received, rows, counts, counts, group, async_op=True)
-
-
-def _others(group: dist.ProcessGroup) -> list[int]:
-    return [rank for rank in range(group.size()) if rank != group.rank()]
+_ALIGNMENT = 16  # bytes. NCCL is fastest if every row starts at a multiple
 
 
 class Gather:
-    """Fills the weights' copies. The bucket is bytes, so it can mix types."""
+    """Fills the weights' copies from all ranks' shards. The rows are bytes, so a bucket can mix types."""
 
-    def __init__(self, weights: Sequence[Weight], group: dist.ProcessGroup | None) -> None:
-        self.weights = weights
-        sizes = (-(-w.layout.stride * w.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for w in weights)
-        *self.offsets, total = itertools.accumulate(sizes, initial=0)
-        device = weights[0].device
-        self.mine = torch.empty(total, dtype=torch.uint8, device=device)
-        for weight, offset in zip(weights, self.offsets, strict=True):
-            slot = self._slot(self.mine, weight, offset, group.rank() if group else 0)
-            slot.copy_(weight.source().reshape(-1), non_blocking=slot.is_cuda)
-        if group is None:  # only offloaded
-            self.rows, self.work = [self.mine], None
-        elif exchanges_directly(device):
-            received, self.work = _exchange(self.mine.expand(group.size() - 1, -1).contiguous(), group)
-            self.rows = [*received[: group.rank()], self.mine, *received[group.rank() :]]
-        else:
-            received = self.mine.new_empty(group.size() * total)
-            self.work = all_gather_flat(received, self.mine, group, async_op=True)
-            self.rows = list(received.view(group.size(), total))
+    def __init__(self, weights: Sequence[Weight], group: dist.ProcessGroup) -> None:
+        self.weights = sorted(weights, key=lambda weight: -weight.dtype.itemsize)  # so that each shard is aligned
+        self._sizes = [weight.layout.stride * weight.dtype.itemsize for weight in self.weights]
+        self._lone_copy: Tensor | None = None
+        device, host = weights[0].device, weights[0].host
+        with named_range("autotp::gather"):
+            if len(weights) == 1 and weights[0].numel:  # its rows are the weight, so there is nothing to unpack
+                self._lone_copy = weights[0].destination()
+                rows = _as_rows_of_bytes(self._lone_copy, weights[0])
+            else:
+                width = _round_up(max(sum(self._sizes), 1), _ALIGNMENT)
+                rows = torch.empty(group.size(), width, dtype=torch.uint8, device=device)
+            mine = torch.empty(rows.shape[1], dtype=torch.uint8, device=device)
+            sources = [weight.source() for weight in self.weights]
+            with host.uploading() if host else contextlib.nullcontext():
+                copy_all(self._slots(mine), sources)
+                self.wait = collectives.gather_rows(mine, rows, group)
 
-    @staticmethod
-    def _slot(row: Tensor, weight: Weight, offset: int, rank: int) -> Tensor:
-        span = weight.layout.span(rank)
-        return row[offset : offset + (span.stop - span.start) * weight.dtype.itemsize].view(weight.dtype)
+    def _slots(self, row: Tensor) -> list[Tensor]:
+        """Where each of this rank's shards lies in its row."""
+        typed = {dtype: row.view(dtype) for dtype in {weight.dtype for weight in self.weights}}
+        slots, start = [], 0
+        for weight, size in zip(self.weights, self._sizes, strict=True):
+            layout, dtype = weight.layout, weight.dtype
+            slots.append(typed[dtype].as_strided(layout.local_shape, layout.local_strides, start // dtype.itemsize))
+            start += size
+        return slots
 
     def finish(self) -> None:
-        if self.work:
-            self.work.wait()
-        for weight, offset in zip(self.weights, self.offsets, strict=True):
-            weight.copy = weight.destination()
-            slots = [self._slot(row, weight, offset, rank) for rank, row in enumerate(self.rows)]
-            torch.cat(slots, out=weight.copy.view(-1))
+        with named_range("autotp::gather"):
+            rows = self.wait()
+            if self._lone_copy is not None:
+                torch.autograd.graph.increment_version(self._lone_copy)
+                self.weights[0].copy = self._lone_copy
+                return
+            targets = []
+            for weight in self.weights:
+                weight.copy = weight.destination()
+                if weight.numel:
+                    targets.append(_as_rows_of_bytes(weight.copy, weight))
+            if padding := rows.shape[1] - sum(self._sizes):
+                targets.append(rows.new_empty(len(rows), padding))
+            torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
+
+
+class Fetch:
+    """Fills the copies of weights that are offloaded and not sharded."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self.weights, host = weights, weights[0].host
+        assert host is not None
+        with named_range("autotp::offload"):
+            self._copies = [weight.destination() for weight in weights]
+            sources = [weight.source() for weight in weights]
+            with host.uploading():
+                copy_all(self._copies, sources)
+            self.wait = host.mark_uploads()
+
+    def finish(self) -> None:
+        self.wait()
+        for weight, copy in zip(self.weights, self._copies, strict=True):
+            weight.copy = copy
 
 
 class Reduce:
     """Adds the dp mean of the gradients, times ``factor``, to each parameter's ``grad``. ``None`` counts as zeros."""
 
     def __init__(
-        self, grads: dict[Weight, Tensor | None], dtype: torch.dtype, factor: float, group: dist.ProcessGroup
+        self, grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, factor: float, group: dist.ProcessGroup
     ) -> None:
-        self.weights, self.factor = list(grads), factor
-        *self.offsets, total = itertools.accumulate((w.layout.stride for w in grads), initial=0)
-        device, whole = self.weights[0].device, self.weights[0].layout.shards == 1
-        direct = exchanges_directly(device) and not whole
-        ranks = [0] if whole else _others(group) if direct else range(group.size())
-        rows = torch.empty(len(ranks), total, dtype=dtype, device=device)
-        self.own: dict[Weight, Tensor] = {}
-        for (weight, grad), offset in zip(grads.items(), self.offsets, strict=True):
-            flat = None if grad is None else grad.reshape(-1)
-            for row, rank in zip(rows, ranks, strict=True):
-                part = row[:0] if flat is None else flat[weight.layout.span(rank)]
-                row[offset : offset + len(part)] = part
-                row[offset + len(part) : offset + weight.layout.stride] = 0
-            if direct and flat is not None:
-                self.own[weight] = flat[weight.layout.span()].to(_wide(weight), copy=True)
-        if direct:
-            self.factor /= group.size()
-            self.rows, self.work = _exchange(rows, group)
-        elif whole:  # dividing first keeps a float16 sum in range
-            self.rows, self.work = rows, dist.all_reduce(rows.div_(group.size()), group=group, async_op=True)
-        else:
-            self.rows = rows.new_empty(1, total)
-            self.work = reduce_scatter_flat(self.rows[0], rows.div_(group.size()).view(-1), group=group, async_op=True)
+        self._by_type: dict[torch.dtype, list[Weight]] = {}  # of the parameters
+        for weight in grads:
+            self._by_type.setdefault(weight.parameter.dtype, []).append(weight)
+        weights = list(itertools.chain(*self._by_type.values()))
+        is_sharded = weights[0].layout.shards > 1
+        divides_first = dtype == torch.float16  # the only type whose range a sum could leave
+        self._factor = factor if divides_first else factor / group.size()
+        with named_range("autotp::reduce"):
+            rows = _packed({w: grads[w] for w in weights}, dtype, may_alias=is_sharded and not divides_first)
+            if divides_first:
+                rows.div_(group.size())
+            if is_sharded:
+                self.wait = collectives.sum_own_row(rows, group)
+            else:
+                self.wait = collectives.sum_in_place(rows.view(-1), group)
 
     def finish(self) -> None:
-        self.work.wait()
-        for weight, offset in zip(self.weights, self.offsets, strict=True):
-            parts = list(self.rows[:, offset : offset + weight.parameter.numel()])
-            total = self.own.pop(weight) if weight in self.own else parts.pop(0).to(_wide(weight), copy=True)
-            for part in parts:
-                total += part
-            weight.accumulate(total, self.factor)
+        with named_range("autotp::reduce"):
+            sizes = [sum(weight.layout.stride for weight in weights) for weights in self._by_type.values()]
+            totals = self.wait().split_with_sizes(sizes)
+            for (dtype, weights), total in zip(self._by_type.items(), totals, strict=True):
+                mean = total.to(torch.promote_types(total.dtype, dtype), copy=len(totals) > 1)
+                mean = (mean if self._factor == 1 else mean.mul_(self._factor)).to(dtype)
+                if host := weights[0].host:
+                    host.download([mean], functools.partial(_hand_out, weights))
+                else:
+                    _hand_out(weights, [mean])
 
 
-def _wide(weight: Weight) -> torch.dtype:
-    return torch.promote_types(weight.parameter.dtype, torch.float32)
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _as_rows_of_bytes(copy: Tensor, weight: Weight) -> Tensor:
+    """A copy as a row for each shard, with the room that lies behind it for the padding of the last ones."""
+    shards, stride = weight.layout.shards, weight.layout.stride
+    return copy.as_strided((shards, stride), (stride, 1)).view(torch.uint8)
+
+
+def _packed(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, may_alias: bool) -> Tensor:
+    """A row for each shard. With ``may_alias``, a gradient that is such a matrix already is not copied."""
+    first = next(iter(grads))
+    shards, width = first.layout.shards, sum(weight.layout.stride for weight in grads)
+    tensors = _of_one_type({weight: grad for weight, grad in grads.items() if weight.numel}, dtype)
+    if may_alias and len(tensors) == 1:
+        (only,) = tensors.values()
+        if only.dtype == dtype and only.numel() == shards * width:
+            return only.view(shards, width)
+    rows = torch.empty(shards, width, dtype=dtype, device=first.device)
+    if tensors:
+        deal_into_rows([x if w.layout.shards_are_rows else x.view(-1) for w, x in tensors.items()], rows)
+    return rows
+
+
+def _of_one_type(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype) -> dict[Weight, Tensor]:
+    """Contiguous gradients in a type that one kernel packs into rows of ``dtype``."""
+    if dtype == torch.float32 and all(grad is None or grad.dtype == torch.bfloat16 for grad in grads.values()):
+        dtype = torch.bfloat16
+    tensors, missing, targets, sources = {}, [], [], []
+    for weight, grad in grads.items():
+        if grad is not None and grad.dtype == dtype and grad.is_contiguous():
+            tensors[weight] = grad
+            continue
+        tensors[weight] = torch.empty(weight.layout.piece_shape, dtype=dtype, device=weight.device)
+        if grad is None:
+            missing.append(tensors[weight])
+        else:
+            targets.append(tensors[weight])
+            sources.append(grad)
+    if missing:
+        torch._foreach_zero_(missing)
+    copy_all(targets, sources)
+    return tensors
+
+
+def _hand_out(weights: Sequence[Weight], rows: Sequence[Tensor]) -> None:
+    """The gradients share the row's memory, but not its version counter, by which ``no_sync`` sees one zeroed."""
+    (row,) = rows
+    parts = row.unsafe_split_with_sizes([weight.layout.stride for weight in weights])
+    layouts = [weight.layout for weight in weights]
+    grads = [part.as_strided(x.local_shape, x.local_strides) for part, x in zip(parts, layouts, strict=True)]
+    add_gradients(weights, grads)

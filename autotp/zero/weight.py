@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..layout import Layout
+from ..offload.host import Host
 from ..passes.torch_internals import allow_foreach
+from .zero_internals import copy_all
 
 _DATA: Any = Tensor.data
 
@@ -38,6 +42,8 @@ Master.__name__ = "Parameter"  # as transformers and others print and match it
 
 class Weight:
     """``copy`` is this rank's whole tp piece in the compute type, or ``None`` while it is released."""
+
+    host: Host | None = None  # where the parameter lives, if it is offloaded
 
     def __init__(self, parameter: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
         self.parameter: Any = parameter
@@ -75,15 +81,17 @@ class Weight:
         """After a change: make ``source`` ready."""
 
     def cast_target(self) -> Tensor | None:
-        """Where an optimizer may write the new shard in the compute type, which saves the next forward a pass."""
-        if self.copy is None or self.copy.dtype == self.parameter.dtype or not self.parameter.is_contiguous():
+        """Where an optimizer may write the new shard in the compute type, which saves the next forward a pass.
+
+        A shard that is gathered needs none: it is cast as it is packed.
+        """
+        if self.copy is None or self.layout.shards > 1 or self.copy.dtype == self.parameter.dtype:
             return None
-        return self.layout.shard_of(self.copy)
+        return self.copy if self.parameter.is_contiguous() else None
 
     def source(self) -> Tensor:
         """This rank's shard, to be sent or cast."""
-        fresh = self.is_cast and not self.changed
-        return self.layout.shard_of(self.copy) if fresh and self.copy is not None else self.parameter.detach()
+        return self.copy if self.is_cast and not self.changed and self.copy is not None else self.parameter
 
     def promote(self) -> None:
         """A weight gets its float32 master when it first trains."""
@@ -92,28 +100,60 @@ class Weight:
 
     def destination(self) -> Tensor:
         """Where to gather to. A lasting copy of the parameter's own type holds the parameter, so that is kept once."""
-        local, copy = self.parameter.detach(), self.copy
-        if self.layout.shards == 1 and local.dtype == self.dtype:
-            return local
-        if copy is None or (copy.device, copy.dtype) != (local.device, self.dtype):
-            copy = self._empty(self.layout.piece_shape)
-        if self.persistent and local.dtype == self.dtype:
-            inside = self.layout.shard_of(copy)
-            if inside.data_ptr() != local.data_ptr():
-                _DATA.__set__(self.parameter, inside.copy_(local))
+        if not self.persistent:
+            return self._new_copy()
+        parameter, copy = self.parameter, self.copy
+        if self.layout.shards == 1 and parameter.dtype == self.dtype:
+            return parameter.detach()
+        if copy is None or (copy.device, copy.dtype) != (parameter.device, self.dtype):
+            copy = self._new_copy()
+        if parameter.dtype == self.dtype:
+            start = copy.data_ptr() + self.layout.span().start * copy.itemsize
+            if parameter.data_ptr() != start and parameter.numel():
+                _DATA.__set__(parameter, self.layout.shard_of(copy).copy_(parameter.detach()))
         return copy
 
-    def _empty(self, shape: Sequence[int]) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def _new_copy(self) -> Tensor:
+        """It has room behind it, as if all shards were as long as the first."""
+        room, shape = self.layout.shards * self.layout.stride, self.layout.piece_shape
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            if room == self.numel:
+                return torch.empty(shape, dtype=self.dtype, device=self.device)
+            return torch.empty(room, dtype=self.dtype, device=self.device).resize_(shape)
 
-    def accumulate(self, total: Tensor, factor: float) -> None:
-        """Add to ``grad``, at the latest in ``settle``. ``total`` is overwritten, or becomes the gradient."""
-        parameter = self.parameter
-        if parameter.grad is None:
-            parameter.grad = (total if factor == 1 else total.mul_(factor)).to(parameter.dtype).view(parameter.shape)
+    def keep_gradient(self, grad: Tensor) -> None:
+        """Make ``grad`` the parameter's first gradient."""
+        self.parameter.grad = grad
+
+
+def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+    """Add to each ``grad``. The tensors have their parameters' type and device, and may become the gradients."""
+    totals, additions = [], []
+    for weight, grad in zip(weights, grads, strict=True):
+        if weight.parameter.grad is None:
+            weight.keep_gradient(grad)
         else:
-            parameter.grad.add_(total.view(parameter.shape), alpha=factor)
+            totals.append(weight.parameter.grad)
+            additions.append(grad)
+    if host := weights[0].host:
+        host.add(totals, additions)
+    elif totals:
+        torch._foreach_add_(totals, additions)
 
-    def settle(self) -> None:
-        """Wait for any copy between host and device."""
+
+def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
+    """At dp=1: add gradients of the compute copies, times ``factor``, to the parameters' ``grad``."""
+    direct = [weight for weight in grads if weight.parameter.grad is not None and not weight.host]
+    if direct:
+        torch._foreach_add_([weight.parameter.grad for weight in direct], [grads[w] for w in direct], alpha=factor)
+    weights = [weight for weight in grads if weight.parameter.grad is None or weight.host]
+    if not weights:
+        return
+    widened = [torch.empty(w.parameter.shape, dtype=w.parameter.dtype, device=w.device) for w in weights]
+    copy_all(widened, [grads[weight] for weight in weights])
+    if factor != 1:
+        torch._foreach_mul_(widened, factor)
+    if host := weights[0].host:
+        host.download(widened, functools.partial(add_gradients, weights))
+    else:
+        add_gradients(weights, widened)
