@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, fx
 
 from . import cpu_attention
+from .async_tp import token_group, uses_async_tp
 from .context import Context
-from .passes import collectives
+from .passes import chunked, collectives, overlap_internals
 from .passes import torch_internals as internals
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.overlap import overlap
+from .passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
 from .passes.placement import Placement, place
 from .passes.propagate import Propagation, value_of
 from .passes.tensor_parallel import lower
@@ -55,7 +57,7 @@ def compile_graph(
 ) -> Compiled:
     """With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``."""
     _require_pure_pieces(module, inputs)
-    compiler = _Compiler(context, inductor)
+    compiler = _Compiler(context, device_of(inputs), inductor)
     try:
         return compiler.run(module, inputs, split_outputs)
     except _Found as found:
@@ -92,10 +94,24 @@ def _takes_data(node: fx.Node) -> bool:
 
 
 class _Compiler:
-    def __init__(self, context: Context, inductor: bool) -> None:
+    def __init__(self, context: Context, device: torch.device, inductor: bool) -> None:
         self.context = context
-        options = {"fallback_random": context.exact_rng, "reorder_for_peak_memory": False}  # it would undo the overlap
-        self.inductor = internals.Inductor(options) if inductor else None
+        self.group, self.async_tp = token_group(context, device), uses_async_tp(context, device)
+        self.inductor = self._start_inductor(device) if inductor else None
+
+    def _start_inductor(self, device: torch.device) -> internals.Inductor:
+        if device.type != "cpu":
+            overlap_internals.start_compile_workers()
+        for op in chunked.COLLECTIVES:
+            overlap_internals.lower_as_collective(op)
+        options = {
+            "fallback_random": self.context.exact_rng,
+            "reorder_for_peak_memory": False,  # it would undo the overlap
+            "triton.cudagraphs": False,  # blocks share a graph, and each would overwrite what the last one saved
+        }
+        if self.async_tp:  # each rank pads by its own timings, and a padded product would be fused on some ranks only
+            options["shape_padding"] = False
+        return internals.Inductor(options)
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], watch: bool) -> Compiled:
         """With ``watch``, raises ``_Found`` if an output would have to be gathered."""
@@ -128,16 +144,24 @@ class _Compiler:
             raise _Found(split)
         self.context.warn_of_gathers(propagation.gathering_ops())
         decompositions = {**(self.inductor.decompositions() if self.inductor else {}), **cpu_attention.replacements()}
-        return lower(module, propagation, self.context.ranks.tp, decompositions)
+        lowered = lower(module, propagation, self.group, decompositions)
+        if self.async_tp:
+            mark_for_async_tp(lowered.graph, self.group.size)
+        return lowered
 
     def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
+        if stage == "forward":
+            overlap_internals.donate_no_buffers()
         if stage == "backward":
             collectives.merge_small(module)
+            pipeline(module, self.context.chunks or 1)  # weight gradients hide a whole all-reduce
             overlap(module)
         else:
-            collectives.pipeline(module)
+            pipeline(module, self.context.chunks)
         if self.inductor:
-            return self.inductor.compile(module, inputs, stage)
+            with overlap_internals.only_compilation():
+                return self.inductor.compile(module, inputs, stage)
+        reduce_in_place(module)
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
             node.target = torch.ops.aten.reshape.default  # a kernel's strides can differ from the traced ones
         return internals.boxed(module)

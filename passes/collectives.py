@@ -1,4 +1,4 @@
-"""Change the size of a lowered graph's all-reduces: merge small ones, and halve large ones behind their product.
+"""Mark which all-reduces of a lowered graph may be merged or cut into chunks, and merge the small ones.
 
 The ranks' graphs differ, and all must change the same collectives. So the choice is made on the graph at whole shapes,
 which they share, and reaches these passes as a mark.
@@ -7,21 +7,14 @@ which they share, and reaches these passes as a mark.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import fx
 
+from .products import add_node, follows_product
+
 aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
 SMALL = 2**16  # elements
-LONG = {"cuda": 4096}  # rows from which half a product still fills the device. On CPUs the same cores would do both
-
-
-def _add(graph: fx.Graph, op: Any, *args: Any) -> fx.Node:
-    node = graph.call_function(op, args)
-    values = fx.node.map_arg(args, lambda arg: arg.meta["val"])
-    node.meta["val"] = op(*values)
-    return node
 
 
 def is_final(node: fx.Node) -> bool:
@@ -32,7 +25,7 @@ def is_final(node: fx.Node) -> bool:
 def mark(made: list[fx.Node], final: bool, source: fx.Node) -> None:
     """``made`` sums the partial results of ``source``."""
     for node in filter(_is_sum, made):
-        node.meta.update(is_final=final, follows_product=source.target is aten.mm.default)
+        node.meta.update(is_final=final, follows_product=follows_product(source))
 
 
 def _is_sum(node: fx.Node) -> bool:
@@ -47,45 +40,29 @@ def merge_small(module: fx.GraphModule) -> None:
     for node in (node for node in graph.nodes if node.meta.get("is_final")):
         if isinstance(size := node.meta["val"].numel(), int) and size <= SMALL:
             kinds[node.target, repr(node.args[1:]), node.meta["val"].dtype].append(node)
-    for nodes in (nodes for nodes in kinds.values() if len(nodes) > 1):
-        output, late = graph.output_node(), set(nodes)
-        behind = [node for node in graph.nodes if not late.isdisjoint(node.all_input_nodes) and not late.add(node)]  # type: ignore[func-returns-value]
-        with graph.inserting_before(output):
-            rows = [_add(graph, aten.reshape.default, node.args[0], [1, -1]) for node in nodes]
-            started = _add(graph, nodes[0].target, _add(graph, aten.cat.default, rows, 1), *nodes[0].args[1:])
-            merged, start = _add(graph, _collectives.wait_tensor.default, started), 0
-            for node in nodes:
-                like, (wait,) = node.meta["val"], node.users
-                part = _add(graph, aten.slice.Tensor, merged, 1, start, start := start + like.numel())
-                own = _add(graph, aten.clone.default, _add(graph, aten.view.default, part, list(like.shape)))
-                wait.replace_all_uses_with(own)
-                behind.remove(wait)
-                graph.erase_node(wait)
-                graph.erase_node(node)
-        for node in behind:
-            if node is not output:
-                output.prepend(node)
+    for nodes in kinds.values():
+        if len(nodes) > 1:
+            _merge(graph, nodes)
     module.recompile()
 
 
-def pipeline(module: fx.GraphModule) -> None:
-    """In forward nothing else can hide an all-reduce, so the second half of its product hides the first half's."""
-    graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=_collectives.all_reduce.default):
-        product, like = node.args[0], node.meta["val"]
-        rows = like.shape[0] if node.meta.get("follows_product") else None
-        if not isinstance(rows, int) or rows < LONG.get(like.device.type, rows + 1):
-            continue
-        (wait,), is_plain = node.users, product.target is aten.mm.default  # Inductor may have padded it on one rank
-        with graph.inserting_before(wait):
-            started = []
-            for span in ((0, rows // 2), (rows // 2, rows)):
-                half = _add(graph, aten.slice.Tensor, product.args[0] if is_plain else product, 0, *span)
-                half = _add(graph, aten.mm.default, half, product.args[1]) if is_plain else half
-                started.append(_add(graph, node.target, half, *node.args[1:]))
-            halves = [_add(graph, _collectives.wait_tensor.default, each) for each in started]
-            wait.replace_all_uses_with(_add(graph, aten.cat.default, halves))
-        for old in (wait, node, product):
-            if not old.users:
+def _merge(graph: fx.Graph, nodes: list[fx.Node]) -> None:
+    output, late = graph.output_node(), set(nodes)
+    for node in graph.nodes:
+        if node is not output and not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+    with graph.inserting_before(output):
+        rows = [add_node(graph, aten.reshape.default, node.args[0], [1, -1]) for node in nodes]
+        started = add_node(graph, nodes[0].target, add_node(graph, aten.cat.default, rows, 1), *nodes[0].args[1:])
+        merged, start = add_node(graph, _collectives.wait_tensor.default, started), 0
+        for node in nodes:
+            like, (wait,) = node.meta["val"], node.users
+            part = add_node(graph, aten.slice.Tensor, merged, 1, start, start + like.numel())
+            start += like.numel()
+            own = add_node(graph, aten.clone.default, add_node(graph, aten.view.default, part, list(like.shape)))
+            wait.replace_all_uses_with(own)
+            for old in (wait, node):
+                late.remove(old)
                 graph.erase_node(old)
-    module.recompile()
+    for node in sorted(late):  # the casts and views that follow
+        output.prepend(node)

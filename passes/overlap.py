@@ -1,37 +1,61 @@
 """Start each collective of a backward graph as early as it can, and fill the wait with work that does not need it.
 
-Weight gradients feed no collective, so they end up hiding the all-reduce of the input gradient.
+Weight gradients feed no collective, so they end up hiding the reduction of the input gradient.
 """
 
 from __future__ import annotations
 
 from torch import fx
 
+from . import chunked
 
-def _starts_collective(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", "") == "_c10d_functional" and not _waits(node)
+_HEAVY = ("mm", "convolution", "attention")  # parts of the names of ops that are worth waiting behind
+
+
+def is_collective(node: fx.Node) -> bool:
+    """Whether the node starts communication. Some also finish it, and the others are followed by a wait."""
+    is_torchs = getattr(node.target, "namespace", "") in ("_c10d_functional", "symm_mem")
+    return node.target in chunked.COLLECTIVES or (is_torchs and not _waits(node))
 
 
 def _waits(node: fx.Node) -> bool:
     return getattr(node.target, "_opname", "") == "wait_tensor"
 
 
+def _is_heavy(node: fx.Node) -> bool:
+    return any(part in getattr(node.target, "_opname", "") for part in _HEAVY)
+
+
 def overlap(module: fx.GraphModule) -> None:
     """Collectives keep their order, which is all that the ranks must agree on."""
     nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
-    starts = [index for index, node in enumerate(nodes) if _starts_collective(node)]
+    starts = [index for index, node in enumerate(nodes) if is_collective(node)]
     placed = dict.fromkeys(module.graph.find_nodes(op="placeholder"))
-    for start, following in zip(starts, [*starts[1:], len(nodes)], strict=False):
-        needed = {nodes[start]}
-        for node in reversed(nodes[: start + 1]):
+
+    def place(wanted: list[fx.Node]) -> None:
+        """Append these nodes and all that they need, in the order of the graph."""
+        needed = set(wanted)
+        for node in reversed(nodes):
             if node in needed and node not in placed:
                 needed.update(node.all_input_nodes)
-        placed |= dict.fromkeys(node for node in nodes[: start + 1] if node in needed)
-        for node in nodes[:following]:
-            if not _waits(node) and all(source in placed for source in node.all_input_nodes):
-                placed[node] = None
+        placed.update(dict.fromkeys(node for node in nodes if node in needed))
+
+    for start, following in zip(starts, [*starts[1:], len(nodes)], strict=False):
+        place([nodes[start]])
+        blocked = set(filter(_waits, nodes[start].users))
+        if not blocked:
+            continue
+        for node in nodes[start:following]:
+            if not blocked.isdisjoint(node.all_input_nodes):
+                blocked.add(node)
+        free = [node for node in nodes[:following] if node not in blocked and not _waits(node)]
+        # Inductor gives a fused kernel the place of its first op. A light op that came before the products, and was
+        # fused with one that needs the collective, would pull the wait in front of them.
+        place(list(filter(_is_heavy, free)))
+        place(free)
+    place(nodes)
     output = module.graph.output_node()
-    for node in placed | dict.fromkeys(nodes):
+    for node in placed:
         if node.op != "placeholder":
             output.prepend(node)
     module.recompile()

@@ -26,6 +26,7 @@ class Group:
     name: str
     rank: int
     size: int
+    chunks: int | None = None  # in which sequence parallelism deals the tokens; see ``chunked.py``
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if x.device.type == "cpu" and x.dtype in (torch.bfloat16, torch.float16):  # gloo adds these one at a time

@@ -1,0 +1,176 @@
+"""Join each large collective with the products that feed it or read it, so that they overlap chunk by chunk.
+
+The ranks' graphs differ, and all must launch the same collectives in the same order. So a joined op takes the place
+of its collective, and how many chunks it makes never depends on which products this rank found.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import chunked
+from .overlap import is_collective
+from .products import Product, Sum, add_node, as_sum, products_of
+
+aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
+
+
+def pipeline(module: fx.GraphModule, chunks: int | None) -> None:
+    """``chunks`` is for the all-reduces. The collectives of sequence parallelism carry their own count."""
+    graph = module.graph
+    for node in list(graph.nodes):
+        if node.target is _collectives.all_reduce.default:
+            _join_all_reduce(node, chunks if node.meta.get("follows_product") else 1)
+        elif node.target is chunked.START_REDUCE_SCATTER:
+            _join_reduce_scatter(node)
+        elif node.target is chunked.START_GATHER:
+            _join_gather(node)
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def mark_for_async_tp(graph: fx.Graph, ranks: int) -> None:
+    """Say which collectives of a joint graph torch's fused ops can take over: those whose pieces need no padding.
+
+    For a dynamic length that adds a guard, which would come too late once backward is being compiled.
+    """
+    for node in graph.nodes:
+        if node.target is chunked.START_GATHER:
+            node.meta["async_tp"] = bool(node.meta["val"].shape[0] % ranks == 0)
+        elif node.target is chunked.START_REDUCE_SCATTER:
+            node.meta["async_tp"] = bool(node.all_input_nodes[0].meta["val"].shape[0] % ranks == 0)
+
+
+def reduce_in_place(module: fx.GraphModule) -> None:
+    """For a graph that runs without Inductor, where an all-reduce would first copy the product that it is given."""
+    for node in module.graph.find_nodes(op="call_function", target=_collectives.all_reduce.default):
+        if as_sum(node.args[0]).products and node.args[0].meta["val"].is_floating_point():
+            node.target = _collectives.all_reduce_.default
+
+
+def _may_be_cut(node: fx.Node, chunks: int | None) -> bool:
+    value = node.meta["val"]
+    rows = math.prod(value.shape[:-1])
+    return (chunks or chunked.default_chunks(rows if isinstance(rows, int) else sys.maxsize, value.device)) > 1
+
+
+def _join_all_reduce(node: fx.Node, chunks: int | None) -> None:
+    """Even in one chunk, several products gain: each adds to the last one's result, with no pass for the sum."""
+    graph, (source, operation, group), wait = node.graph, _arguments(node), next(iter(node.users))
+    terms = as_sum(source)
+    if operation != "sum" or not (len(terms.products) > 1 or _may_be_cut(node, chunks)):
+        return
+    with graph.inserting_before(node):
+        started = add_node(graph, chunked.START_ALL_REDUCE, *_operands(graph, terms), chunks, group)
+    with graph.inserting_before(wait):
+        total = add_node(graph, wait.target, started)
+        if terms.shape is not None:
+            total = add_node(graph, aten.view.default, total, terms.shape)
+    _replace(node, total)
+
+
+def _join_reduce_scatter(node: fx.Node) -> None:
+    graph, (source, _, _, ranks, chunks, group) = node.graph, _arguments(node)
+    terms = as_sum(source)
+    if not terms.products:
+        return
+    with graph.inserting_before(node):
+        addend, lefts, rights = _operands(graph, terms)
+        if node.meta.get("async_tp") and len(lefts) == 1:  # torch's op takes one product
+            piece = _async_reduce_scatter(node, lefts[0], rights[0], group)
+            if addend is not None:
+                piece = add_node(graph, aten.add.Tensor, piece, _reduced_addend(graph, addend, ranks, group))
+            _replace(node, piece)
+        else:
+            node.args = (addend, lefts, rights, ranks, chunks, group)
+
+
+def _async_reduce_scatter(node: fx.Node, left: fx.Node, right: fx.Node, group: str) -> fx.Node:
+    fused = torch.ops.symm_mem.fused_matmul_reduce_scatter.default
+    piece = node.graph.call_function(fused, (left, right, "sum", 0, group))
+    piece.meta["val"] = node.meta["val"]
+    return piece
+
+
+def _reduced_addend(graph: fx.Graph, addend: fx.Node, ranks: int, group: str) -> fx.Node:
+    """This rank's piece of the addend's sum over the ranks. A bias is one row, which serves every piece."""
+    rows = addend.meta["val"].shape[0]
+    if isinstance(rows, int) and rows == 1:
+        started = add_node(graph, _collectives.all_reduce.default, addend, "sum", group)
+    else:
+        started = add_node(graph, chunked.START_REDUCE_SCATTER, addend, [], [], ranks, 1, group)
+    return add_node(graph, _collectives.wait_tensor.default, started)
+
+
+def _operands(graph: fx.Graph, terms: Sum) -> tuple[fx.Node | None, list[fx.Node], list[fx.Node]]:
+    """The addend, lefts and rights that the chunked reductions take."""
+    if not terms.products:
+        return terms.others[0], [], []
+    addend = None
+    for other in terms.others:
+        matrix = add_node(graph, aten.reshape.default, other, [-1, other.meta["val"].shape[-1]])
+        addend = matrix if addend is None else add_node(graph, aten.add.Tensor, addend, matrix)
+    return addend, [product.left for product in terms.products], [product.right for product in terms.products]
+
+
+def _join_gather(node: fx.Node) -> None:
+    graph, (piece, rows, ranks, chunks, group), wait = node.graph, _arguments(node), next(iter(node.users))
+    if not (node.meta.get("async_tp") or _may_be_cut(node, chunks)):
+        return
+    products = [product for product in products_of(wait) if _move_before(product.right, node)]
+    if not products:
+        return
+    rights = [product.right for product in products]
+    with graph.inserting_before(node):
+        if node.meta.get("async_tp"):
+            whole, *results = _async_gather(node, piece, products, group)
+        else:
+            joined = add_node(graph, chunked.GATHER_PRODUCTS, piece, rights, rows, ranks, chunks, group)
+            whole, *results = (add_node(graph, operator.getitem, joined, k) for k in range(1 + len(rights)))
+    for product, result in zip(products, results, strict=True):
+        if product.bias:
+            with graph.inserting_before(product.node):
+                result = add_node(graph, aten.add.Tensor, result, product.bias)
+        product.node.replace_all_uses_with(result)
+    _replace(node, whole)
+
+
+def _async_gather(node: fx.Node, piece: fx.Node, products: list[Product], group: str) -> list[fx.Node]:
+    graph, fused = node.graph, torch.ops.symm_mem.fused_all_gather_matmul.default
+    joined = graph.call_function(fused, (piece, [product.right for product in products], 0, group))
+    joined.meta["val"] = (node.meta["val"], [product.node.meta["val"] for product in products])
+    whole, results = (add_node(graph, operator.getitem, joined, k) for k in range(2))
+    return [whole, *(add_node(graph, operator.getitem, results, k) for k in range(len(products)))]
+
+
+def _move_before(node: fx.Node, anchor: fx.Node) -> bool:
+    """Compute ``node`` before ``anchor``, unless that would move a collective or change what is drawn at random."""
+    late, stack = set(), [node]
+    while stack:
+        each = stack.pop()
+        if each >= anchor and each not in late:
+            late.add(each)
+            stack += each.all_input_nodes
+    if any(is_collective(each) or each.is_impure() for each in late):
+        return False
+    for each in sorted(late):
+        anchor.prepend(each)
+    return True
+
+
+def _replace(start: fx.Node, result: fx.Node) -> None:
+    """Remove a collective and the wait for it."""
+    (wait,) = start.users
+    wait.replace_all_uses_with(result)
+    start.graph.erase_node(wait)
+    start.graph.erase_node(start)
+
+
+def _arguments(node: fx.Node) -> tuple[Any, ...]:
+    return node.args
