@@ -136,7 +136,7 @@ def _add_up(addend: Tensor | None, lefts: list[Tensor], rights: list[Tensor], sp
     """Write these rows of the sum to ``out``. Beside products, an addend of one row is added to every row."""
     if not lefts:
         assert addend is not None
-        out.copy_(addend.flatten(0, -2)[span])
+        out.copy_(addend.reshape(-1, out.shape[1])[span])
         return
     if addend is None:
         torch.mm(lefts[0][span], rights[0], out=out)

@@ -40,7 +40,7 @@ def only_compilation() -> Iterator[None]:
 
 
 def donate_no_buffers() -> None:
-    """While forward is compiled. Unless it is told, AOTAutograd takes some for donated, and refuses ``retain_graph``."""
+    """While forward is compiled. Left unsaid, AOTAutograd assumes that some are, and refuses ``retain_graph``."""
     metadata: Any = TracingContext.get().fw_metadata
     metadata.bw_donated_idxs = []
 

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from . import chunked
+from .extents import extent
 from .overlap import is_collective
 from .products import Product, Sum, add_node, as_sum, products_of
 
@@ -82,30 +83,22 @@ def _join_reduce_scatter(node: fx.Node) -> None:
         return
     with graph.inserting_before(node):
         addend, lefts, rights = _operands(graph, terms)
-        if node.meta.get("async_tp") and len(lefts) == 1:  # torch's op takes one product
-            piece = _async_reduce_scatter(node, lefts[0], rights[0], group)
-            if addend is not None:
-                piece = add_node(graph, aten.add.Tensor, piece, _reduced_addend(graph, addend, ranks, group))
-            _replace(node, piece)
+        is_one_product = len(lefts) == 1 and (addend is None or extent(addend.meta["val"].shape[0]) == 1)
+        if node.meta.get("async_tp") and is_one_product:
+            _replace(node, _async_reduce_scatter(node, lefts[0], rights[0], addend, group))
         else:
             node.args = (addend, lefts, rights, ranks, chunks, group)
 
 
-def _async_reduce_scatter(node: fx.Node, left: fx.Node, right: fx.Node, group: str) -> fx.Node:
-    fused = torch.ops.symm_mem.fused_matmul_reduce_scatter.default
-    piece = node.graph.call_function(fused, (left, right, "sum", 0, group))
+def _async_reduce_scatter(node: fx.Node, left: fx.Node, right: fx.Node, bias: fx.Node | None, group: str) -> fx.Node:
+    """torch's op takes one product and no bias, so the ranks' shares of that are summed apart."""
+    graph, fused = node.graph, torch.ops.symm_mem.fused_matmul_reduce_scatter.default
+    piece = graph.call_function(fused, (left, right, "sum", 0, group))
     piece.meta["val"] = node.meta["val"]
-    return piece
-
-
-def _reduced_addend(graph: fx.Graph, addend: fx.Node, ranks: int, group: str) -> fx.Node:
-    """This rank's piece of the addend's sum over the ranks. A bias is one row, which serves every piece."""
-    rows = addend.meta["val"].shape[0]
-    if isinstance(rows, int) and rows == 1:
-        started = add_node(graph, _collectives.all_reduce.default, addend, "sum", group)
-    else:
-        started = add_node(graph, chunked.START_REDUCE_SCATTER, addend, [], [], ranks, 1, group)
-    return add_node(graph, _collectives.wait_tensor.default, started)
+    if bias is None:
+        return piece
+    started = add_node(graph, _collectives.all_reduce.default, bias, "sum", group)
+    return add_node(graph, aten.add.Tensor, piece, add_node(graph, _collectives.wait_tensor.default, started))
 
 
 def _operands(graph: fx.Graph, terms: Sum) -> tuple[fx.Node | None, list[fx.Node], list[fx.Node]]:

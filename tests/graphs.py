@@ -9,7 +9,6 @@ import torch
 
 from autotp import graph_compiler
 from autotp.passes import chunked
-from autotp.passes.overlap import is_collective
 
 COPIES = {"constant_pad_nd", "index", "index_select", "cat", "clone", "copy"}
 
@@ -52,11 +51,6 @@ def copies_beside_collectives(graph):
         received = [user for user in node.users if name_of(user) == "wait_tensor" or user.args[1] == 0]
         beside += [found for user in received for found in reached(user, lambda each: each.users)]
     return [node for node in beside if name_of(node) in COPIES]
-
-
-def order(graph):
-    """Its collectives, waits and products."""
-    return [name_of(node) for node in graph.nodes if is_collective(node) or name_of(node) in ("wait_tensor", "mm")]
 
 
 def launched(function):
