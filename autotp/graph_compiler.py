@@ -159,12 +159,20 @@ class _Compiler:
         else:
             pipeline(module, self.context.chunks)
         if self.inductor:
+            _name_kernels(module)
             with overlap_internals.only_compilation():
                 return self.inductor.compile(module, inputs, stage)
         reduce_in_place(module)
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
             node.target = torch.ops.aten.reshape.default  # a kernel's strides can differ from the traced ones
         return internals.boxed(module)
+
+
+def _name_kernels(module: fx.GraphModule) -> None:
+    """Inductor names each kernel after the ops that AOTAutograd saw, which lowering forgets. Profiles show them."""
+    for node in module.graph.nodes:
+        if isinstance(node.target, internals.OpOverload):
+            node.meta.setdefault("original_aten", node.target)
 
 
 def wants_inductor(context: Context, inputs: Sequence[Any]) -> bool:

@@ -37,9 +37,7 @@ Rate = Annotated[float | None, typer.Option(min=0, help="The learning rate. By d
 Seed = Annotated[int, typer.Option(help="Seeds dropout and any new weights.")]
 ExactRng = Annotated[bool, typer.Option(help="Draw the same dropout masks at every tp.")]
 SequenceParallel = Annotated[bool, typer.Option(help="Between split products, keep only a slice of the tokens.")]
-Chunks = Annotated[
-    int | None, typer.Option(min=1, help="Cut products into parts that hide their collectives.")
-]
+Chunks = Annotated[int | None, typer.Option(min=1, help="Cut products into parts that hide their collectives.")]
 AsyncTp = Annotated[bool | None, typer.Option(help="With --sequence-parallel, use torch's async tensor parallelism.")]
 Unused = Annotated[str | None, typer.Option(hidden=True)]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
