@@ -26,8 +26,8 @@ def pipeline(module: fx.GraphModule, chunks: int | None) -> None:
     """``chunks`` is for the all-reduces. The collectives of sequence parallelism carry their own count."""
     graph = module.graph
     for node in list(graph.nodes):
-        if node.target is _collectives.all_reduce.default:
-            _join_all_reduce(node, chunks if node.meta.get("follows_product") else 1)
+        if node.target is _collectives.all_reduce.default and "follows_product" in node.meta:  # not the model's own
+            _join_all_reduce(node, chunks if node.meta["follows_product"] else 1)
         elif node.target is chunked.START_REDUCE_SCATTER:
             _join_reduce_scatter(node)
         elif node.target is chunked.START_GATHER:
@@ -51,7 +51,8 @@ def mark_for_async_tp(graph: fx.Graph, ranks: int) -> None:
 def reduce_in_place(module: fx.GraphModule) -> None:
     """For a graph that runs without Inductor, where an all-reduce would first copy the product that it is given."""
     for node in module.graph.find_nodes(op="call_function", target=_collectives.all_reduce.default):
-        if as_sum(node.args[0]).products and node.args[0].meta["val"].is_floating_point():
+        terms = as_sum(node.args[0])
+        if len(terms.products) == 1 and terms.others in ([], [terms.products[0].bias]):
             node.target = _collectives.all_reduce_.default
 
 
@@ -63,9 +64,9 @@ def _may_be_cut(node: fx.Node, chunks: int | None) -> bool:
 
 def _join_all_reduce(node: fx.Node, chunks: int | None) -> None:
     """Even in one chunk, several products gain: each adds to the last one's result, with no pass for the sum."""
-    graph, (source, operation, group), wait = node.graph, _arguments(node), next(iter(node.users))
+    graph, (source, _, group), wait = node.graph, _arguments(node), next(iter(node.users))
     terms = as_sum(source)
-    if operation != "sum" or not (len(terms.products) > 1 or _may_be_cut(node, chunks)):
+    if not (len(terms.products) > 1 or _may_be_cut(node, chunks)):
         return
     with graph.inserting_before(node):
         started = add_node(graph, chunked.START_ALL_REDUCE, *_operands(graph, terms), chunks, group)

@@ -79,7 +79,9 @@ def products_of(node: fx.Node) -> list[Product]:
 
 def _as_product(node: fx.Node) -> Product | None:
     operands: Any = node.args
-    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs or not isinstance(_width(node), int):
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return None
+    if not (node.meta["val"].is_floating_point() and isinstance(_width(node), int)):
         return None
     if node.target is aten.mm.default:
         return Product(node, operands[0], operands[1], None)
