@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad
 
 from .access import finish_reductions
 from .layout import Layout, layout_of
+from .passes.torch_internals import named_range
 
 _stock_total_norm = clip_grad._get_total_norm
 _parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -31,9 +32,10 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for parameter in parameters:
         finish_reductions(parameter)
-    pieces = [(p.grad, layout_of(p)) for p in parameters if p.grad is not None]
-    total = total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
+    with named_range("autotp::clip"):
+        pieces = [(p.grad, layout_of(p)) for p in parameters if p.grad is not None]
+        total = total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
     return total
 
 
@@ -54,10 +56,11 @@ def over_all_ranks(mine: Tensor, pieces: Pieces, order: float) -> Tensor:
     """The norm of the ranks' norms, the same on each to the last bit."""
     if not _is_spread(pieces):
         return mine
-    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    everyone = mine.new_zeros(dist.get_world_size())  # a place for each rank, so that the sum rounds nothing
+    everyone[dist.get_rank()].copy_(mine)
     host = next(layout.ranks.world_host for _, layout in pieces if layout)
-    dist.all_gather(everyone, mine, host if mine.is_cpu else None)
-    return torch.linalg.vector_norm(torch.stack(everyone), order)
+    dist.all_reduce(everyone, group=host if mine.is_cpu else None)
+    return torch.linalg.vector_norm(everyone, order)
 
 
 @torch.no_grad()
@@ -96,4 +99,5 @@ def _global_total_norm(
         if id(tensor) in known:
             finish_reductions(known[id(tensor)])
     pieces = [(t, layout_of(known[id(t)]) if id(t) in known else None) for t in tensors]
-    return total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
+    with named_range("autotp::clip"):
+        return total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)

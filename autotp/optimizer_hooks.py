@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .context import runtime_of
+from .context import Context, context_of, runtime_of
 from .errors import UsageError
 from .layout import layout_of
 from .offload.swap import is_swapped, unmap_pages
@@ -41,34 +42,66 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _runtimes(optimizer: Optimizer) -> list[Runtime]:
-    return list(filter(None, dict.fromkeys(map(runtime_of, _parameters(optimizer)))))
+def _contexts(parameters: Sequence[Tensor]) -> dict[Context, list[Tensor]]:
+    """The parameters of each parallel model."""
+    found: dict[Context, list[Tensor]] = {}
+    for parameter in parameters:
+        if context := context_of(parameter):
+            found.setdefault(context, []).append(parameter)
+    return found
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     require_elementwise(optimizer)  # it may be older than the sharding
-    runtimes = _runtimes(optimizer)
+    contexts = _contexts(_parameters(optimizer))
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
     def prepared() -> Any:
         loss = closure() if closure else None
-        checks = isinstance(optimizer, FusedOptimizer)
-        for runtime in runtimes:
-            runtime.before_step(set(map(id, _parameters(optimizer))) if checks else ())
+        for context, parameters in contexts.items():
+            _finish_gradients(context, parameters)
+            _guard_update(optimizer, context, parameters)
         return loss
 
-    if not (closure and runtimes):
-        return prepared() if runtimes else None
+    if not (closure and contexts):
+        return prepared() if contexts else None
     return ((args[0], prepared, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": prepared})
 
 
+def _finish_gradients(context: Context, parameters: Sequence[Tensor]) -> None:
+    """The last changes to the gradients of an optimizer's ``parameters``. Every rank comes here before each update."""
+    if context.runtime:
+        context.runtime.finish_gradients()
+
+
+def _guard_update(optimizer: Optimizer, context: Context, parameters: Sequence[Tensor]) -> None:
+    """Block the update if a tp group got different batches, or if a gradient is not finite.
+
+    Both are flags on the device. autotp's kernels heed them there; for any other update they are read, in one go.
+    """
+    runtime, is_fused = context.runtime, isinstance(optimizer, FusedOptimizer)
+    host = runtime.host if runtime else None
+    veto = context.batch_check.veto(host.device if host else parameters[0].device)
+    if runtime:
+        runtime.before_step(set(map(id, parameters)) if is_fused else ())
+    overflow = runtime.overflow if runtime else None
+    flags = [flag for flag in (veto, overflow) if flag is not None]
+    if isinstance(optimizer, FusedOptimizer) and not host:
+        optimizer.vetoes += flags
+    elif flags:
+        values = torch.stack([flag.to(flags[-1].device) for flag in flags]).tolist()
+        if veto is not None and values[0]:
+            context.batch_check.stop()
+        if runtime and overflow is not None:
+            runtime.heed_overflow(values[-1])
+
+
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for runtime in _runtimes(optimizer):
-        if runtime.host and runtime.host.offload.optimizer == "nvme":
-            _swap_state(optimizer, runtime)
-        runtime.after_step(
-            _parameters(optimizer), optimizer.grad_norm if isinstance(optimizer, FusedOptimizer) else None
-        )
+    for context, parameters in _contexts(_parameters(optimizer)).items():
+        if runtime := context.runtime:
+            if runtime.host and runtime.host.offload.optimizer == "nvme":
+                _swap_state(optimizer, runtime)
+            runtime.after_step(parameters)
 
 
 def _swap_state(optimizer: Optimizer, runtime: Runtime) -> None:

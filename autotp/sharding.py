@@ -24,7 +24,8 @@ from .clipping import make_stock_clipping_global
 from .context import Context
 from .kv_cache import generate_in_step
 from .layout import Layout, layout_of
-from .mesh import Ranks
+from .mesh import Ranks, shared_errors
+from .offload.cores import share_of_cores
 from .offload.host import Host
 from .offload.weight import OffloadedWeight
 from .passes import torch_internals as internals
@@ -93,6 +94,9 @@ def shard_model(
     host: Host | None,
 ) -> None:
     ranks = context.ranks
+    if host:
+        with shared_errors():
+            host.threads = share_of_cores(ranks)
     for buffer in model.buffers():
         ranks.take_from_first(buffer)
         if host:

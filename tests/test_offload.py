@@ -20,6 +20,7 @@ from autotp import Offload, UsageError
 from autotp.deepspeed.config import Config
 from autotp.offload import swap
 from autotp.offload.host import Host
+from autotp.optim import cpu
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 OPTIMIZERS = [
@@ -195,3 +196,28 @@ def test_a_missing_or_full_disk_is_an_error_on_every_rank(ranks, tmp_path):
 def test_wrong_settings_are_refused(offload, message):
     with pytest.raises(UsageError, match=message):
         autotp.shard(models.Mlp(), offload=offload)
+
+
+def threads_of_an_update(cores, chosen):
+    environment = {} if chosen is None else {"AUTOTP_CPU_THREADS": chosen}
+    affinity = mock.patch.object(os, "sched_getaffinity", lambda _: cores[dist.get_rank()])
+    with affinity, mock.patch.dict(os.environ, environment):
+        model = autotp.shard(models.Mlp(), zero=2, offload="cpu")
+    model(torch.ones(2, 16)).sum().backward()
+    with mock.patch.object(cpu, "_run", wraps=cpu._run) as run:
+        autotp.AdamW(model.parameters(), max_grad_norm=1.0).step()
+    assert torch.get_num_threads() == 1
+    return {call.args[1] for call in run.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("cores", "chosen", "expected"),
+    [([range(8), range(8)], None, [4, 4]), ([range(3), range(3, 8)], None, [3, 5]), ([[0], [0]], "6", [6, 6])],
+)
+def test_the_update_takes_its_share_of_the_cores(ranks, cores, chosen, expected):
+    assert ranks(2, threads_of_an_update, cores, chosen) == [{each} for each in expected]
+
+
+def test_a_wrong_thread_count_is_refused():
+    with mock.patch.dict(os.environ, AUTOTP_CPU_THREADS="all"), pytest.raises(UsageError, match="AUTOTP_CPU_THREADS"):
+        autotp.shard(models.Mlp(), offload="cpu")

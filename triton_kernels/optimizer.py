@@ -11,7 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
-BLOCK = 2048
+# Elements and warps of a program. They are read at each launch, so a benchmark can set them.
+BLOCK, WARPS = 2048, 4
+NORM_BLOCK, NORM_WARPS = 8192, 4  # it reads one tensor, not four, for each search of the table
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..access import is_elementwise, settled_state
+from ..context import find_context
 from ..errors import UsageError
 from ..layout import Layout, layout_of
 from ..mesh import Ranks, for_background, shared_errors
@@ -55,6 +56,8 @@ def save(
     ranks.meet("autotp.save")
     ranks.require_same("the checkpoint's path", {"it": path})
     with shared_errors():
+        if context := find_context(model):
+            context.batch_check.finish()
         if keep is not None:
             require_count("keep", keep)
             if not re.search(r"\d", target.name):

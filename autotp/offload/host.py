@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..passes.torch_internals import named_range
 from ..settings import Offload
-from ..zero.zero_internals import named_range
 from .swap import Run, Swap, is_swapped
 
 

@@ -43,34 +43,34 @@ def available_paths() -> tuple[str, ...]:
     return PATHS[: _library().optimizer_best_path() + 1]
 
 
-def _run(entries: Sequence[_Update]) -> float:
+def _run(entries: Sequence[_Update], threads: int | None) -> float:
     paths = available_paths()
     path = os.environ.get("AUTOTP_CPU_PATH", paths[-1])
     if path not in paths:
         raise UsageError(f"AUTOTP_CPU_PATH is {path!r}; this processor has {', '.join(paths)}")
     table = (_Update * len(entries))(*entries)
-    return _library().optimizer_run(table, len(entries), PATHS.index(path), torch.get_num_threads())
+    return _library().optimizer_run(table, len(entries), PATHS.index(path), threads or torch.get_num_threads())
 
 
 def _array(tensor: Tensor | None) -> _Array:
     return _Array() if tensor is None else _Array(tensor.data_ptr(), FLOATS.index(tensor.dtype))
 
 
-def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.tensor(_run([_Update(x.numel(), grad=_array(x)) for x in tensors]), dtype=torch.float64)
+def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
+    return torch.tensor(_run([_Update(x.numel(), grad=_array(x)) for x in tensors], threads), dtype=torch.float64)
 
 
-def apply(updates: Sequence[Update], scale: Tensor | None) -> None:
-    factor = 1.0 if scale is None else float(scale)
+def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) -> None:
+    factor = 1.0 if scale is None else scale.tolist()
     if not math.isfinite(factor):
         return
-    entries = []
-    for u in updates:
-        r, step = u.rates, float(u.step) + 1
+    entries, steps = [], [u.step for u in updates]
+    torch._foreach_add_(steps, 1)
+    for u, step in zip(updates, torch.stack(steps).tolist(), strict=True):
+        r = u.rates
         corrections = r.corrections(step)
-        arrays = map(_array, (u.master, u.grad, u.first, u.second, u.copy))
+        arrays = map(_array, u.tensors())
         blends = (r.beta1, 1 - r.beta1, r.beta2, 1 - r.beta2)
         scalars = (factor, r.l2, 1 - r.lr * r.decay, *blends, r.lr / corrections[0], corrections[1] ** -0.5, r.eps)
         entries.append(_Update(u.master.numel(), *arrays, u.follow_copy, u.seed + int(step), *scalars))
-    _run(entries)
-    torch._foreach_add_([u.step for u in updates], 1)
+    _run(entries, threads)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from .. import native
 from ..errors import SlowPathWarning, UsageError
 from . import cpu, gpu, plain
 from .update import Update
+
+Item = TypeVar("Item")
 
 
 def kernels_for(device: torch.device) -> ModuleType:
@@ -25,15 +28,25 @@ def kernels_for(device: torch.device) -> ModuleType:
     return cpu if device.type == "cpu" else gpu
 
 
-def apply(updates: Sequence[Update], scale: Tensor | None) -> None:
-    """Multiply the gradients by ``scale`` and step. A scale that is not finite skips the step."""
-    for device in dict.fromkeys(update.master.device for update in updates):
-        kernels_for(device).apply([update for update in updates if update.master.device == device], scale)
+def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None = None) -> None:
+    """Multiply the gradients by ``scale`` and step. A scale that is not finite skips the step.
+
+    The updates must have passed their ``check``. ``threads`` is for the C++ kernels, which otherwise follow torch.
+    """
+    for device, some in _by_device(updates, lambda update: update.master).items():
+        kernels_for(device).apply(some, scale, threads)
 
 
-def norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+def norm(tensors: Sequence[Tensor], device: torch.device, threads: int | None = None) -> Tensor:
     """The 2-norm of dense tensors, in float64 on ``device``. It is not finite if an element is not."""
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for where in dict.fromkeys(tensor.device for tensor in tensors):
-        total += kernels_for(where).sum_of_squares([x for x in tensors if x.device == where]).to(device)
+    for where, some in _by_device(tensors, lambda tensor: tensor).items():
+        total += kernels_for(where).sum_of_squares(some, threads).to(device)
     return total.sqrt()
+
+
+def _by_device(items: Sequence[Item], tensor_of: Callable[[Item], Tensor]) -> dict[torch.device, list[Item]]:
+    found: dict[torch.device, list[Item]] = {}
+    for item in items:
+        found.setdefault(tensor_of(item).device, []).append(item)
+    return found

@@ -15,15 +15,15 @@ from .update import Update
 
 def norm(host: Host, tensors: Sequence[Tensor]) -> Tensor:
     cpu = torch.device("cpu")
-    norms = [kernels.norm(run, cpu) for _, _, run in host.buckets([[x.contiguous()] for x in tensors])]
-    return torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64))
+    norms = [kernels.norm(run, cpu, host.threads) for _, _, run in host.buckets([[x.contiguous()] for x in tensors])]
+    return torch.linalg.vector_norm(torch.stack([torch.zeros((), dtype=torch.float64), *norms]))
 
 
 def apply(host: Host, updates: Sequence[Update], targets: Sequence[Tensor | None], scale: Tensor | None) -> None:
     """Each target receives its new weight, on whatever device and in whatever type it has."""
     if scale is not None and not scale.isfinite():
         return
-    groups = [(u.master, u.grad, u.first, u.second, u.copy) for u in updates]
+    groups = [u.tensors() for u in updates]
     for index, span, (master, grad, first, second, own) in host.buckets(groups, written=(0, 2, 3, 4)):
         whole, target = updates[index], targets[index]
         staged = None if target is None else host.staging(master.shape, target.dtype)
@@ -32,7 +32,7 @@ def apply(host: Host, updates: Sequence[Update], targets: Sequence[Tensor | None
             whole, master=master, grad=grad, first=first, second=second, copy=staged if casts else own,
             step=whole.step.clone(), seed=whole.seed + 7919 * span.start,
         )  # fmt: skip
-        kernels.apply([part], scale)
+        kernels.apply([part], scale, host.threads)
         if target is not None and staged is not None:
             host.put(target.view(-1)[span], staged if casts else staged.copy_(master if own is None else own))
     torch._foreach_add_([u.step for u in updates], 1)

@@ -14,6 +14,8 @@ from torch.optim.optimizer import ParamsT
 from ..clipping import over_all_ranks, owned_parts
 from ..context import runtime_of
 from ..layout import layout_of
+from ..offload.host import Host
+from ..passes.torch_internals import named_range
 from . import kernels, offloaded
 from .update import FLOATS, Rates, Update, is_dense, same_order
 
@@ -34,12 +36,16 @@ class FusedOptimizer(Optimizer):
             raise ValueError(f"moment_dtype must be torch.float32 or torch.bfloat16, not {moment_dtype}")
         self.max_grad_norm, self.moment_dtype = max_grad_norm, moment_dtype
         self.grad_norm: Tensor | None = None  # before clipping, at the last step that needed it
+        self.vetoes: list[Tensor] = []  # flags on the device, any of which blocks the step that is about to run
+        self._checked: dict[int, list[Any]] = {}  # by seed: the signature of each parameter's last update
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            key: getattr(self, key) for key in ("max_grad_norm", "moment_dtype", "grad_norm")
-        }
+        return (
+            super().__getstate__()
+            | {key: getattr(self, key) for key in ("max_grad_norm", "moment_dtype", "grad_norm")}
+            | {"vetoes": [], "_checked": {}}
+        )
 
     def add_param_group(self, param_group: Group) -> None:
         settings = self.defaults | param_group
@@ -58,11 +64,12 @@ class FusedOptimizer(Optimizer):
         """``grad_scale`` is the factor by which the loss was multiplied, if you scale it yourself."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        updates = dict(self._updates())
-        if not updates:
-            return loss
-        self._apply(updates, self._scale(updates, grad_scale))
-        torch.autograd.graph.increment_version([x for p, u in updates.items() for x in (p, u.copy) if x is not None])
+        vetoes, self.vetoes = self.vetoes, []
+        with named_range("autotp::optimizer"):
+            if updates := dict(self._updates()):
+                self._apply(updates, self._scale(updates, grad_scale, vetoes))
+                written = [x for p, u in updates.items() for x in (p, u.copy) if x is not None]
+                torch.autograd.graph.increment_version(written)
         return loss
 
     def _apply(self, updates: dict[Tensor, Update], scale: Tensor | None) -> None:
@@ -103,20 +110,35 @@ class FusedOptimizer(Optimizer):
         if not same_order(grad, parameter):
             grad = torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)
         master, copy = (state["master"], parameter) if narrow else (parameter, None)
-        return Update(rates, master, grad, state["exp_avg"], state.get("exp_avg_sq"), state["step"], copy, narrow, seed)
+        moments = state["exp_avg"], state.get("exp_avg_sq")
+        update = Update(rates, master, grad, *moments, state["step"], copy, narrow, seed)
+        if (signature := update.signature()) != self._checked.get(seed):
+            update.check()
+            self._checked[seed] = signature
+        return update
 
-    def _scale(self, updates: dict[Tensor, Update], grad_scale: float | Tensor) -> Tensor | None:
+    def _scale(self, updates: dict[Tensor, Update], grad_scale: float | Tensor, vetoes: list[Tensor]) -> Tensor | None:
         """What to multiply gradients by, or NaN to skip the step. It stays on the device."""
-        scaled = isinstance(grad_scale, Tensor) or grad_scale != 1
+        scale = None
         runtimes = list(filter(None, dict.fromkeys(map(runtime_of, updates))))
-        if not (self.max_grad_norm or scaled or any(runtime.awaits_verdict for runtime in runtimes)):
-            return None
+        scaled = isinstance(grad_scale, Tensor) or grad_scale != 1
+        if self.max_grad_norm or scaled or any(runtime.awaits_verdict for runtime in runtimes):
+            with named_range("autotp::clip"):
+                self.grad_norm = norm = self._norm(updates, runtimes[0].host if runtimes else None) / grad_scale
+                clip = ((self.max_grad_norm or math.inf) / (norm + 1e-6)).clamp(max=1.0)
+                scale = torch.where(norm.isfinite(), clip / grad_scale, math.nan)
+            for runtime in runtimes:
+                runtime.take_verdict(norm)
+        for veto in vetoes:
+            scale = torch.where(veto, math.nan, 1.0 if scale is None else scale)
+        return scale
+
+    @staticmethod
+    def _norm(updates: dict[Tensor, Update], host: Host | None) -> Tensor:
         pieces = [(update.grad, layout_of(parameter)) for parameter, update in updates.items()]
-        owned, host = owned_parts(pieces), runtimes[0].host if runtimes else None
-        norm = offloaded.norm(host, owned) if host else kernels.norm(owned, pieces[0][0].device)
-        self.grad_norm = norm = over_all_ranks(norm, pieces, 2.0) / grad_scale
-        clip = ((self.max_grad_norm or math.inf) / (norm + 1e-6)).clamp(max=1.0)
-        return torch.where(norm.isfinite(), clip / grad_scale, math.nan)
+        owned = owned_parts(pieces)
+        mine = offloaded.norm(host, owned) if host else kernels.norm(owned, pieces[0][0].device)
+        return over_all_ranks(mine, pieces, 2.0)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of torch's Adam. torch would cast all of it to each parameter's type."""

@@ -10,11 +10,11 @@ from torch import Tensor
 from .update import Update
 
 
-def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
     return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
 
 
-def apply(updates: Sequence[Update], scale: Tensor | None) -> None:
+def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) -> None:
     for u in updates if scale is None or scale.isfinite() else ():
         r, w, step = u.rates, u.master, float(u.step.add_(1))
         noise = torch.Generator().manual_seed(u.seed + int(step))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +11,7 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@dataclass(frozen=True)
-class Rates:
+class Rates(NamedTuple):
     """A parameter group's settings."""
 
     lr: float
@@ -26,7 +26,7 @@ class Rates:
         return [1 - beta**step if self.bias_correction else 1 for beta in (self.beta1, self.beta2)]
 
 
-@dataclass
+@dataclass(slots=True)
 class Update:
     """The tensors are dense, with the same elements in the same order. Without ``second`` the rule is Lion's."""
 
@@ -40,8 +40,19 @@ class Update:
     follow_copy: bool = False  # the copy is the user's parameter: where it was changed, it replaces the master
     seed: int = 0
 
-    def __post_init__(self) -> None:
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.master, self.grad, self.first, self.second, self.copy
+
+    def signature(self) -> list[Any]:
+        """It stays the same while ``check`` would give the same answer. A gradient may move."""
+        grad, kept = self.grad, (self.master, self.first, self.second, self.copy, self.step)
+        places = [None if x is None else (x.data_ptr(), x.dtype, x.shape) for x in kept]
+        return [*places, self.master.stride(), grad.dtype, grad.shape, grad.stride(), grad.device]
+
+    def check(self) -> None:
         """Kernels get bare pointers, so everything is checked here."""
+        if (self.step.dtype, self.step.device) != (torch.float32, self.master.device):
+            raise TypeError(f"the step count must be float32 on {self.master.device}, not {self.step!r}")
         allowed = {"master": FLOATS[:1], "grad": FLOATS, "first": FLOATS[:2], "second": FLOATS[:2], "copy": FLOATS[1:]}
         for name, dtypes in allowed.items():
             if (tensor := getattr(self, name)) is None:
@@ -65,5 +76,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:
+    if a.stride() == b.stride():
+        return True
     pairs = zip(a.stride(), b.stride(), a.shape, strict=True)
     return not a.numel() or all(x == y or size == 1 for x, y, size in pairs)

@@ -170,6 +170,7 @@ class ZenFlow(AdamW):
                 fast.master, fast.writes = _take(parameter, fast.index, device), weight.writes if weight else -1
             grad, step = _take(u.grad, fast.index, device), u.step.to(device, copy=True)
             small[parameter] = Update(u.rates, fast.master, grad, fast.first, fast.second, step, seed=u.seed)
+            small[parameter].check()
         kernels.apply(list(small.values()), torch.tensor(factor))
         for parameter, update in small.items():
             fast, target = self._fast[parameter], targets[parameter]
@@ -229,7 +230,8 @@ class ZenFlow(AdamW):
     def _update_rest(self, parameter: Tensor, slow: Update, chosen: Tensor, steps: int, decay: float) -> None:
         """Leaves the change in the state, because the parameter is in use."""
         slow.master = parameter.detach() * -decay
-        kernels.apply([slow], torch.tensor(1 / steps, dtype=torch.float64))
+        host = runtime.host if (runtime := runtime_of(parameter)) else None
+        kernels.apply([slow], torch.tensor(1 / steps, dtype=torch.float64), host.threads if host else None)
         slow.master.view(-1)[chosen] = 0
         self.state[parameter]["change"] = slow.master
 

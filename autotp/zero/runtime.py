@@ -20,6 +20,7 @@ from .gathering import Gatherer, Unit, choose_lasting
 from .lockstep import Action, Lockstep
 from .reduction import Reducer
 from .scaling import Scaler
+from .seen import Seen
 from .weight import Weight
 
 _MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
@@ -65,6 +66,8 @@ class Runtime:
         self._has_tp = ranks.topology.tp > 1
         self.steps = 0  # of any optimizer; fused ones do not advance version counters
         self.judged = self.awaits_verdict = False
+        self.overflow: Tensor | None = None  # this step's flag, while optimizers have to heed it
+        self._checked_forwards = Seen()
         self._cast: list[Weight] = []
         self._first_order = list(units)
         self._orders: dict[int, list[Unit]] = {}  # the uses of each outermost module's last forward
@@ -163,9 +166,17 @@ class Runtime:
         return tensors
 
     def require_no_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
-        """Only ``_Lend`` may touch a parameter in forward: any other op would compute with one rank's shard."""
+        """Only ``_Lend`` may touch a parameter in forward: any other op would compute with one rank's shard.
+
+        The graph is walked once for each order of uses and number of autograd nodes.
+        """
+        if self.gatherer.sharded and torch.is_grad_enabled():
+            shape = (internals.next_node_number() - first_node, *self._uses)
+            self._checked_forwards.once(shape, lambda: self._find_raw_reads(outputs, first_node))
+
+    def _find_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
         waiting, seen = [x.grad_fn for x in outputs], set()
-        while waiting and self.gatherer.sharded:
+        while waiting:
             node: Any = waiting.pop()
             if node is None or node in seen or hasattr(node, "unit"):
                 continue
@@ -222,8 +233,7 @@ class Runtime:
 
     def begin_backward(self, _: Any = None) -> None:
         if not self._in_backward:
-            if self.scaler.scales:
-                self.scaler.require_scaled_paths()
+            self.scaler.begin_backward()
             self._in_backward, self.judged = True, False
             self.reducer.factor = 1 / self.scaler.scale
             self.reducer.begin(self.reducer.sync)
@@ -249,18 +259,40 @@ class Runtime:
 
     # The optimizer
 
-    def before_step(self, checked: Collection[int]) -> None:
-        """``checked`` holds the ids of the parameters whose gradients the optimizer will check by itself."""
+    def finish_gradients(self) -> None:
+        """Afterwards each ``grad`` holds the whole step's mean over dp."""
         self.reducer.flush()
         if self.host:
             self.host.synchronize()
+
+    def before_step(self, checked: Collection[int]) -> None:
+        """Find out, on the device, whether the step is to be skipped. Several optimizers share one verdict.
+
+        ``checked`` holds the ids of the parameters whose norm the optimizer can take. If that covers all gradients,
+        the verdict is awaited from it. Otherwise it is left in ``overflow``.
+        """
         self._cast.clear()
-        if self.precision.is_mixed and self.precision.skip_nonfinite and not self.judged:
-            self.judged = True  # several optimizers share one verdict
-            parameters = [weight.parameter for weight in self.weights.values() if weight.parameter.grad is not None]
-            self.awaits_verdict = bool(parameters) and all(id(parameter) in checked for parameter in parameters)
-            if not self.awaits_verdict:
-                self.scaler.judge(parameters)
+        if self.judged or not (self.precision.is_mixed and self.precision.skip_nonfinite):
+            return
+        parameters = [weight.parameter for weight in self.weights.values()]
+        trained = [parameter for parameter in parameters if parameter.grad is not None]
+        self.judged, self.overflow = True, None
+        self.awaits_verdict = bool(trained) and all(id(parameter) in checked for parameter in trained)
+        if parameters and not self.awaits_verdict:
+            self.overflow = self.scaler.find_overflow([parameter.grad for parameter in trained], parameters[0].device)
+            self.scaler.note(self.overflow)
+
+    def take_verdict(self, grad_norm: Tensor) -> None:
+        if self.awaits_verdict:
+            self.awaits_verdict = False
+            self.scaler.note(~grad_norm.isfinite())
+
+    def heed_overflow(self, overflowed: bool) -> None:
+        """With the flag's value: drop the gradients if it is set, so that any optimizer changes nothing."""
+        self.overflow = None
+        for weight in self.weights.values() if overflowed else ():
+            weight.parameter.grad = None
+        self.scaler.catch_up(overflowed)
 
     def cast_target(self, parameter: Tensor) -> Tensor | None:
         """As the weight's, if that is up to date. The caller must write whatever it changes there too."""
@@ -269,7 +301,7 @@ class Runtime:
         self._cast += [] if target is None else [weight]
         return target
 
-    def after_step(self, parameters: Sequence[Tensor], grad_norm: Tensor | None) -> None:
+    def after_step(self, parameters: Sequence[Tensor]) -> None:
         self.steps += 1
         for parameter in parameters:
             if (weight := self.weights.get(id(parameter))) and (parameter.requires_grad or parameter.grad is not None):
@@ -277,9 +309,7 @@ class Runtime:
         for weight in self._cast:
             weight.mark_read()
             weight.stepped = weight.is_cast = True
-        if self.awaits_verdict and grad_norm is not None:
-            self.awaits_verdict = False
-            self.scaler.record(bool(grad_norm.isfinite()))
+        self.scaler.after_step()
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:

@@ -1,4 +1,8 @@
-"""float16's loss scale, and skipping steps whose gradients are not finite."""
+"""float16's loss scale, and skipping steps whose gradients are not finite.
+
+Whether a step overflowed is a flag on the device, which blocks the update there. The host reads it when it next needs
+to: at the next backward if the scale is dynamic, and otherwise at the next step. By then the device has work queued.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import batch_check
 from ..errors import NonFiniteError, SkippedStepWarning, UsageError
 from ..mesh import Ranks
 from ..passes import torch_internals as internals
+from ..readback import Readback
 from ..settings import Precision
+from .seen import Seen
 
 
 @dataclass(frozen=True)
@@ -57,18 +64,24 @@ class Scaler:
         self.skipped_steps, self.last_step_skipped = 0, False
         self.good_steps, self.hopeless_steps, self.patience = 0, 0, precision.hysteresis
         self._forwards: deque[range] = deque(maxlen=256)  # the autograd nodes that each recent forward made
+        self._checked_losses = Seen()
+        self._unread: Readback | None = None  # whether the last step overflowed
+        self._reads_at_once = False
         if self.scales:
             _watch_roots()
 
     @property
     def status(self) -> StepStatus:
+        self.catch_up()
         return StepStatus(self.skipped_steps, self.last_step_skipped, self.scale)
 
     def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
         counts = {key: getattr(self, key) for key in _COUNTS}
         return counts | {"scale": self.scale if self._dynamic else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unread = None
         vars(self).update({key: state[key] for key in _COUNTS if key in state})
         if self._dynamic and state["scale"]:
             self.scale = float(state["scale"])
@@ -83,7 +96,16 @@ class Scaler:
     def note_forward(self, first_node: int) -> None:
         self._forwards.append(range(first_node, internals.next_node_number()))
 
-    def require_scaled_paths(self) -> None:
+    def begin_backward(self) -> None:
+        if self._dynamic:
+            self.catch_up()
+        if self.scales and self._forwards:
+            # A loss that is built in another way has another last node, or another number of nodes.
+            made, nodes = self._forwards[-1], [root.grad_fn for root in _roots if root.grad_fn]
+            shape = (len(made), *((node.name(), node._sequence_nr() - made.stop) for node in nodes))
+            self._checked_losses.once(shape, self._require_scaled_paths)
+
+    def _require_scaled_paths(self) -> None:
         """During backward: a gradient that enters a forward other than by its outputs would miss the scale."""
 
         def inside(node: Any) -> bool:
@@ -102,22 +124,35 @@ class Scaler:
                     f"This one also uses a tensor that left another way ({node.name()}), which cannot be scaled"
                 )
 
-    def judge(self, parameters: Sequence[Tensor]) -> None:
-        """Before a step: if a gradient on any rank is not finite, drop them all, so optimizers change nothing."""
-        grads = [p.grad for p in parameters if p.grad is not None and p.grad.numel()]
-        bad = torch.tensor(int(bool(grads) and not torch.stack(torch._foreach_norm(grads)).isfinite().all()))
+    def find_overflow(self, grads: Sequence[Tensor], device: torch.device) -> Tensor:
+        """Whether a gradient on any rank is not finite, as a flag on the gradients' device."""
+        grads = [grad for grad in grads if grad.numel()]
+        overflow = torch.zeros((), dtype=torch.int32, device=device)
+        if grads:
+            overflow += ~torch.stack(torch._foreach_norm(grads)).isfinite().all()
         if self.ranks.size > 1:
-            dist.all_reduce(bad, dist.ReduceOp.MAX, self.ranks.world_host)
-        for parameter in parameters if bad else ():
-            parameter.grad = None
-        self.record(not bad)
+            dist.all_reduce(overflow, dist.ReduceOp.MAX, self.ranks.world_host if overflow.is_cpu else None)
+        return overflow.bool()
 
-    def record(self, finite: bool) -> None:
-        self.last_step_skipped = not finite
-        if finite:
-            self._succeeded()
-        else:
+    def note(self, overflow: Tensor) -> None:
+        """Once a step. The flag is counted in ``catch_up``."""
+        self.catch_up()
+        self._unread, self._reads_at_once = Readback(overflow), batch_check.is_on_host(overflow)
+
+    def after_step(self) -> None:
+        if self._reads_at_once:
+            self.catch_up()
+
+    def catch_up(self, overflowed: bool | None = None) -> None:
+        """Count the last step, if that is still to do. A caller that has read its flag passes it."""
+        unread, self._unread = self._unread, None
+        if unread is None:
+            return
+        self.last_step_skipped = unread.read() if overflowed is None else overflowed
+        if self.last_step_skipped:
             self._overflowed()
+        else:
+            self._succeeded()
 
     @property
     def _dynamic(self) -> bool:

@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..passes.torch_internals import named_range
 from . import collectives
 from .weight import Weight, add_gradients
-from .zero_internals import copy_all, deal_into_rows, named_range
+from .zero_internals import copy_all, deal_into_rows
 
 _ALIGNMENT = 16  # bytes. NCCL is fastest if every row starts at a multiple
 

@@ -1,18 +1,11 @@
-"""What ZeRO and the optimizers use of torch's private parts."""
+"""The many-tensor kernels that ZeRO packs with, which are private parts of torch."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def named_range(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A range in the profiler's trace. Unlike ``record_function``, it costs next to nothing when no profiler runs."""
-    return torch._C._profiler._RecordFunctionFast(name)
 
 
 def deal_into_rows(tensors: Sequence[Tensor], rows: Tensor) -> None:
