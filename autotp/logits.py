@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .loss import chunks, forms, reductions
+from .errors import UsageError
+from .loss import chunks, forms, reductions, trl_kernel
 from .loss.forms import Form
 from .loss.heads import product_of, vocabulary_of
 from .loss.loss_internals import in_custom_function
@@ -29,21 +30,19 @@ from .passes.runs import Runs
 
 def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
     """What a linear layer gives for ``x``, not yet computed. ``None`` unless it is a head that the loss can take."""
-    if torch.is_inference_mode_enabled() or in_custom_function() or not isinstance(x, Tensor):
+    vocabulary = vocabulary_of(linear)
+    if vocabulary is None or torch.is_inference_mode_enabled() or in_custom_function() or not isinstance(x, Tensor):
         return None
-    if not (torch.is_grad_enabled() or _is_large(x.shape[:-1].numel() * linear.out_features, x.dtype)):
-        return None
-    if (vocabulary := vocabulary_of(linear)) is None:
-        return None
+    if not torch.is_grad_enabled():  # the logits must be worth the copy of the weight that they will take with them
+        elements = x.shape[:-1].numel() * vocabulary.size
+        if not (_is_large(elements, x.dtype) and elements > vocabulary.widest * linear.in_features):
+            return None
     x = whole(x.read() if isinstance(x, Postponed) else x)
-    if (product := product_of(linear, x, vocabulary)) is None:
+    product = product_of(linear, x, vocabulary)
+    if product is None:
         return None
-    like = torch.empty(*x.shape[:-1], vocabulary.size, dtype=product.x.dtype, device="meta")
-    form = Form(like, x.device, like.dtype, Runs.span(0, product.x.shape[0]))
-    family = Family()
-    recipe = family.add(lambda: product.make(like.shape))
-    logits = HeadPromise.apply(product.x, product.weight, product.bias, vocabulary, Logits, like)
-    return logits._describe(product, family, recipe, form)
+    trl_kernel.go_before(Logits)
+    return Logits.of(product, x.shape[:-1])
 
 
 def _is_large(elements: int, dtype: torch.dtype) -> bool:
@@ -60,20 +59,34 @@ class Logits(Postponed):
     _successor: Logits | None = None  # what a write to this very tensor gave
     _was_promised = False  # a custom autograd function has taken it
 
+    @staticmethod
+    def of(product: Product, tokens: torch.Size) -> Logits:
+        """``tokens`` is the shape in which the product's rows came."""
+        x, vocabulary, family = product.x, product.vocabulary, Family()
+        like = torch.empty(*tokens, vocabulary.size, dtype=x.dtype, device="meta")
+        recipe = family.add(lambda: product.make(like.shape))
+        logits = HeadPromise.apply(x, product.weight, product.bias, vocabulary, Logits, like)
+        return logits._describe(product, family, recipe, Form(like, x.device, x.dtype, Runs.span(0, x.shape[0])))
+
     def _describe(self, product: Product, family: Family, recipe: Recipe, form: Form) -> Logits:
         self._product, self._family, self._recipe, self._form = product, family, recipe, form
         self._writes = product.writes
         return self
 
     @property
+    def like(self) -> Tensor:
+        """A meta tensor with the shape, strides and type that one device's would have."""
+        return self._form.like
+
+    @property
     def is_large(self) -> bool:
-        return _is_large(self._form.like.numel(), self._form.like.dtype)
+        return _is_large(self.like.numel(), self.like.dtype)
 
     @property
     def can_be_fused(self) -> bool:
         """A custom function must get real results. A checkpoint must see the same ops when it recomputes."""
-        product = self._product
-        return not (product.is_made or self._writes != product.writes or in_custom_function() or self._is_in_hooks)
+        is_outdated = self._product.is_made or self._latest()._writes != self._product.writes
+        return not (is_outdated or in_custom_function() or self._is_in_hooks)
 
     @property
     def _is_in_hooks(self) -> bool:
@@ -120,6 +133,11 @@ class Logits(Postponed):
             result = args[0]._latest()._without_reading(function, args[1:], kwargs)
             if result is not None:
                 return result
+        if function in (Tensor.register_hook, Tensor.retain_grad) and args[0]._product.has_fused_gradient:
+            raise UsageError(
+                "the loss was computed without these logits, so its gradient does not pass through them. "
+                f"Call {function.__name__} on them before computing the loss"
+            )
         return super().__torch_function__(function, types, args, kwargs)
 
     @classmethod

@@ -30,7 +30,7 @@ LOSS_CASES = [
     (loss.gradient, GRADIENT, kernels.GRADIENT_WARPS, {"logits": "*bf16"}),
     (loss.gradient, GRADIENT | {"CAPPED": False, "RANKS": 1, "RANKS_BLOCK": 1}, 4, {"logits": "*fp16"}),
     (loss.rescale, {"IN_PLACE": True, "BLOCK": 4096}, 4, {"source": "*bf16", "out": "*bf16", "count": "i64"}),
-    (loss.rescale, {"IN_PLACE": False, "BLOCK": 4096}, 4, {"source": "*fp32", "out": "*fp16", "count": "i32"}),
+    (loss.rescale, {"IN_PLACE": False, "BLOCK": 4096}, 4, {"source": "*fp32", "out": "*fp16", "count": "i64"}),
 ]
 LOSS_TYPES = {"targets": "*i64", "inner": "fp32", "outer": "fp32"} | dict.fromkeys(
     ("out", "partials", "grads", "factor"), "*fp32"

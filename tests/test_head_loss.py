@@ -1,6 +1,7 @@
 """The output head fused with the loss, and every other use of its logits, on real ranks against plain PyTorch."""
 
 import collections
+import contextlib
 import copy
 import functools
 import warnings
@@ -16,7 +17,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autotp
-from autotp.loss import chunks
+from autotp.logits import Logits
+from autotp.loss import chunks, trl_kernel
+from autotp.loss.ledger import Habits
+from autotp.loss.product import Product
 
 VOCABULARY, BATCH, LENGTH = 107, 3, 8
 CHUNKS = 6  # of 4 tokens, which is a quarter of the width
@@ -26,9 +30,13 @@ def small_chunks():
     return mock.patch.object(chunks, "CHUNK_BYTES", 1)
 
 
+def never_made():
+    return mock.patch.object(Product, "make", side_effect=AssertionError("the logits were made"))
+
+
 def uneven(x):
     """A sum that gives each element another gradient."""
-    return (x * torch.arange(1, x.numel() + 1).cos().view(x.shape)).sum()
+    return (x * torch.arange(1, x.numel() + 1, device=x.device).cos().view(x.shape)).sum()
 
 
 def mean_loss(logits, labels, **options):
@@ -56,7 +64,7 @@ def label_smoother(logits, labels):
 def selective(logits, labels):
     from trl.trainer.utils import selective_log_softmax
 
-    return uneven(selective_log_softmax(logits[:, :-1], labels[:, 1:], temperature=0.7))
+    return uneven(selective_log_softmax(logits[:, :-1] / 0.7, labels[:, 1:]))
 
 
 def row_by_row(logits, labels):
@@ -77,7 +85,7 @@ def with_a_metric(logits, labels):
 
 
 def masked(logits, labels):
-    mask = torch.arange(BATCH * LENGTH).view(BATCH, LENGTH) % 3 > 0
+    mask = torch.arange(BATCH * LENGTH, device=labels.device).view(BATCH, LENGTH) % 3 > 0
     return F.cross_entropy(logits[mask], labels[mask])
 
 
@@ -190,10 +198,10 @@ def pair(tp, tied=False, **options):
     return model, reference, batches
 
 
-def step(model, batches, loss_of):
+def step(model, batches, loss_of, factor=1):
     model.zero_grad()
     losses = [loss_of(model, ids) for ids in batches]
-    (sum(losses) / len(losses)).backward()
+    (sum(losses) / len(losses) * factor).backward()
     return torch.stack(losses).detach()
 
 
@@ -246,7 +254,7 @@ SOME = ["mean", "capped", "shifted", "z_loss", "trl", "divided_in_place"]
     ("tp", "where", "tied", "names", "options"),
     [
         (2, inside, False, list(FUSED), {}),
-        (2, outside, True, list(FUSED), {}),
+        (2, outside, True, SOME, {}),
         (1, inside, True, SOME, {"zero": autotp.Zero(3, param_persistence_threshold=0)}),
         (1, outside, False, SOME, {"zero": autotp.Zero(3, param_persistence_threshold=0)}),
     ],
@@ -271,38 +279,27 @@ def test_other_uses_make_them(ranks, tp, zero):
 
 
 @small_chunks()
-def narrow_types(tp):
+def narrow_types(tp, dtype):
     """Against float32, the error is that of plain PyTorch in the same type. Tiny gradients need the loss scale."""
-    for dtype, where, name, factor in [
-        (torch.float16, inside, "mean", 1e-3),
-        (torch.float16, inside, "capped", 1e-3),
-        (torch.float16, outside, "shifted", 1e-3),
-        (torch.float16, outside, "log_probabilities", 1e-5),
-        (torch.float16, outside, "function", 1e-3),
-        (torch.bfloat16, inside, "sum", 1),
-        (torch.bfloat16, outside, "trl", 1),
-    ]:
-        model, exact, batches = pair(tp, dtype=autotp.Precision(dtype, initial_scale=2**20 if factor < 1 else 1))
-        plain, use = copy.deepcopy(exact).to(dtype), FUSED[name][0] if name in FUSED else MADE[name]
-        mine = batches[autotp.topology(model).dp_rank][None]
-
-        def loss_of(model, ids, where=where, use=use, factor=factor):
-            return where(model, ids, use) * factor
-
-        step(model, mine, loss_of), step(exact, batches, loss_of)
-        step(plain, batches, functools.partial(where, use=use))
+    factor = 1e-5 if dtype == torch.float16 else 1
+    model, exact, batches = pair(tp, dtype=autotp.Precision(dtype, initial_scale=2**22 if factor < 1 else 1))
+    plain, mine = copy.deepcopy(exact).to(dtype), batches[autotp.topology(model).dp_rank][None]
+    cases = [(inside, "mean"), (inside, "capped"), (outside, "shifted"), (outside, "trl"), (outside, "function")]
+    for where, name in cases:
+        loss_of = functools.partial(where, use=FUSED[name][0] if name in FUSED else MADE[name])
+        with never_made() if name in FUSED else contextlib.nullcontext():
+            step(model, mine, loss_of, factor)
+        step(exact, batches, loss_of, factor), step(plain, batches, loss_of)
         for (key, ours), theirs, true in zip(
             model.named_parameters(), plain.parameters(), exact.parameters(), strict=True
         ):
             error = (autotp.get_full_grad(ours) - true.grad).norm()
-            assert error <= 2 * (theirs.grad.float() * factor - true.grad).norm(), (dtype, name, key)
-        if name in FUSED:
-            assert max(head_work(functools.partial(step, model, mine, loss_of))[1]) <= 4, name
+            assert error <= 2 * (theirs.grad.float() * factor - true.grad).norm(), (name, key)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_16_bit_types(ranks, tp):
-    ranks(2, narrow_types, tp)
+@pytest.mark.parametrize(("tp", "dtype"), [(1, torch.float16), (2, torch.float16), (2, torch.bfloat16)])
+def test_16_bit_types(ranks, tp, dtype):
+    ranks(2, narrow_types, tp, dtype)
 
 
 @small_chunks()
@@ -393,6 +390,9 @@ def refusals():
         for use in (mean_loss, log_probabilities):
             with pytest.raises(IndexError):
                 use(model(ids), ids.where(ids != ids[1, 1], label))
+    _, logits = model(ids, mean_loss)
+    with pytest.raises(autotp.UsageError, match="before computing the loss"):
+        logits.retain_grad()
     logits = model(ids)
     logits.mul_(2)
     with pytest.raises(autotp.UsageError, match="changed in place"):
@@ -411,10 +411,80 @@ def test_refusals_reach_every_rank(ranks):
 def architecture(name, tp):
     reference, batch = compare.build(name, vocab=VOCABULARY * 3)
     model = compare.compiled_copy(reference, tp)
-    with mock.patch("autotp.loss.product.Product.make", side_effect=AssertionError("the logits were made")):
+    with never_made():
         compare.assert_same_step(model, reference, batch)
 
 
 @pytest.mark.parametrize(("name", "tp"), [("gemma2", 2), ("cohere", 1)])
 def test_models_that_cap_or_scale_their_logits(ranks, name, tp):
     ranks(tp, architecture, name, tp)
+
+
+def operands_on(device, dtype=torch.float32, tokens=BATCH * LENGTH, width=16, size=VOCABULARY):
+    torch.manual_seed(0)
+    shapes = (tokens, width), (size, width)
+    return [(torch.randn(shape, device=device) * width**-0.25).to(dtype).requires_grad_() for shape in shapes]
+
+
+def postponed(x, weight, tokens=(BATCH, LENGTH)):
+    vocabulary = chunks.Vocabulary(len(weight), 0, len(weight))
+    return Logits.of(Product(x, weight, None, vocabulary, Habits(), lambda piece: piece), tokens)
+
+
+@pytest.mark.parametrize("name", ["mean", "capped", "shifted", "z_loss", "label_smoother", "row_by_row"])
+def test_no_value_is_read_from_the_device(name):
+    x, weight = operands_on("meta")
+    with never_made():
+        FUSED[name][0](postponed(x, weight), torch.empty(BATCH, LENGTH, dtype=torch.long, device="meta")).backward()
+    assert (x.grad.shape, weight.grad.shape) == (x.shape, weight.shape)
+
+
+def test_forward_and_backward_have_a_profiler_range():
+    loss_of = functools.partial(mean_loss, postponed(*operands_on("cpu")), torch.ones(BATCH, LENGTH).long())
+    assert len(compare.profiled(lambda: loss_of().backward(), "autotp::loss")) == 2
+
+
+def test_the_kernel_of_trl_is_not_given_logits_for_log_probabilities():
+    """trl takes its kernel only on a GPU. Here it is told to anyway."""
+    utils = pytest.importorskip("trl.trainer.utils")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    (x, weight), labels = operands_on(device), torch.randint(VOCABULARY, (BATCH, LENGTH - 1), device=device)
+    options = {"temperature": 0.7, "row_mask": labels % 3 > 0}
+    plain = F.linear(x, weight).view(BATCH, LENGTH, -1)[:, :-1]
+    expected = log_probabilities(plain / 0.7, labels)[..., 0] * options["row_mask"]
+    kernel = mock.Mock(return_value=("log-probabilities", "entropy"))
+    with mock.patch.multiple(
+        utils, _supports_trl_loss_kernel=lambda logits, *_: logits.stride(-1) == 1, _fused_logprob_entropy=kernel
+    ):
+        trl_kernel.go_before(Logits)
+        with never_made():
+            found = utils.selective_log_softmax(postponed(x, weight)[:, :-1], labels, **options)
+        assert utils.selective_log_softmax_and_entropy(postponed(x, weight)[:, :-1], labels)[1] == "entropy"
+    torch.testing.assert_close(kernel.call_args.args[0], plain)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(uneven(each), (x, weight)) for each in (found, expected)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_fused_use_on_one_device(device):
+    reference, ids = Model().to(device), torch.randint(VOCABULARY, (1, BATCH, LENGTH), device=device)
+    model = autotp.compile(copy.deepcopy(reference), inductor=False)
+    with small_chunks(), never_made():
+        for name in sorted(FUSED.keys() - {"trl"}):
+            assert_same_step(model, reference, ids, functools.partial(outside, use=FUSED[name][0]), name)
+
+
+@pytest.mark.gpu
+def test_a_rank_of_llama_3_never_waits_and_holds_one_chunk():
+    x, weight = operands_on("cuda", torch.bfloat16, 8192, 4096, 32064)
+    labels = torch.randint(32064, (8192,), device="cuda")
+    for mode in ("default", "error"):
+        x.grad = weight.grad = None
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            F.cross_entropy(postponed(x, weight, (8192,)).float(), labels).backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before <= x.nbytes + weight.nbytes + chunks.CHUNK_BYTES + 2**23

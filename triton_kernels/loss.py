@@ -108,7 +108,7 @@ def gradient(
 
 @triton.jit
 def rescale(
-    source: tl.tensor, out: tl.tensor, factor: tl.tensor, count: int, IN_PLACE: tl.constexpr, BLOCK: tl.constexpr
+    source: tl.tensor, out: tl.tensor, factor: tl.tensor, count: tl.int64, IN_PLACE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """``out = source * factor``, multiplied in float32. In place, a factor of 1 touches no memory."""
     scale = tl.load(factor)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..passes.redistribute import Group
+from ..passes.torch_internals import named_range
 from .kernels import Transform, ceil_div, kernels_for, padded_width
-from .loss_internals import profiler_range
 
 CHUNK_BYTES = 64 * 2**20
 NARROW_SUMS = 8  # how many chunks' weight gradients may be added in bfloat16; that doubles the error of one rounding
@@ -132,7 +132,7 @@ class Head:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Triton launches on the current device. Autocast leaves products alone that are given their output."""
-        with profiler_range("autotp::loss"), torch.no_grad(), torch.cuda.device_of(self.x):
+        with named_range("autotp::loss"), torch.no_grad(), torch.cuda.device_of(self.x):
             yield
 
     @property

@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..layout import Layout, layout_of
+from ..layout import layout_of
 from ..passes.placement import WHOLE
 from ..split_tensor import SplitTensor, unwrap, wrap
 from .chunks import Vocabulary
@@ -16,19 +16,21 @@ from .ledger import Habits
 from .product import Product
 
 
-def vocabulary_of(linear: nn.Module) -> Vocabulary | None:
+def vocabulary_of(linear: Any) -> Vocabulary | None:
     """This rank's part of the layer's outputs, or ``None`` if it is not a head."""
-    layout, bias = (layout_of(linear._parameters.get(name)) for name in ("weight", "bias"))  # type: ignore[arg-type]
-    if layout is None or len(layout.shape) != 2 or (bias and bias.placement != layout.placement):
-        return None
-    return _vocabulary(layout)
+    if "_autotp_vocabulary" not in vars(linear):
+        vars(linear).update(_autotp_vocabulary=_find_vocabulary(linear), _autotp_habits=Habits())
+    return linear._autotp_vocabulary
 
 
-def _vocabulary(layout: Layout) -> Vocabulary | None:
+def _find_vocabulary(linear: Any) -> Vocabulary | None:
     """A split head is named by the plan. A whole one widens its input, and is not a part of a numbered block.
 
     Taking another layer for a head does no harm: its output is computed when it is first used.
     """
+    layout, bias = (layout_of(linear._parameters.get(name)) for name in ("weight", "bias"))
+    if layout is None or len(layout.shape) != 2 or (bias and bias.placement != layout.placement):
+        return None
     size, width = layout.shape
     if layout.placement == WHOLE:
         is_in_block = any(part.isdigit() for part in layout.name.split(".")[:-2])
@@ -55,8 +57,8 @@ def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None
     ]
     if not all(_is_ordinary(each) and (each.dtype, each.device) == (operands[0].dtype, x.device) for each in operands):
         return None
-    habits = vars(linear).setdefault("_autotp_habits", Habits())
-    return Product(operands[0], operands[1], None if bias is None else operands[2], vocabulary, habits, as_whole)
+    bias = None if bias is None else operands[2]
+    return Product(operands[0], operands[1], bias, vocabulary, linear._autotp_habits, as_whole)
 
 
 def _operand(x: Tensor, device_type: str) -> Tensor:

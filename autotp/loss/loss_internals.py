@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_any_step
 
-__all__ = ["before_any_step", "in_custom_function", "keeps_graph", "profiler_range"]
+__all__ = ["before_any_step", "in_custom_function", "keeps_graph"]
 
-profiler_range = torch._C._profiler._RecordFunctionFast
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 

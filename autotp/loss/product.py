@@ -37,6 +37,8 @@ class Product:
         self.x, self.weight, self.bias = x, weight, bias
         self.vocabulary, self.habits, self.as_whole = vocabulary, habits, as_whole
         self.is_made = False
+        self.has_fused_gradient = False  # some gradient will reach the operands past the logits
+        self._is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad
         self.writes = 0  # to the logits or to anything derived from them
         self.saving_hook = internals.saved_tensor_hooks()[0]
         self._versions = self._current_versions()
@@ -57,6 +59,7 @@ class Product:
     def ledger(self, transform: Transform, targeted: Runs) -> Ledger:
         """One that has room for the targets of these rows."""
         self._require_unchanged()
+        self.has_fused_gradient |= torch.is_grad_enabled()
         key = transform, torch.is_grad_enabled()
         if key not in self._ledgers or not self._ledgers[key].has_room(targeted):
             operands = self.x, self.weight, self.bias
@@ -69,9 +72,8 @@ class Product:
         if self in _unmade and self._versions == self._current_versions():
             _unmade.discard(self)
             self._ledgers.clear()
-            is_frozen = self.x.requires_grad and not self.weight.requires_grad
             with torch.inference_mode(False), torch.enable_grad():
-                self.weight = self.weight if is_frozen else self.weight.clone()
+                self.weight = self.weight if self._is_frozen else self.weight.clone()
                 self.bias = None if self.bias is None else self.bias.clone()
             self._versions = self._current_versions()
 
