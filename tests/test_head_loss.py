@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import importlib.util
 import warnings
 from unittest import mock
 
@@ -111,11 +112,12 @@ FUSED = {
     "loss_by_parts": (lambda z, y: sum(map(mean_loss, z.chunk(3), y.chunk(3))), 6, 24),
     "last_token": (lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]), 1, 3),
     "label_smoother": (label_smoother, 6, 24),
-    "trl": (selective, 6, 24),
     "row_by_row": (row_by_row, 6, 24),
     "divided_in_place": (divided_in_place, 6, 24),
     "with_a_metric": (with_a_metric, 12, 24),
 }
+if importlib.util.find_spec("trl"):
+    FUSED["trl"] = (selective, 6, 24)
 
 
 class Doubled(torch.autograd.Function):
@@ -165,6 +167,8 @@ MADE = {
     "capped_twice": lambda z, y: mean_loss(z.tanh().tanh(), y),
     "checkpointed": lambda z, y: checkpoint(mean_loss, z / 2, y, use_reentrant=False),
     "reentrant": lambda z, y: checkpoint(mean_loss, z / 2, y, use_reentrant=True),
+    "reciprocal": lambda z, y: uneven((0.1 / z).clamp(-1, 1)),
+    "compiled": lambda z, y: torch.compile(mean_loss, backend="eager")(z, y) + uneven(z),
     "hooked": through_a_hooked_module,
 }
 
@@ -247,7 +251,7 @@ def fused_uses(tp, where, tied, names, **options):
             assert collectives["all_reduce"] == 4 + (name == "two_targets"), (name, collectives)
 
 
-SOME = ["mean", "capped", "shifted", "z_loss", "trl", "divided_in_place"]
+SOME = ["mean", "capped", "shifted", "z_loss", "row_by_row", "divided_in_place"]
 
 
 @pytest.mark.parametrize(
@@ -284,7 +288,7 @@ def narrow_types(tp, dtype):
     factor = 1e-5 if dtype == torch.float16 else 1
     model, exact, batches = pair(tp, dtype=autotp.Precision(dtype, initial_scale=2**22 if factor < 1 else 1))
     plain, mine = copy.deepcopy(exact).to(dtype), batches[autotp.topology(model).dp_rank][None]
-    cases = [(inside, "mean"), (inside, "capped"), (outside, "shifted"), (outside, "trl"), (outside, "function")]
+    cases = [(inside, "mean"), (inside, "capped"), (outside, "shifted"), (outside, "row_by_row"), (outside, "function")]
     for where, name in cases:
         loss_of = functools.partial(where, use=FUSED[name][0] if name in FUSED else MADE[name])
         with never_made() if name in FUSED else contextlib.nullcontext():

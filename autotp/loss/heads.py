@@ -13,7 +13,7 @@ from ..passes.placement import WHOLE
 from ..split_tensor import SplitTensor, unwrap, wrap
 from .chunks import Vocabulary
 from .ledger import Habits
-from .product import Product
+from .product import Product, autocasts
 
 
 def vocabulary_of(linear: Any) -> Vocabulary | None:
@@ -52,20 +52,18 @@ def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None
     as_whole: Any = _unchanged
     if isinstance(weight, SplitTensor):
         as_whole = functools.partial(wrap, placement=weight.placement, context=weight.context)
-    operands = [
-        _operand(each, x.device.type) for each in (x.reshape(-1, x.shape[-1]), weight, bias) if each is not None
-    ]
+    operands = [_operand(each) for each in (x.reshape(-1, x.shape[-1]), weight, bias) if each is not None]
     if not all(_is_ordinary(each) and (each.dtype, each.device) == (operands[0].dtype, x.device) for each in operands):
         return None
     bias = None if bias is None else operands[2]
     return Product(operands[0], operands[1], bias, vocabulary, linear._autotp_habits, as_whole)
 
 
-def _operand(x: Tensor, device_type: str) -> Tensor:
+def _operand(x: Tensor) -> Tensor:
     """This rank's piece, as autocast would hand it to the product."""
     x = unwrap(x) if isinstance(x, SplitTensor) else x
-    is_cast = x.dtype in (torch.float32, torch.bfloat16, torch.float16) and torch.is_autocast_enabled(device_type)
-    return x.to(torch.get_autocast_dtype(device_type)) if is_cast else x
+    is_cast = x.dtype in (torch.float32, torch.bfloat16, torch.float16) and autocasts(x.device)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
 def _is_ordinary(x: Tensor) -> bool:

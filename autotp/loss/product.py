@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -52,7 +53,8 @@ class Product:
         self.is_made = True
         self._ledgers.clear()
         _unmade.discard(self)
-        with torch.autocast(self.x.device.type, enabled=False):
+        device = self.x.device
+        with torch.autocast(device.type, enabled=False) if autocasts(device) else contextlib.nullcontext():
             bias = None if self.bias is None else self.as_whole(self.bias)
             return F.linear(self.x.view(*shape[:-1], -1), self.as_whole(self.weight), bias)
 
@@ -86,6 +88,10 @@ class Product:
                 "these logits were not computed before the head's weight or input changed. "
                 "Read them earlier, for example with logits.clone()"
             )
+
+
+def autocasts(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def _keep_weights_after_backward(reference: weakref.ref[Product]) -> None:

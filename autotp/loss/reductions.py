@@ -17,7 +17,7 @@ from torch import Tensor
 from ..passes.runs import Runs
 from .chunks import wide_type
 from .forms import Form, spellings
-from .product import Product
+from .product import Product, autocasts
 
 
 class _Statistics(NamedTuple):
@@ -126,9 +126,7 @@ def _loss(source: Source, target: Any, ignore_index: int, reduction: str, smooth
         return None
     if reduction not in ("none", "mean", "sum"):
         return None
-    dtype = form.like.dtype
-    if torch.is_autocast_enabled(form.device.type):
-        dtype = wide_type(dtype)
+    dtype = wide_type(form.like.dtype) if autocasts(form.device) else form.like.dtype
     flat = target.reshape(-1)
     ignored = flat == ignore_index
     targets = flat.masked_fill(ignored, 0)
