@@ -7,6 +7,7 @@ each partial sum at once.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,13 +20,18 @@ from torch.autograd.function import once_differentiable
 from .context import Context
 from .errors import UsageError
 from .passes.call import Arguments, Call, as_list, members, named, replaced, run_for_shapes, unnamed
-from .passes.local_ops import Site
+from .passes.kernel_internals import refuse_pointer
+from .passes.operations import Writing
 from .passes.placement import WHOLE, Placement, place
 from .passes.randomness import run_op
 from .passes.redistribute import redistribute, routes
 from .passes.rules import has_rule, rule_for
+from .passes.site import Site
 from .passes.strategy import Settings, Strategy, choose, on_whole_tensors
-from .passes.torch_internals import OpOverload, pytree, return_and_correct_aliasing, wrapper_tensor
+from .passes.torch_internals import FakeTensorMode, OpOverload, pytree, return_and_correct_aliasing, wrapper_tensor
+
+# These update their running statistics in training, though their schemas do not say so.
+_UNDECLARED_WRITES = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
 
 @dataclass
@@ -59,6 +65,7 @@ class SplitTensor(Tensor):
         tensor = wrapper_tensor(cls, like.shape, like.stride(), int(like.storage_offset()), piece)
         tensor.context, tensor._piece, tensor._placement = context, piece, placement
         tensor._memory = _Memory(piece, placement, like.shape, like.stride())
+        refuse_pointer(tensor)
         return tensor
 
     @property
@@ -98,7 +105,11 @@ class SplitTensor(Tensor):
         return gathered(self).tolist()
 
     def data_ptr(self) -> int:
-        raise UsageError("a split tensor has no memory that a kernel could read whole. Register the kernel as an op")
+        """Triton asks for this at a launch. The kernel then reads and writes the whole tensor, as on one device."""
+        if self.placement.cut:
+            self.context.warn_of_gathers({"a kernel that reads its tensors by address": False})
+        self.gather_memory()
+        return self.piece.data_ptr()
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -131,6 +142,10 @@ class _Dispatch:
         self.context = next(iter(self.split.values())).context
         aliased = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
         self.written = [name for name in self.operands if aliased.get(name.split(".")[0])]
+        if op._opname in _UNDECLARED_WRITES and arguments["training"]:
+            self.written = [name for name in ("running_mean", "running_var") if name in self.operands]
+        # A kernel that fills other arguments than its first is treated as returning them.
+        self.fills = has_rule(op) and self.written not in ([], ["self"]) and "out" not in op._overloadname.split("_")
         self.viewed = [name for name in self.split if aliased.get(name) is False]
 
     def run(self) -> Any:
@@ -146,13 +161,30 @@ class _Dispatch:
             for name, x in self.operands.items()
         }
         result = run_op(Site(call, strategy, group, self.context.exact_rng), replaced(self.arguments, pieces))
+        if self.fills:
+            return self._finish_filling(result, pieces, strategy, likes)
         if self.written:
             if result is not pieces["self"]:
                 pieces["self"].copy_(result)
             torch.autograd.graph.increment_version(pieces["self"])  # a compiled region may have saved this piece
             return self.operands["self"]
-        outputs = []
-        for piece, placement, like in zip(as_list(result), strategy.results, likes, strict=True):
+        outputs = self._outputs(as_list(result), strategy.results, likes)
+        return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
+
+    def _finish_filling(self, results: Any, pieces: dict[str, Tensor], strategy: Strategy, likes: list[Any]) -> Any:
+        """Bring what the kernel wrote to the tensors that it was meant for, and return the op's own results."""
+        own = len(results) - len(self.written)
+        for name, placement in zip(self.written, strategy.results[own:], strict=True):
+            target = self.operands[name]
+            memory, wanted = (target.piece, target.placement) if isinstance(target, SplitTensor) else (target, WHOLE)
+            if pieces[name] is not memory or placement != wanted:
+                memory.copy_(redistribute(pieces[name], placement, wanted, self.context.ranks.tp))
+        outputs = self._outputs(results[:own], strategy.results[:own], likes[:own])
+        return tuple(outputs) if own > 1 else outputs[0]
+
+    def _outputs(self, pieces: Sequence[Any], placements: Sequence[Placement], likes: Sequence[Any]) -> list[Any]:
+        outputs, group = [], self.context.ranks.tp
+        for piece, placement, like in zip(pieces, placements, likes, strict=True):
             if isinstance(piece, Tensor) and self.viewed:
                 piece = self._view(piece, placement, like)
             elif isinstance(piece, Tensor):
@@ -161,14 +193,15 @@ class _Dispatch:
                 if reduced.cut:
                     piece = SplitTensor.of(_with_strides_like(piece, like), reduced, self.context, like)
             outputs.append(piece)
-        return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
+        return outputs
 
     def _plan(self) -> tuple[Call, Strategy, list[Any]] | None:
         """How to run on pieces, if that keeps the meaning of views and writes."""
         placements = {name: self.split[name].placement if name in self.split else WHOLE for name in self.operands}
         if all(placement == WHOLE for placement in placements.values()):
             return None
-        if not has_rule(self.op) or torch.Tag.inplace_view in self.op.tags or self.written not in ([], ["self"]):
+        writes_elsewhere = self.written not in ([], ["self"]) and not self.fills
+        if not has_rule(self.op) or torch.Tag.inplace_view in self.op.tags or writes_elsewhere:
             self._gathering(False)
             return None
         if self.op._opname.startswith(("index", "_index")) and any(
@@ -177,14 +210,16 @@ class _Dispatch:
             self._gathering(True)  # the result's shape depends on the data
             return None
         described = {
-            name: _Geometry(x.shape, x.stride(), int(x.storage_offset()), x.dtype) for name, x in self.operands.items()
+            name: _Geometry(x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.device)
+            for name, x in self.operands.items()
         }
         arguments = tuple(_hashable(value) for value in replaced(self.arguments, described).values())
-        call, strategy, likes = _decide(self.op, tuple(placements.items()), self.context.settings, *arguments)
-        unmoved = all(strategy.operands[name] == placements[name] for name in self.written + self.viewed)
-        in_place = not self.written or strategy.results[0] == placements["self"]
+        filled, written = (tuple(self.written), []) if self.fills else ((), self.written)
+        call, strategy, likes = _decide(self.op, filled, tuple(placements.items()), self.context.settings, *arguments)
+        unmoved = all(strategy.operands[name] == placements[name] for name in written + self.viewed)
+        in_place = not written or strategy.results[0] == placements["self"]
         partial = any(result.partial for result in strategy.results)
-        if not (unmoved and in_place) or (partial and (self.written or self.viewed)):
+        if not (unmoved and in_place) or (partial and (written or self.viewed)):
             self._gathering(True)
             return None
         tp = self.context.ranks.tp.size
@@ -228,6 +263,7 @@ class _Geometry(NamedTuple):
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
+    device: torch.device
 
 
 def _hashable(value: Any) -> Any:
@@ -236,22 +272,30 @@ def _hashable(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _decide(
-    op: OpOverload, placements: tuple[tuple[str, Placement], ...], settings: Settings, *values: Any
+    op: OpOverload,
+    filled: tuple[str, ...],
+    placements: tuple[tuple[str, Placement], ...],
+    settings: Settings,
+    *values: Any,
 ) -> tuple[Call, Strategy, list[Any]]:
-    """The strategy, and meta tensors like the whole results."""
+    """The strategy, and tensors without values that are like the whole results."""
+    on_meta = op.namespace == "aten"  # another library's shape function may ask what its device can do
 
-    def on_meta(value: Any) -> Any:
+    def without_values(value: Any) -> Any:
         if isinstance(value, _Geometry):
-            shape, strides, offset, dtype = value
+            shape, strides, offset, dtype, device = value
             span = offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
-            return torch.empty(span, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+            memory = torch.empty(span, dtype=dtype, device="meta" if on_meta else device)
+            return memory.as_strided(shape, strides, offset)
         if isinstance(value, tuple):
-            return [on_meta(item) for item in value]
-        return torch.device("meta") if isinstance(value, torch.device) else value
+            return [without_values(item) for item in value]
+        return torch.device("meta") if on_meta and isinstance(value, torch.device) else value
 
-    args, kwargs = unnamed(op, named(op, [on_meta(value) for value in values], {}))
-    likes = run_for_shapes(op, args, kwargs)
-    call = Call.of(op, args, kwargs, likes)
+    runs = Writing(op, filled) if filled else op
+    with contextlib.nullcontext() if on_meta else FakeTensorMode():
+        args, kwargs = unnamed(op, named(op, [without_values(value) for value in values], {}))
+        likes = run_for_shapes(runs, args, kwargs)
+    call = Call.of(runs, args, kwargs, likes)
     rule = rule_for(call)
     return call, choose(rule, dict(placements), settings) if rule else on_whole_tensors(call), as_list(likes)
 

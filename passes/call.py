@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from .extents import Shape, estimate, extent
-from .torch_internals import OpOverload
+from .operations import Op, operation_of
 
 Arguments = dict[str, Any]
 
@@ -41,22 +43,23 @@ class Spec:
 class Call:
     """``operands`` are the tensor arguments by name; the members of a list are ``tensors.0``, ``tensors.1``, ..."""
 
-    op: OpOverload
+    op: Op
     arguments: Arguments
     operands: dict[str, Spec]
     results: list[Spec | None]
 
     @staticmethod
-    def of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
+    def of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
         arguments = {name: _describe(value) for name, value in named(op, args, kwargs).items()}
         results = [Spec.of(value) if isinstance(value, Tensor) else None for value in as_list(result)]
         return Call(op, arguments, dict(members(arguments, lambda value: isinstance(value, Spec))), results)
 
     @staticmethod
     def of_node(node: fx.Node) -> Call:
-        assert isinstance(node.target, OpOverload)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
-        return Call.of(node.target, args, kwargs, node.meta.get("val"))
+        operation = operation_of(node)
+        assert operation is not None
+        args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), lambda arg: arg.meta.get("val"))
+        return Call.of(operation.op, args, kwargs, node.meta.get("val"))
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -75,13 +78,25 @@ class Call:
         return self.results[0]
 
 
-def op_name(op: OpOverload) -> str:
+def op_name(op: Op) -> str:
     """The name that rules go by: an in-place op shares its functional twin's."""
-    name = op._schema.name.removeprefix("aten::")
+    return _common_name(op._schema.name)
+
+
+def name_of(node: fx.Node) -> str:
+    """That of the node's op, or nothing if it has none."""
+    operation = operation_of(node)
+    return op_name(operation.op) if operation else ""
+
+
+@functools.cache
+def _common_name(name: str) -> str:
+    """Each version and each build of flash-attention has a namespace of its own."""
+    name = re.sub(r"^\w*flash_?attn\w*::", "flash_attn::", name.removeprefix("aten::"))
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-def named(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+def named(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """Every argument of the op's schema by name, with defaults filled in."""
     return {
         formal.name: args[index] if index < len(args) else kwargs.get(formal.name, _default(formal))
@@ -89,7 +104,7 @@ def named(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arg
     }
 
 
-def unnamed(op: OpOverload, arguments: Arguments) -> tuple[list[Any], Arguments]:
+def unnamed(op: Op, arguments: Arguments) -> tuple[list[Any], Arguments]:
     """The inverse of :func:`named`. Keywords left at their default are dropped."""
     args = [arguments[formal.name] for formal in op._schema.arguments if not formal.kwarg_only]
     keywords = [formal for formal in op._schema.arguments if formal.kwarg_only]
@@ -114,17 +129,23 @@ def replaced(arguments: Arguments, operands: Mapping[str, Any]) -> Arguments:
     }
 
 
-def run_for_shapes(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def run_for_shapes(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The op on tensors without values. torch knows the shapes of a grouped product only in bfloat16."""
-    if op is not torch.ops.aten._grouped_mm.default or args[0].ndim != 2:
+    if op is not torch.ops.aten._grouped_mm.default:
         return op(*args, **kwargs)
     a = named(op, args, kwargs)
-    experts = a["offs"].shape if a["mat2"].ndim == 2 else ()
-    return a["self"].new_empty((*experts, a["self"].shape[0], a["mat2"].shape[-1]), dtype=a["out_dtype"])
+    left, right = a["self"], a["mat2"]
+    experts = ()
+    if left.ndim == right.ndim:
+        experts = a["offs"].shape if left.ndim == 2 else left.shape[:1]
+    return left.new_empty((*experts, left.shape[-2], right.shape[-1]), dtype=a["out_dtype"])
 
 
 def as_list(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, (list, tuple)) else [result]
+    """An op's results, one after another even where it nests them."""
+    if not isinstance(result, (list, tuple)):
+        return [result]
+    return [leaf for item in result for leaf in as_list(item)]
 
 
 def _default(formal: Any) -> Any:

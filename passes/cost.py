@@ -10,12 +10,14 @@ from fractions import Fraction
 import torch
 from torch import fx
 
+from .attention_rules import ATTENTION, key_length, query_and_key
+from .call import name_of
 from .find_splits import PRODUCTS
 from .placement import Placement
 from .propagate import Propagation, Value
 from .redistribute import Route, payloads
-from .rules import ATTENTION
 
+_EXTREMES = ("amax", "amin", "max", "min")
 _COPIES = ("clone", "_unsafe_view")
 _CHEAP = ("_to_copy", "cat", "mean", "sum", "var", "var_mean", "native_layer_norm", "repeat")
 
@@ -49,20 +51,20 @@ def transfers(propagation: Propagation) -> Iterator[tuple[Route, Amount]]:
     for node, strategy in propagation.strategies.items():
         if strategy.coupled:  # a few float32 statistics for each row
             call = propagation.ops.call(node)
-            route = "all_gather" if call.name.endswith(("softmax", "logsumexp", "amax")) else "all_reduce"
-            rows = Amount(node, tuple(call.first.shape[:-1]), 4)
+            route = "all_gather" if call.name.endswith(("softmax", "logsumexp", "max", "min")) else "all_reduce"
+            rows = Amount(node, tuple(call.result.shape if call.name in _EXTREMES else call.first.shape[:-1]), 4)
             yield from [(route, rows)] * (2 if call.name == "native_layer_norm" else 1)
 
 
 def _is_product(node: fx.Node) -> bool:
-    name = getattr(node.target, "_opname", "").removesuffix("_backward")
-    return name in PRODUCTS or name in ATTENTION
+    name = name_of(node)
+    return name.removesuffix("_backward") in PRODUCTS or name in ATTENTION
 
 
 def _origin(propagation: Propagation, value: Value) -> Value:
     """The value whose memory this one shares, or would share once its copies are fused away."""
     while operands := propagation.ops.operands.get(value[0]):
-        if not (value[0].target.is_view or value[0].target._opname in _COPIES):  # type: ignore[union-attr]
+        if not (getattr(value[0].target, "is_view", False) or name_of(value[0]) in _COPIES):
             break
         value = next(iter(operands.values()))
     return value
@@ -96,8 +98,8 @@ def multiplications(propagation: Propagation) -> Iterator[Amount]:
         call, strategy = propagation.ops.call(node), propagation.strategies.get(node)
         share = min(map(largest_share, strategy.operands.values())) if strategy else 1
         backward, shapes = call.name.endswith("backward"), [tuple(spec.shape) for spec in call.operands.values()]
-        if "query" in call.operands:  # half of the scores are masked
-            shape = (*call.operands["query"].shape, call.operands["key"].shape[-2])
+        if call.name in ATTENTION:  # half of the scores are masked
+            shape = (*query_and_key(call)[0].shape, key_length(call))
             yield Amount(node, shape, share * Fraction(5 if backward else 2, 2))
         elif "convolution" in call.name:
             outputs = shapes[0] if backward else tuple(call.result.shape)

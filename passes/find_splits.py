@@ -14,12 +14,15 @@ from dataclasses import dataclass, field
 import sympy
 from torch import fx
 
+from .call import name_of
 from .placement import Cut, Placement, cut, deal, place, reshaped
+from .product_rules import GROUPED, SCALED, SCALED_GROUPED
 from .propagate import Ops, Value, value_of
 from .rule import Reshape
 from .runs import Runs
+from .torch_internals import OpOverload
 
-PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_grouped_mm", "grouped_mm_fallback")
+PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", *GROUPED, *SCALED, *SCALED_GROUPED)
 LOOKUPS = ("embedding", "index", "index_select")
 _MIN_ROWS_A_RANK = 4  # a smaller table is not worth a collective
 
@@ -81,8 +84,8 @@ class _Finder:
                 self._classify(node, weighted)
 
     def _classify(self, node: fx.Node, weighted: set[fx.Node]) -> None:
-        name, operands = node.target._opname, self.ops.operands[node]  # type: ignore[union-attr]
-        if node.target._schema.is_mutable and operands:  # type: ignore[union-attr]
+        name, operands = name_of(node), self.ops.operands[node]
+        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable and operands:
             target = next(iter(operands.values()))[0]
             while getattr(target.target, "is_view", False):
                 target = self.ops.operands[target]["self"][0]
@@ -139,7 +142,7 @@ class _Finder:
         """Cut by column the last products before a loss or an output. Without ``vocabularies``: any that widens."""
         ends = [(value_of(node), -1, False) for node in self.graph.output_node().all_input_nodes]
         for node, operands in self.ops.operands.items():
-            if node.target._opname in ("nll_loss_forward", "nll_loss2d_forward"):  # type: ignore[union-attr]
+            if name_of(node) in ("nll_loss_forward", "nll_loss2d_forward"):
                 ends.insert(0, (operands["self"], min(1, self.ops.call(node).first.ndim - 1), True))
         for value, dim, is_loss in ends:
             shape = self._shape(value)

@@ -4,64 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .call import Arguments, Call, as_list, unnamed
-from .extents import Extent
-from .redistribute import Group
-from .rules import GROUPED, RESHAPES, slice_start
+from . import local_attention, local_products  # noqa: F401  they add their lowerings
+from .call import Arguments
+from .rules import RESHAPES, slice_start
 from .runs import Runs
-from .strategy import Strategy
+from .site import LOWERINGS, Lowering, Site, lowering
 
 aten = torch.ops.aten
 _IGNORED = -100
 _NONE, _MEAN, _SUM = range(3)  # ATen's reduction codes
-
-
-@dataclass
-class Site:
-    """One op on one rank. ``evaluate`` gives the traced value of a symbolic size."""
-
-    call: Call
-    strategy: Strategy
-    group: Group
-    exact_rng: bool = False
-    evaluate: Callable[[Extent], Any] = int
-
-    def run(self, arguments: Arguments, /, **changes: Any) -> Any:
-        args, kwargs = unnamed(self.call.op, arguments | changes)
-        return self.call.op(*args, **kwargs)
-
-    def piece(self, length: int) -> Runs:
-        """This rank's indices of the cut factor."""
-        assert self.strategy.cut is not None
-        return self.strategy.cut.over(length)[self.group.rank]
-
-    def local_size(self, size: list[Any]) -> list[Any]:
-        """A size argument for this rank's piece of the result."""
-        result = self.strategy.results[0]
-        inferred = isinstance(size[result.dim], int) and size[result.dim] == -1
-        return size if inferred else result.local_shape(size, self.group.rank)
-
-    def cuts(self, dim: int) -> bool:
-        """Whether the cut runs along the argument ``dim``. Such rules number factors as the dimensions."""
-        return self.strategy.factor == dim % self.call.result.ndim
-
-
-Lowering = Callable[[Site, Arguments], Any]
-_LOWERINGS: dict[str, Lowering] = {}
-
-
-def lowering(*names: str) -> Callable[[Lowering], Lowering]:
-    def register(function: Lowering) -> Lowering:
-        _LOWERINGS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
 
 
 def run_local(site: Site, arguments: Arguments) -> Any:
@@ -70,7 +26,7 @@ def run_local(site: Site, arguments: Arguments) -> Any:
         return aten.reshape(arguments["self"], site.local_size(size) if site.strategy.cut else size)
     if site.strategy.cut is None:
         return site.run(arguments)
-    return _LOWERINGS.get(site.call.name, Site.run)(site, arguments)
+    return LOWERINGS.get(site.call.name, Site.run)(site, arguments)
 
 
 # Sizes
@@ -125,43 +81,6 @@ def _split(site: Site, a: Arguments) -> Any:
 def _convolution(site: Site, a: Arguments) -> Any:
     changes = {"bias_sizes": [a["grad_output"].shape[1]]} if a.get("bias_sizes") else {}
     return site.run(a, **changes, groups=a["groups"] if a["groups"] == 1 else a["input"].shape[1])
-
-
-@lowering(*GROUPED)
-def _grouped(site: Site, a: Arguments) -> Any:
-    left, right, *_ = site.call.operands
-    if site.strategy.factor != "e":
-        return _run_grouped(site, a)
-    # This rank's experts' rows go first. The kernel leaves the results of the others unset.
-    ends, flat = a["offs"], a[right].ndim == 2
-    mine = torch.cat([torch.arange(*span, device=ends.device) for span in site.piece(site.call["offs"].shape[0])])
-    rows = torch.arange(a[left].shape[flat], device=ends.device, dtype=ends.dtype)
-    held = (torch.searchsorted(ends, rows, right=True)[:, None] == mine).any(1)
-    order = (~held).to(torch.uint8).sort(stable=True).indices
-    changes = {name: a[name].index_select(0, order) for name in (right if flat else left, "grad_output") if name in a}
-    changes |= {left: a[left].T.index_select(0, order).T} if flat else {}
-    counts = torch.diff(ends, prepend=ends.new_zeros(1))[mine]
-    result = _run_grouped(site, a | changes | {"offs": counts.cumsum(0, dtype=ends.dtype)})
-    if flat:
-        return result
-    first, *rest = as_list(result)
-    first = torch.where(held[:, None], first.index_select(0, order.argsort()), 0)
-    return (first, *rest) if rest else first
-
-
-def _run_grouped(site: Site, a: Arguments) -> Any:
-    """torch's kernel wants each matrix's rows or columns 16 bytes apart, which pieces need not be."""
-    if site.call.name != "_grouped_mm":
-        return site.run(a)
-    x, y = a["self"], a["mat2"]
-    unit, flat = 16 // x.itemsize, y.ndim == 2
-    k, n = x.shape[not flat], y.shape[-1]
-    if k % unit or n % unit:
-        x = torch.constant_pad_nd(x.T if flat else x, (0, -k % unit))
-        x, y = x.T if flat else x, torch.constant_pad_nd(y, (0, -n % unit, 0, 0 if flat else -k % unit))
-    x, y = (z if z.mT.is_contiguous() else z.contiguous() for z in (x, y))
-    result = site.run(a, **{"self": x, "mat2": y})
-    return (result[:, :k, :n] if flat else result[:, :n]).contiguous()
 
 
 @lowering("mean")
@@ -295,9 +214,10 @@ def _logsumexp(site: Site, a: Arguments) -> Tensor:
     return result if a["keepdim"] else result.squeeze(dims)
 
 
-@_coupled("amax")
-def _amax(site: Site, a: Arguments) -> Tensor:
-    return site.group.all_gather(site.run(a)).amax(0)  # a max all-reduce may drop NaN
+@_coupled("amax", "max", "amin", "min")
+def _extreme(site: Site, a: Arguments) -> Tensor:
+    each = site.group.all_gather(site.run(a))  # a max all-reduce may drop NaN
+    return each.amax(0) if site.call.name.endswith("max") else each.amin(0)
 
 
 def _feature_means(site: Site, *terms: Tensor) -> tuple[Tensor, ...]:

@@ -11,12 +11,12 @@ from torch import fx
 
 from .boundary import SHARD, UNSHARD, decode
 from .call import Call, members, named
+from .operations import operation_of
 from .placement import WHOLE, Placement
 from .redistribute import routes
 from .rule import Rule
 from .rules import rule_for
 from .strategy import Settings, Strategy, build, choose, is_random, on_whole_tensors
-from .torch_internals import OpOverload
 
 Value = tuple[fx.Node, int]  # one result of a node
 _GAIN_FOR_A_FORK = 0.75  # several reductions in place of one must save this much
@@ -24,14 +24,18 @@ SIZE_QUERIES = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
 
 
 def value_of(node: fx.Node) -> Value:
+    """The result that a node picks from an op, counted as :func:`as_list` does; or else the node's own."""
     source, index = node.args if node.target is operator.getitem else (None, None)
-    if isinstance(source, fx.Node) and isinstance(source.target, OpOverload) and isinstance(index, int):
+    if not (isinstance(source, fx.Node) and isinstance(index, int)):
+        return node, 0
+    if operation_of(source):
         return source, index
-    return node, 0
+    origin, first = value_of(source)
+    return (node, 0) if origin is source else (origin, first + index)  # only an op's last result nests
 
 
 class Ops:
-    """The ATen nodes of a graph, each with its operands, and its rule once that is asked for."""
+    """The ops of a graph, each with its operands, and its rule once that is asked for."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.operands: dict[fx.Node, dict[str, Value]] = {}
@@ -41,8 +45,8 @@ class Ops:
         for node in graph.nodes:
             if node.target in SIZE_QUERIES or value_of(node)[0] is not node:
                 continue
-            if isinstance(node.target, OpOverload):
-                inputs = members(named(node.target, node.args, node.kwargs), _is_tensor)
+            if operation := operation_of(node):
+                inputs = members(named(*operation), _is_tensor)
                 self.operands[node] = {name: value_of(arg) for name, arg in inputs}
                 uses = list(self.operands[node].items())
             else:
@@ -59,6 +63,11 @@ class Ops:
         if node not in self._rules:
             self._rules[node] = rule_for(self.call(node)) if node in self.operands else None
         return self._rules[node]
+
+
+def _label(node: fx.Node) -> str:
+    operation = operation_of(node)
+    return str(operation.op if operation else node.target)
 
 
 def _is_tensor(arg: object) -> bool:
@@ -89,7 +98,7 @@ class Propagation:
     def gathering_ops(self) -> dict[str, bool]:
         """The ops that get a whole tensor made from pieces, and whether each has a rule."""
         return {
-            str(user.target): user.target is SHARD or self.ops.rule(user) is not None
+            _label(user): user.target is SHARD or self.ops.rule(user) is not None
             for value, users in self.ops.users.items()
             for user, name in users
             if user.op != "output"

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .call import Arguments, unnamed
-from .local_ops import Site, run_local
+from .local_ops import run_local
 from .placement import WHOLE
 from .redistribute import Group, redistribute
+from .site import Site
 from .strategy import is_random
 from .torch_internals import run_with_rng_state
 

@@ -22,6 +22,7 @@ class Part:
     offset: int = 0
     repeat: int = 1
     whole_blocks: bool = False  # a rank must hold all ``repeat`` indices or none
+    tiled: bool = False  # instead, the dimension holds the whole factor several times over
 
 
 Dims = Sequence[Factor | Part | None]  # ``None`` marks a dimension that is needed whole
@@ -41,6 +42,7 @@ class Rule:
     summed: Collection[Factor] = ()  # cut along these, results that lack the factor are partial sums
     apart: Collection[Factor] = ()  # the same, but only for disjoint cuts and with no operand partial
     coupled: Collection[Factor] = ()  # cut along these, the local op communicates by itself
+    idempotent: bool = False  # a coupled op may meet an index on several ranks, as a maximum may
     ignored: Collection[str] = ()  # only their type and device are read
     pinned: str | None = None  # the op must be cut as this operand already is
     _axes: dict[Slot, dict[Factor, tuple[int, Part]]] = field(init=False, repr=False)
@@ -81,7 +83,7 @@ class Rule:
         What lies outside the tensor goes to every rank, or with ``holes`` to none.
         """
         for factor, (dim, part) in self._axes.get(slot, {}).items():
-            if placement.cut is None or dim != placement.dim:
+            if placement.cut is None or dim != placement.dim or part.tiled:
                 continue
             length, total = self._length(slot, dim), self._extent(factor)
             if total is None or length == total:
@@ -99,7 +101,7 @@ class Rule:
             return WHOLE
         dim, part = self._axes[slot][factor]
         length, total = self._length(slot, dim), self._extent(factor)
-        if total is None or length == total:
+        if total is None or length == total or part.tiled:
             return place(along, dim)
         inside = Runs.span(0, length * part.repeat)
         pieces = tuple(piece.shift(-part.offset) & inside for piece in along.over(total))
@@ -121,8 +123,9 @@ class Rule:
 
     def _extent(self, factor: Factor) -> int | None:
         """The factor's size, unless it is symbolic. Rules use :class:`Part` only where it is not."""
-        lengths = [self._length(slot, axes[factor][0]) for slot, axes in self._axes.items() if factor in axes]
-        return max(lengths) if all(isinstance(length, int) for length in lengths) else None
+        found = [(slot, *axes[factor]) for slot, axes in self._axes.items() if factor in axes]
+        lengths = [self._length(slot, dim) for slot, dim, part in found if not part.tiled]
+        return max(lengths) if lengths and all(isinstance(length, int) for length in lengths) else None
 
 
 class Reshape(Rule):

@@ -1,44 +1,31 @@
-"""The table of sharding rules. An op that is not here runs on whole tensors."""
+"""The sharding rules of ordinary ops, and the way to any op's rule. An op without one runs on whole tensors."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
-from .call import Call, op_name
+from . import attention_rules, fused_kernels, product_rules  # noqa: F401  they add their rules
+from .call import Call, Spec, op_name
+from .operations import Op
 from .rule import Dims, Part, Reshape, Rule
-from .torch_internals import OpOverload
+from .rule_table import RULES, rule_of
 
-Builder = Callable[[Call], Rule | None]
-_RULES: dict[str, Builder] = {}
-
-ATTENTION = [f"_scaled_dot_product_{kind}" for kind in (
-    "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention",
-)]  # fmt: skip
-GROUPED = ["_grouped_mm", "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward"]
 RESHAPES = ["view", "_unsafe_view", "reshape", "_reshape_alias"]
 # Random ops that read only their operand's shape.
 NOISE = ["rand_like", "randn_like", "uniform", "normal", "normal_functional", "bernoulli"]
 
 
-def has_rule(op: OpOverload) -> bool:
-    return op_name(op) in _RULES or torch.Tag.pointwise in op.tags
+def has_rule(op: Op) -> bool:
+    return op_name(op) in RULES or torch.Tag.pointwise in op.tags
 
 
 def rule_for(call: Call) -> Rule | None:
-    if not has_rule(call.op) or not any(call.results) or "out" in call.op._overloadname.split("_"):
+    if not has_rule(call.op) or not any(call.results) or "out" in call.op._schema.overload_name.split("_"):
         return None
-    return _RULES.get(call.name, _pointwise)(call)
-
-
-def _rule(*names: str) -> Callable[[Builder], Builder]:
-    def register(builder: Builder) -> Builder:
-        _RULES.update(dict.fromkeys(names, builder))
-        return builder
-
-    return register
+    return RULES.get(call.name, _pointwise)(call)
 
 
 def _without(ndim: int, whole: Collection[int]) -> list[int | None]:
@@ -67,11 +54,13 @@ def _dropped(ndim: int, gone: Collection[int]) -> Dims:
 # Elementwise ops
 
 
-@_rule("_to_copy", "alias", "clone", "copy", "detach", "fill", "lift_fresh_copy", "masked_fill", "where", "zero")
-@_rule("empty_like", "full_like", "ones_like", "zeros_like", "native_dropout", "native_dropout_backward")
-@_rule("elu_backward", "gelu", "gelu_backward", "hardswish", "hardswish_backward", "hardtanh_backward", "mish_backward")
-@_rule("leaky_relu_backward", "silu_backward", "softplus_backward", "threshold_backward", "floor_divide")
-@_rule("log_sigmoid_backward", "hardsigmoid_backward", "__and__", "__or__")
+@rule_of("_to_copy", "alias", "clone", "copy", "detach", "fill", "lift_fresh_copy", "masked_fill", "where", "zero")
+@rule_of("empty_like", "full_like", "ones_like", "zeros_like", "native_dropout", "native_dropout_backward")
+@rule_of(
+    "elu_backward", "gelu", "gelu_backward", "hardswish", "hardswish_backward", "hardtanh_backward", "mish_backward"
+)
+@rule_of("leaky_relu_backward", "silu_backward", "softplus_backward", "threshold_backward", "floor_divide")
+@rule_of("log_sigmoid_backward", "hardsigmoid_backward", "__and__", "__or__")
 def _pointwise(call: Call) -> Rule:
     dims = range(call.result.ndim)
     linear: Sequence[Sequence[str]] = ()
@@ -80,23 +69,24 @@ def _pointwise(call: Call) -> Rule:
     elif call.name == "mul":
         linear = [["self"], ["other"]]
     elif call.name in ("_to_copy", "alias", "clone", "detach", "div", "neg"):
-        exact = call.result.dtype.is_floating_point and call.arguments.get("rounding_mode") is None
+        dtype = call.result.dtype  # terms that were rounded to float8 would not add up to the rounded sum
+        exact = dtype.is_floating_point and dtype.itemsize > 1 and call.arguments.get("rounding_mode") is None
         linear = [["self"]] if exact else []
     return Rule(call, dict.fromkeys(call.operands, dims), [dims] * len(call.results), linear)
 
 
-@_rule(*NOISE)
+@rule_of(*NOISE)
 def _noise(call: Call) -> Rule | None:
     reads_values = call.op is torch.ops.aten.bernoulli.default
     return _pointwise(call) if list(call.operands) == ["self"] and not reads_values else None
 
 
-@_rule("empty", "full", "ones", "zeros", "new_empty", "new_full", "new_ones", "new_zeros")
+@rule_of("empty", "full", "ones", "zeros", "new_empty", "new_full", "new_ones", "new_zeros")
 def _constant(call: Call) -> Rule:
     return Rule(call, {}, [range(call.result.ndim)], ignored=["self"])
 
 
-@_rule("new_empty_strided")
+@rule_of("new_empty_strided")
 def _like(call: Call) -> Rule | None:
     return _pointwise(call) if call.first.shape == call.result.shape else None
 
@@ -104,7 +94,7 @@ def _like(call: Call) -> Rule | None:
 # Ops that move elements
 
 
-@_rule("view_as_complex", "view_as_real", "unfold", "unfold_backward")
+@rule_of("view_as_complex", "view_as_real", "unfold", "unfold_backward")
 def _last_dimension(call: Call) -> Rule:
     """One side has a last dimension more. The other dimensions pass, but for the one that windows run along."""
     ndim = min(call.first.ndim, call.result.ndim)
@@ -114,12 +104,12 @@ def _last_dimension(call: Call) -> Rule:
     return Rule(call, dict.fromkeys(call.operands, operand), [result])
 
 
-@_rule(*RESHAPES)
+@rule_of(*RESHAPES)
 def _reshape(call: Call) -> Rule | None:
     return Reshape(call) if "dtype" not in call.arguments and call.first.numel else None
 
 
-@_rule("squeeze", "unsqueeze")
+@rule_of("squeeze", "unsqueeze")
 def _squeeze(call: Call) -> Rule:
     def numbered(shape: Sequence[object]) -> Dims:
         factors = itertools.count()
@@ -128,7 +118,7 @@ def _squeeze(call: Call) -> Rule:
     return Rule(call, {"self": numbered(call.first.shape)}, [numbered(call.result.shape)], [["self"]])
 
 
-@_rule("permute", "t", "transpose")
+@rule_of("permute", "t", "transpose")
 def _permute(call: Call) -> Rule:
     ndim = call.first.ndim
     order = list(range(ndim))
@@ -140,13 +130,13 @@ def _permute(call: Call) -> Rule:
     return Rule(call, {"self": range(ndim)}, [order], [["self"]])
 
 
-@_rule("expand")
+@rule_of("expand")
 def _expand(call: Call) -> Rule:
     dims = range(call.result.ndim)
     return Rule(call, {"self": dims}, [dims], [["self"]])
 
 
-@_rule("repeat")
+@rule_of("repeat")
 def _repeat(call: Call) -> Rule:
     dims = [dim if times == 1 else None for dim, times in enumerate(call["repeats"])]
     return Rule(call, {"self": dims}, [dims])
@@ -161,7 +151,7 @@ def slice_start(call: Call, length: object) -> int | None:
     return None
 
 
-@_rule("slice", "slice_backward")
+@rule_of("slice", "slice_backward")
 def _slice(call: Call) -> Rule:
     dim, dims = _dim(call), range(call.first.ndim)
     source, window = (call.first, call.result) if call.name == "slice" else (call.result, call.first)
@@ -188,32 +178,32 @@ def _windows(dim: int, shapes: Sequence[Sequence[object]]) -> tuple[Dims, list[D
     return dims, [part if len(shape) == ndim else [] for part, shape in zip(parts, shapes, strict=True)]
 
 
-@_rule("split", "split_with_sizes", "unsafe_split")
+@rule_of("split", "split_with_sizes", "unsafe_split")
 def _split(call: Call) -> Rule:
     whole, parts = _windows(_dim(call), [result.shape for result in call.results if result])
     return Rule(call, {"self": whole}, parts, [["self"]])
 
 
-@_rule("cat")
+@rule_of("cat")
 def _cat(call: Call) -> Rule:
     whole, parts = _windows(_dim(call, call.result.ndim), [spec.shape for spec in call.operands.values()])
     return Rule(call, dict(zip(call.operands, parts, strict=True)), [whole], [list(call.operands)])
 
 
-@_rule("select", "unbind")
+@rule_of("select", "unbind")
 def _select(call: Call) -> Rule:
     ndim, gone = call.first.ndim, [_dim(call)]
     return Rule(call, {"self": _without(ndim, gone)}, [_dropped(ndim, gone)] * len(call.results), [["self"]])
 
 
-@_rule("select_backward", "stack")
+@rule_of("select_backward", "stack")
 def _stack(call: Call) -> Rule:
     ndim = call.result.ndim
     new = [_dim(call, ndim)]
     return Rule(call, dict.fromkeys(call.operands, _dropped(ndim, new)), [_without(ndim, new)], [list(call.operands)])
 
 
-@_rule("select_scatter")
+@rule_of("select_scatter")
 def _select_scatter(call: Call) -> Rule:
     ndim, fixed = call.first.ndim, [_dim(call)]
     return Rule(call, {"self": _without(ndim, fixed), "src": _dropped(ndim, fixed)}, [_without(ndim, fixed)])
@@ -224,28 +214,28 @@ def _along(call: Call, whole: Collection[int]) -> Rule:
     return Rule(call, dict.fromkeys(call.operands, dims), [dims] * len(call.results))
 
 
-@_rule("cummax", "cumprod", "cumsum", "logcumsumexp", "glu", "glu_backward", "slice_scatter", "sort", "topk")
+@rule_of("cummax", "cumprod", "cumsum", "logcumsumexp", "glu", "glu_backward", "slice_scatter", "sort", "topk")
 def _along_dim(call: Call) -> Rule:
     return _along(call, [_dim(call)])
 
 
-@_rule("flip", "roll")
+@rule_of("flip", "roll")
 def _along_dims(call: Call) -> Rule:
     return _along(call, _dims(call, "dims"))
 
 
-@_rule("tril", "triu")
+@rule_of("tril", "triu")
 def _triangle(call: Call) -> Rule:
     return _along(call, [call.first.ndim - 2, call.first.ndim - 1])
 
 
-@_rule("linalg_solve_triangular", "linalg_inv_ex")
+@rule_of("linalg_solve_triangular", "linalg_inv_ex")
 def _matrices(call: Call) -> Rule:
     dims = _without(call.result.ndim, [call.result.ndim - 2, call.result.ndim - 1])
     return Rule(call, dict.fromkeys(call.operands, dims), [dims, dims[:-2]])
 
 
-@_rule("constant_pad_nd")
+@rule_of("constant_pad_nd")
 def _pad(call: Call) -> Rule:
     return _along(call, [call.first.ndim - 1 - k // 2 for k, amount in enumerate(call["pad"]) if amount != 0])
 
@@ -253,8 +243,8 @@ def _pad(call: Call) -> Rule:
 # Reductions
 
 
-@_rule("sum", "mean", "amax", "logsumexp", "all", "amin", "any", "argmax", "argmin", "linalg_vector_norm")
-@_rule("max", "min", "std", "var", "var_mean")
+@rule_of("sum", "mean", "amax", "logsumexp", "all", "amin", "any", "argmax", "argmin", "linalg_vector_norm")
+@rule_of("max", "min", "std", "var", "var_mean")
 def _reduction(call: Call) -> Rule | None:
     if "other" in call.operands:
         return _pointwise(call)
@@ -262,18 +252,19 @@ def _reduction(call: Call) -> Rule | None:
     results = [_without(ndim, reduced) if call.result.ndim == ndim else _dropped(ndim, reduced)] * len(call.results)
     if call.name in ("sum", "mean") and call.result.dtype.is_floating_point:
         return Rule(call, {"self": range(ndim)}, results, [["self"]], summed=reduced)
-    if call.name in ("amax", "logsumexp") and call.first.dtype.is_floating_point:
-        return Rule(call, {"self": range(ndim)}, results, coupled=reduced)
+    is_extreme = call.name in ("amax", "amin", "max", "min") and len(call.results) == 1  # without its position
+    if (is_extreme or call.name == "logsumexp") and call.first.dtype.is_floating_point:
+        return Rule(call, {"self": range(ndim)}, results, coupled=reduced, idempotent=is_extreme)
     return Rule(call, {"self": _without(ndim, reduced)}, results)
 
 
-@_rule("_softmax", "_log_softmax", "_safe_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+@rule_of("_softmax", "_log_softmax", "_safe_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 def _softmax(call: Call) -> Rule:
     dims = range(call.first.ndim)
     return Rule(call, dict.fromkeys(call.operands, dims), [dims], coupled=[_dim(call)])
 
 
-@_rule("native_layer_norm", "_fused_rms_norm", "native_layer_norm_backward", "_fused_rms_norm_backward")
+@rule_of("native_layer_norm", "_fused_rms_norm", "native_layer_norm_backward", "_fused_rms_norm_backward")
 def _norm(call: Call) -> Rule:
     dims = range(call.first.ndim)
     rows, features = dims[: -len(call["normalized_shape"])], dims[-len(call["normalized_shape"]) :]
@@ -283,7 +274,27 @@ def _norm(call: Call) -> Rule:
     return Rule(call, operands, [dims] * 3, coupled=features)
 
 
-@_rule("nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward")
+@rule_of("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit")
+@rule_of("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+@rule_of("_batch_norm_with_update", "_batch_norm_with_update_functional", "batch_norm_backward")
+@rule_of("native_batch_norm_backward", "cudnn_batch_norm_backward", "miopen_batch_norm_backward")
+def _batch_norm(call: Call) -> Rule:
+    """Each channel by itself. Statistics that were not computed are empty, and cuDNN's workspace is bytes."""
+    x = call["input"]
+
+    def dims(spec: Spec | None) -> Dims:
+        if spec and spec.ndim == x.ndim:
+            return [None, "c", *[None] * (x.ndim - 2)]
+        return "c" if spec and spec.shape == x.shape[1:2] and spec.dtype.is_floating_point else ""
+
+    operands = {name: dims(spec) for name, spec in call.operands.items()}
+    # A workspace fits only the channels that forward had.
+    has_workspace = "reserve" in call.operands or "reserveSpace" in call.operands
+    pinned = "save_mean" if has_workspace and operands.get("save_mean") else None
+    return Rule(call, operands, [dims(result) for result in call.results], pinned=pinned)
+
+
+@rule_of("nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward")
 def _nll_loss(call: Call) -> Rule:
     scores = [None, "c", None, None][: call["self"].ndim] if call["self"].ndim > 1 else ["c"]
     if call.name.endswith("backward"):
@@ -294,33 +305,19 @@ def _nll_loss(call: Call) -> Rule:
 # Products
 
 
-@_rule("mm", "bmm", "addmm", "baddbmm")
+@rule_of("mm", "bmm", "addmm", "baddbmm")
 def _matmul(call: Call) -> Rule:
     *bias, left, right = call.operands
     operands = {left: "bmk", right: "bkn"} | dict.fromkeys(bias, "bmn")
     return Rule(call, operands, ["bmn"], [[left, *bias], [right, *bias]], summed="k")
 
 
-@_rule(*GROUPED)
-def _grouped_matmul(call: Call) -> Rule | None:
-    """Rows sorted by expert, times each one's matrix; or, for the matrices' gradient, each one's sum over its rows."""
-    left, right, *_ = call.operands
-    if "bias" in call.operands or "offs" not in call.operands or call[left].ndim != 2:
-        return None
-    if call[right].ndim == 2:
-        return Rule(call, {left: ["k", None], right: [None, "n"]}, ["ekn"], [[left], [right]])
-    operands: dict[str, Dims] = {left: [None, "k"], right: "ekn", "grad_output": [None, "n"]}
-    if call.name.endswith("backward"):
-        return Rule(call, operands, [[None, "k"], "ekn"], [["grad_output"]], summed="n", apart="e")
-    return Rule(call, operands, [[None, "n"]], [[left], [right]], summed="k", apart="e")
-
-
-@_rule("mv")
+@rule_of("mv")
 def _matrix_vector(call: Call) -> Rule:
     return Rule(call, {"self": "mk", "vec": "k"}, ["m"], [["self"], ["vec"]], summed="k")
 
 
-@_rule("convolution", "convolution_backward")
+@rule_of("convolution", "convolution_backward")
 def _convolution(call: Call) -> Rule | None:
     space = [None] * (call["input"].ndim - 2)
     x, y, weight = ["b", "k", *space], ["b", "n", *space], [*("kn" if call["transposed"] else "nk"), *space]
@@ -337,33 +334,10 @@ def _convolution(call: Call) -> Rule | None:
     return Rule(call, {"grad_output": y, "input": x, "weight": weight}, [x, weight, "n"], [["grad_output"]], "bn")
 
 
-@_rule(*ATTENTION, *(f"{name}_backward" for name in ATTENTION))
-def _attention(call: Call) -> Rule | None:
-    query, key = call["query"].shape, call["key"].shape
-    fixed = len(query) == 4 and isinstance(query[1], int) and isinstance(key[1], int)
-    if not fixed or call["value"].shape[1] != key[1]:
-        return None
-    heads = [None, "h", None, None]
-    groups = heads if key[1] == query[1] else [None, Part("h", repeat=query[1] // key[1]), None, None]
-    operands: dict[str, Dims] = {"query": heads, "key": groups, "value": groups, "attn_mask": heads, "attn_bias": heads}
-
-    def statistics(slot: str | int) -> Dims:
-        spec = call[slot] if isinstance(slot, str) else call.results[slot]
-        return heads[: spec.ndim] if spec and spec.ndim > 2 else []
-
-    if not call.name.endswith("backward"):
-        return Rule(call, operands, [heads, statistics(1)])
-    grad = next(iter(call.operands))
-    operands |= {grad: heads, "out": heads, "logsumexp": statistics("logsumexp")}
-    # The kernel redraws the forward's dropout mask from head positions, so both must see the same heads.
-    pinned = "logsumexp" if call["dropout_p"] else None
-    return Rule(call, operands, [heads, groups, groups, heads], [[grad]], summed="h", pinned=pinned)
-
-
 # Lookups and their gradients. The factor "v" is the dimension that is indexed.
 
 
-@_rule("embedding")
+@rule_of("embedding")
 def _embedding(call: Call) -> Rule | None:
     if call["sparse"]:
         return None
@@ -371,12 +345,12 @@ def _embedding(call: Call) -> Rule | None:
     return Rule(call, {"weight": "ve", "indices": dims}, [[*dims, "e"]], [["weight"]], summed="v")
 
 
-@_rule("embedding_dense_backward")
+@rule_of("embedding_dense_backward")
 def _embedding_backward(call: Call) -> Rule:
     return Rule(call, {"grad_output": "e"}, ["ve"], [["grad_output"]])
 
 
-@_rule("index_select", "index_add", "index_copy", "index_fill")
+@rule_of("index_select", "index_add", "index_copy", "index_fill")
 def _index_select(call: Call) -> Rule:
     dims, dim = range(call.first.ndim), _dim(call)
     table, rows = _with(dims, dim, "v"), _with(dims, dim, None)
@@ -387,7 +361,7 @@ def _index_select(call: Call) -> Rule:
     return Rule(call, {"self": table, "source": rows}, [table], linear)
 
 
-@_rule("gather", "scatter", "scatter_add")
+@rule_of("gather", "scatter", "scatter_add")
 def _gather(call: Call) -> Rule:
     dim, shapes = _dim(call), [spec.shape for spec in call.operands.values()]
     rows = [k if k != dim and len({shape[k] for shape in shapes}) == 1 else None for k in range(call.first.ndim)]
@@ -398,7 +372,7 @@ def _gather(call: Call) -> Rule:
     return Rule(call, {"self": table, "index": rows, "src": rows}, [table])
 
 
-@_rule("index", "index_put", "_index_put_impl")
+@rule_of("index", "index_put", "_index_put_impl")
 def _index(call: Call) -> Rule | None:
     indices = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in indices.values()):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from .attention_rules import ATTENTION
 from .call import Call
 from .placement import WHOLE, Cut, Placement, align, cut, place
 from .redistribute import routes
 from .rule import Factor, Rule, Slot
-from .rules import ATTENTION
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Strategy:
 
 
 def is_random(call: Call) -> bool:
+    if call.name in ATTENTION:  # the ops of other libraries have no tags
+        return bool(call.arguments.get("dropout_p", 0) != 0)
     return torch.Tag.nondeterministic_seeded in call.op.tags and call.arguments.get("dropout_p", 1) != 0
 
 
@@ -102,7 +104,7 @@ def build(
     coupled = along is not None and factor in rule.coupled
     apart = along is not None and factor in rule.apart
     if along:
-        if (coupled or apart) and (sums or not along.disjoint):
+        if (coupled or apart) and (sums or not (along.disjoint or rule.idempotent)):
             return None
         if factor in rule.summed and not sums:
             return None

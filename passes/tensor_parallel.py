@@ -16,14 +16,15 @@ from . import collectives
 from .boundary import SHARD, UNSHARD
 from .call import as_list, named, replaced
 from .extents import Extent, extent
-from .local_ops import Site
+from .operations import operation_of
 from .placement import PARTIAL, WHOLE, Placement
 from .propagate import SIZE_QUERIES, Propagation, Value, value_of
 from .randomness import SEED, run_op
 from .redistribute import Group, redistribute
 from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, Tokens
+from .site import Site
 from .strategy import Strategy, on_whole_tensors
-from .torch_internals import OpOverload, evaluate_expression, new_nodes, retrace
+from .torch_internals import evaluate_expression, new_nodes, retrace
 
 # What the partitioner reads to tell forward from backward, and what to recompute.
 _KEPT_META = ("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "stack_trace", "seq_nr", "custom")
@@ -70,7 +71,7 @@ class _Lowering:
         )
         for node in self.module.graph.nodes:
             if node.op == "output":
-                return fx.node.map_arg(node.args[0], self._whole)
+                return fx.node.map_arg(node.args[0], self._output)
             if node.op != "placeholder" and boundary and self.tokens is None:
                 whole = (boundary if boundary.target is GATHER_TOKENS else boundary.all_input_nodes[0]).meta["val"]
                 batch, length = (self._evaluate(extent(size)) for size in whole.shape[:2])
@@ -86,14 +87,13 @@ class _Lowering:
     def _run_node(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             return getattr(self.module, str(node.target))
-        source, index = value_of(node)
-        if source is not node:
-            return self.results[source][index]
+        if value_of(node)[0] is not node:
+            return self.results[node.all_input_nodes[0]][node.args[1]]
         if node.target in SIZE_QUERIES:
             return self._size(node)
         assert callable(node.target)
-        if not isinstance(node.target, OpOverload):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._whole)
+        if (operation := operation_of(node)) is None:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._whole_as_traced)
             return node.target(*args, **kwargs)
         call = self.propagation.ops.call(node)
         strategy = self.propagation.strategies.get(node) or on_whole_tensors(call)
@@ -106,9 +106,9 @@ class _Lowering:
         }
         if node.target in (SHARD, UNSHARD):
             return next(iter(operands.values()))
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.results.__getitem__)
+        args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), self.results.__getitem__)
         site = Site(call, strategy, self.group, self.propagation.settings.exact_rng, self._evaluate)
-        return run_op(site, replaced(named(node.target, args, kwargs), operands))
+        return run_op(site, replaced(named(operation.op, args, kwargs), operands))
 
     def _run_on_slices(self, node: fx.Node, strategy: Strategy, tokens: Tokens) -> Any:
         """``None`` if the op has no slice to start from, or needs all tokens."""
@@ -155,6 +155,26 @@ class _Lowering:
         value = value_of(node)
         is_plain = self.propagation.placement(value) == WHOLE and not isinstance(self.results[node], Sliced)
         return self.results[node] if is_plain else self._placed(value, WHOLE)
+
+    def _output(self, node: fx.Node) -> Any:
+        """The partitioner would repeat in backward, unused, any collective whose operands backward happens to have."""
+        with new_nodes() as made:
+            whole = self._whole(node)
+        if node.meta.get("partitioner_tag") == "is_forward":
+            for new in made:
+                new.meta["partitioner_tag"] = "must_be_in_forward"
+        return whole
+
+    def _whole_as_traced(self, node: fx.Node) -> Any:
+        """A Triton kernel in the graph is given its tensors' strides as numbers, which a gather must not outdate."""
+        x = self._whole(node)
+        traced: Any = node.meta.get("val")
+        if not isinstance(x, Tensor) or list(map(extent, x.stride())) == list(map(extent, traced.stride())):
+            return x
+        strides = [extent(stride) for stride in traced.stride()]
+        stored = x[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
+        room = x.new_empty_strided(stored.shape, [self._evaluate(stride) for stride in strides])
+        return torch.ops.aten.copy(room, stored).expand(x.shape)
 
     def _placed(self, value: Value, wanted: Placement | None) -> Tensor:
         local, current = self._local(value), self.propagation.placement(value)

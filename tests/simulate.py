@@ -49,8 +49,8 @@ def scatter(whole, placement, size):
     return [share.index_select(placement.dim, _indices(placement, whole.shape, r)) for r, share in enumerate(shares)]
 
 
-def assert_pieces_of(pieces, placement, whole):
-    close = {"rtol": 1e-9, "atol": 1e-9} if whole.is_floating_point() else {}
+def assert_pieces_of(pieces, placement, whole, tolerance=1e-9):
+    close = {"rtol": tolerance, "atol": tolerance} if whole.is_floating_point() else {}
     if not placement.partial:
         for piece, expected in zip(pieces, scatter(whole, placement, len(pieces)), strict=True):
             torch.testing.assert_close(piece, expected, **close)

@@ -1,5 +1,7 @@
 """Every rule, run on pieces under every strategy it allows, against the op on whole tensors."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,12 +11,13 @@ from hypothesis import strategies as st
 from simulate import assert_pieces_of, on_threads, scatter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autotp.passes import rules
+from autotp.passes import local_attention, rules
 from autotp.passes.call import Call, as_list, members, named, replaced
-from autotp.passes.local_ops import Site, run_local
+from autotp.passes.local_ops import run_local
 from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.redistribute import Group, redistribute, routes
 from autotp.passes.runs import Runs
+from autotp.passes.site import Site
 from autotp.passes.strategy import Settings, candidates, choose
 
 aten = torch.ops.aten
@@ -81,6 +84,9 @@ PROGRAMS = {
     "along": lambda: F.pad(r(3, 4, 5).cumsum(1).flip(2).roll(1, 0).tril(), (1, 2), value=1.0).sort(1)[0].topk(2)[0],
     "sums": lambda: r(3, 4, 6).sum(1).mean(-1, keepdim=True) + r(3, 4).mean() + r(3, 4).sum((0, 1)),
     "extremes": lambda: r(3, 4, 6).amax(1).logsumexp(-1) + r(3, 6).max(1)[0] + r(3, 6).var(1) + r(3, 6).norm(dim=1),
+    "peaks": lambda: r(3, 6).abs().max() * r(3, 6).min() + r(3, 6).amin(1),
+    "batch_norm": lambda: F.batch_norm(r(4, 6, 3), r(6).detach(), r(6).detach().exp(), r(6), r(6), training=True),
+    "fixed_batch_norm": lambda: F.batch_norm(r(4, 6), r(6).detach(), r(6).detach().exp(), r(6), r(6)),
     "softmax": lambda: r(3, 6).softmax(-1) + r(3, 6).log_softmax(0) + aten._safe_softmax(r(3, 6), 1),
     "masked_softmax": lambda: (r(3, 6) + torch.full((3, 6), -torch.inf).triu(1)).softmax(-1),
     "layer_norm": lambda: F.layer_norm(r(3, 4, 6), (6,), r(6), r(6)) + F.layer_norm(r(3, 4, 6), (4, 6)),
@@ -200,6 +206,169 @@ def test_gpu_attention_is_cut_by_heads(kind):
     assert dict(strategy.operands) == placed and set(strategy.results) == {heads}
     placed["logsumexp"] = WHOLE  # the forward ran whole, so the backward must too
     assert choose(rules.rule_for(backward), placed, Settings(4)).cut is None
+
+
+def assert_every_strategy(op, args, kwargs=None, compare=None):
+    """Cut each dimension of each operand in turn. Without ``compare``, only the shapes of the pieces are checked."""
+    arguments, wholes = named(op, args, kwargs or {}), as_list(op(*args, **(kwargs or {})))
+    call = Call.of(op, args, kwargs or {}, wholes)
+    rule, factors = rules.rule_for(call), set()
+    operands = dict(members(arguments, lambda value: isinstance(value, torch.Tensor)))
+    cuts = [(name, dim) for name, x in operands.items() for dim in range(x.ndim) if x.shape[dim] > 1]
+    strategies = []
+    for (name, dim), ranks in itertools.product(cuts, (2, 3)):
+        given_as = dict.fromkeys(operands, WHOLE) | {name: place(deal(operands[name].shape[dim], ranks), dim)}
+        found = (s for s in candidates(rule, given_as, Settings(ranks)) if s.cut and not s.coupled)
+        strategies += [(s, ranks) for s in found if (s, ranks) not in strategies]
+    for strategy, ranks in strategies:
+
+        def local(group, strategy=strategy):
+            mine = {key: redistribute(x, WHOLE, strategy.operands[key], group) for key, x in operands.items()}
+            return as_list(run_local(Site(call, strategy, group), replaced(arguments, mine)))
+
+        factors.add(strategy.factor)
+        for whole, placement, *pieces in zip(wholes, strategy.results, *serially(ranks, local), strict=True):
+            for rank, piece in enumerate(pieces if isinstance(whole, torch.Tensor) else ()):
+                assert list(piece.shape) == placement.local_shape(whole.shape, rank)
+            if compare:
+                compare(pieces, placement, whole)
+    return factors
+
+
+def to_rounding(pieces, placement, whole):
+    assert_pieces_of(pieces, placement, whole, tolerance=1e-4)
+
+
+def by_column(x):
+    return x.mT.contiguous().mT
+
+
+def float8(*shape):
+    return torch.randn(shape).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("form", ["tk,ekn", "mt,tn", "emk,kt", "emk,ekn"])
+def test_grouped_products_in_every_form(form):
+    sizes = {"t": 16, "e": 4, "m": 8, "k": 12, "n": 20}
+    left, right = (torch.randn([sizes[letter] for letter in word]) for word in form.split(","))
+    ends = torch.tensor([4, 4, 12, 16], dtype=torch.int32) if "t" in form else None
+    for layout in (torch.Tensor.contiguous, by_column):
+        factors = assert_every_strategy(aten._grouped_mm.default, (layout(left), layout(right), ends), {}, to_rounding)
+        assert factors >= set(form) - set("t,")
+
+
+@pytest.mark.parametrize("form", ["tk,ekn", "mt,tn", "emk,kt", "emk,ekn"])
+def test_scaled_grouped_products_in_every_form(form):
+    """The shape function refuses what the kernel would: a wrong layout, alignment or number of scales."""
+    sizes = {"t": 64, "e": 4, "m": 16, "k": 80, "n": 80}
+    words = form.split(",")
+    left, right = (float8(*[sizes[letter] for letter in word]).to("meta") for word in words)
+    scales = [left.shape[:-1], right.shape[:-2] + right.shape[-1:]] if form != "mt,tn" else [[4 * 16], [4 * 80]]
+    ends = torch.empty(4, dtype=torch.int32, device="meta") if "t" in form else None
+    args = (left, by_column(right), *(torch.empty(shape, device="meta") for shape in scales), ends)
+    factors = assert_every_strategy(aten._scaled_grouped_mm.default, args, {"out_dtype": torch.bfloat16})
+    assert factors >= set(form) - set("te,")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])  # the first has the numbers, the second a GPU's demands
+@pytest.mark.parametrize("by_row", [False, True])
+def test_scaled_products(device, by_row):
+    shapes = [(6, 1), (1, 80)] if by_row else [(), ()]
+    args = [float8(6, 80), by_column(float8(80, 80)), *(torch.rand(shape) + 1 for shape in shapes), torch.randn(80)]
+    if by_row and device == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("this torch has only one scale a tensor on the CPU")
+    compare = to_rounding if device == "cpu" else None
+    args = [x.to(device) for x in args]
+    assert assert_every_strategy(aten._scaled_mm.default, args, {"out_dtype": torch.float}, compare) == set("mkn")
+
+
+def small(*shape, dtype):
+    """Sums of products of these are exact in bfloat16."""
+    return torch.randint(-1, 2, shape).to("cuda", torch.float).to(dtype)
+
+
+def exactly(pieces, placement, whole):
+    assert_pieces_of([piece.double().cpu() for piece in pieces], placement, whole.double().cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("form", ["tk,ekn", "mt,tn", "emk,kt", "emk,ekn"])
+def test_grouped_products_on_a_gpu(form, dtype):
+    sizes = {"t": 64, "e": 3, "m": 16, "k": 48, "n": 48}
+    left, right = (small(*[sizes[letter] for letter in word], dtype=dtype) for word in form.split(","))
+    ends = torch.tensor([16, 48, 64], dtype=torch.int32, device="cuda") if "t" in form else None
+    if dtype == torch.bfloat16:
+        assert assert_every_strategy(aten._grouped_mm.default, (left, by_column(right), ends), {}, exactly)
+        return
+    shapes = [left.shape[:-1], right.shape[:-2] + right.shape[-1:]] if form != "mt,tn" else [[3 * 16], [3 * 48]]
+    args = (left, by_column(right), *(small(*shape, dtype=torch.float).exp2() for shape in shapes), ends)
+    assert assert_every_strategy(aten._scaled_grouped_mm.default, args, {"out_dtype": torch.bfloat16}, exactly)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shapes", [[(), ()], [(32, 1), (1, 48)]])
+def test_scaled_products_on_a_gpu(shapes):
+    left, right = small(32, 48, dtype=torch.float8_e4m3fn), small(48, 48, dtype=torch.float8_e4m3fn)
+    scales = [small(*shape, dtype=torch.float).exp2() for shape in shapes]
+    args = (left, by_column(right), *scales, small(48, dtype=torch.bfloat16))
+    assert assert_every_strategy(aten._scaled_mm.default, args, {"out_dtype": torch.bfloat16}, exactly) == set("mkn")
+
+
+def test_scales_of_blocks_have_no_rule():
+    left, right, scale = float8(256, 256), by_column(float8(256, 256)), torch.ones(256, 2)
+    call = Call.of(aten._scaled_mm.default, (left, right, scale, scale.T), {}, torch.empty(256, 256))
+    assert rules.rule_for(call) is None
+
+
+def by_schema(op, **values):
+    """Arguments for an op, by the names in this version of torch. Other tensors are scalars, and flags false."""
+    plain = {"Tensor": meta(), "bool": False, "float": 0.0, "int": 16}
+    given = [a for a in op._schema.arguments if not a.kwarg_only]
+    return op, [values.get(a.name, a.default_value if a.has_default_value() else plain.get(str(a.type))) for a in given]
+
+
+def gpu_ops():
+    import torch.nn.attention.varlen
+
+    def attention(op, q, k, statistics, **more):
+        like_query = dict.fromkeys(("query", "out", "grad_out", "grad_out_"), q)
+        return by_schema(op.default, **like_query, key=k, value=k, logsumexp=statistics, lse=statistics, **more), "h"
+
+    q, k, rows, ends = meta(2, 6, 16, 8), meta(2, 2, 16, 8), meta(2, 6, 16).float(), meta(3).int()
+    for name in (f"_scaled_dot_product_{kind}_attention{end}" for kind in KINDS for end in ("", "_backward")):
+        options = {"attn_bias": meta(2, 6, 16, 16), "compute_log_sumexp": True, "grad_input_mask": [True] * 4}
+        yield attention(getattr(aten, name), q, q if "efficient" in name else k, rows, **options)
+    yield attention(aten._scaled_dot_product_flash_attention, q, k, rows, return_debug_mask=True)
+    for op in (aten._flash_attention_forward, aten._flash_attention_backward):
+        yield attention(op, q.transpose(1, 2), k.transpose(1, 2), rows)
+    for op in (torch.ops.torch_attn._varlen_attn, torch.ops.torch_attn._varlen_attn_backward):
+        yield attention(op, meta(16, 6, 8), meta(16, 2, 8), meta(6, 16).float(), cu_seq_q=ends, cu_seq_k=ends)
+    x, vector = meta(4, 6, 5, 5).float(), meta(6).float()
+    names = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_var")
+    values = dict.fromkeys(names, vector) | {"input": x, "grad_output": x, "training": True}
+    for op in (aten.cudnn_batch_norm, aten.cudnn_batch_norm_backward, aten._batch_norm_with_update):
+        yield by_schema(op.default, **values, reserveSpace=meta(0).byte()), "c"
+    x, rstd, vector = meta(4, 6), meta(4, 1).float(), meta(6)
+    values = {"input": x, "grad_out": x, "normalized_shape": [6], "weight": vector, "rstd": rstd}
+    for op in (aten._fused_rms_norm, aten._fused_rms_norm_backward):
+        yield by_schema(op.default, **values, output_mask=[True, True]), 0
+    yield (aten.native_dropout.default, [x, 0.1, True]), 1
+    yield (aten.mm.dtype, [x, meta(6, 8), torch.float32]), "k"
+
+
+KINDS = ("flash", "efficient", "cudnn")
+
+
+def test_gpu_ops_give_the_pieces_that_their_rules_promise():
+    for (op, args), factor in gpu_ops():
+        assert factor in assert_every_strategy(op, args), op
+
+
+def test_heads_from_several_places_keep_their_numbers_in_flex_attention():
+    heads = Runs.of([(1, 3), (6, 7), (9, 11)])
+    score_mod = torch.fx.symbolic_trace(lambda score, batch, head: score + head)
+    assert local_attention._renumbering(score_mod, 2, heads)(0, 0, torch.arange(5)).tolist() == [1, 2, 6, 9, 10]
 
 
 @pytest.mark.parametrize("index", [7, -1])

@@ -1,0 +1,55 @@
+"""One op on one rank, and the table of the ops that must be changed to run there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .call import Arguments, Call, unnamed
+from .extents import Extent
+from .redistribute import Group
+from .runs import Runs
+from .strategy import Strategy
+
+
+@dataclass
+class Site:
+    """One op on one rank. ``evaluate`` gives the traced value of a symbolic size."""
+
+    call: Call
+    strategy: Strategy
+    group: Group
+    exact_rng: bool = False
+    evaluate: Callable[[Extent], Any] = int
+
+    def run(self, arguments: Arguments, /, **changes: Any) -> Any:
+        args, kwargs = unnamed(self.call.op, arguments | changes)
+        return self.call.op(*args, **kwargs)
+
+    def piece(self, length: int) -> Runs:
+        """This rank's indices of the cut factor."""
+        assert self.strategy.cut is not None
+        return self.strategy.cut.over(length)[self.group.rank]
+
+    def local_size(self, size: list[Any]) -> list[Any]:
+        """A size argument for this rank's piece of the result."""
+        result = self.strategy.results[0]
+        inferred = isinstance(size[result.dim], int) and size[result.dim] == -1
+        return size if inferred else result.local_shape(size, self.group.rank)
+
+    def cuts(self, dim: int) -> bool:
+        """Whether the cut runs along the argument ``dim``. Such rules number factors as the dimensions."""
+        return self.strategy.factor == dim % self.call.result.ndim
+
+
+Lowering = Callable[[Site, Arguments], Any]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowering(*names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
