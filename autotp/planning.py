@@ -8,6 +8,7 @@ from torch import nn
 
 from .errors import UsageError
 from .example_inputs import Inputs
+from .kernels.liger import refuse_liger
 from .layout import layout_of
 from .passes.find_splits import Choice, find_splits
 from .plans import Entry, Plan
@@ -30,6 +31,8 @@ def require_unsharded(model: nn.Module) -> None:
 def derive_plan(model: nn.Module, tp: int, example_inputs: Inputs | None, count_collectives: bool) -> Plan:
     require_count("tp", tp)
     is_trivial = tp == 1 or next(model.parameters(), None) is None
+    if not is_trivial:
+        refuse_liger(model)
     return plan_from(None if is_trivial else trace(model, example_inputs), model, tp, count_collectives)
 
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from . import plan_format
 from .errors import UsageError
+from .kernels.liger import refuse_later_patch, refuse_liger
 from .passes.placement import WHOLE, Placement, cut, deal, place
 from .passes.runs import Runs
 
@@ -100,6 +101,7 @@ class Plan(Mapping[str, Entry]):
         return max(held) / total if total else 1.0
 
     def require_fit(self, model: nn.Module, tp: int) -> None:
+        """Refuse a model that this plan cannot shard, now or after it is patched."""
         if tp != self.tp:
             raise UsageError(f"the plan was made for tp={self.tp}, not tp={tp}")
         shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
@@ -110,6 +112,9 @@ class Plan(Mapping[str, Entry]):
                     f"the plan was made for another model ({self.model}): "
                     f"{name} is {ours} in the plan and {theirs} in this {type(model).__name__}"
                 )
+        if tp > 1:
+            refuse_liger(model)
+        refuse_later_patch(model)
 
     def __str__(self) -> str:
         folded: dict[tuple[str, str, str, str], list[str]] = {}

@@ -19,8 +19,13 @@ from torch import Tensor, fx, nn
 from .errors import UsageError, first_line
 from .example_inputs import Arguments, Inputs, as_arguments, guess_inputs
 from .folding import Block, watch_blocks
+from .kernels import flex
+from .kernels.routing import route_kernels
+from .passes import kernel_internals
 from .passes import torch_internals as internals
-from .passes.call import run_for_shapes
+from .passes.call import named, run_for_shapes
+from .passes.operations import Functional, written_by
+from .passes.rules import has_rule
 from .passes.torch_internals import pytree
 
 aten = torch.ops.aten
@@ -31,22 +36,30 @@ class Trace(internals.TorchDispatchMode):
     """One forward of a copy of the model.
 
     Where the code reads a value, it gets ``guess``. With no guess, the model runs on its real weights.
+    The copy is on ``device``, so that it picks the kernels that it would pick there.
     """
 
     def __init__(
-        self, model: nn.Module, arguments: Arguments, guess: int | None, fold: bool, dtype: torch.dtype | None
+        self,
+        model: nn.Module,
+        arguments: Arguments,
+        guess: int | None,
+        fold: bool,
+        dtype: torch.dtype | None,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.graph, self.backward_graph, self._guess, self._dtype = fx.Graph(), fx.Graph(), guess, dtype
         self._growing, self.copies = self.graph, dict[fx.Node, fx.Node]()
-        self._fake = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._device = device
+        with kernel_internals.refusing_pointers():
+            self._fake = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
         self._stand_ins: dict[int, Tensor] = {}
         twin = _copy_structure(model, self._stand_in, {})
         self.blocks = watch_blocks(twin, fold)
         self._parameters, raw = self._shadow_parameters(twin)
         self.weights = {self._node(parameter): name for name, parameter in self._parameters.items()}
-        device = next(model.parameters()).device if guess is None else torch.device("cpu")
         args, kwargs = pytree.tree_map_only(Tensor, lambda x: self._stand_in(x).to(device), arguments)
         self.inputs = {self._node(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
         with self._recording():
@@ -97,7 +110,15 @@ class Trace(internals.TorchDispatchMode):
         log = logging.getLogger(type(self._fake).__module__)  # it logs each failed guess with a traceback
         disabled, log.disabled = log.disabled, True
         try:
-            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.enable_grad(), fake, self:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
+                torch.enable_grad(),
+                torch.compiler.set_stance("force_eager"),  # or Dynamo would skip for good what the model compiles
+                kernel_internals.flex_attention_replaced(flex.stand_in),
+                fake,
+                self,
+            ):
                 yield
         finally:
             log.disabled = disabled
@@ -109,7 +130,7 @@ class Trace(internals.TorchDispatchMode):
                 twin = tensor.detach().to(dtype, copy=True)
             else:
                 with self._fake:
-                    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
+                    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=self._device)
             # Frozen weights are traced as trainable, so that the plan does not depend on what is frozen.
             trainable = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
             self._stand_ins[id(tensor)] = nn.Parameter(twin) if trainable else twin
@@ -126,6 +147,12 @@ class Trace(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if types and any(map(self._is_new_wrapper, pytree.tree_leaves((args, kwargs)))):
+            return NotImplemented  # it turns the op into ops on plain tensors, which come back here
+        if op.namespace == "aten" and not has_rule(op):
+            with self:  # such a subclass runs below autograd, where composite ops are no longer taken apart
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         try:
             result = op(*args, **kwargs) if self._guess is None else run_for_shapes(op, args, kwargs)
         except internals.DataDependentOutputException:
@@ -135,7 +162,9 @@ class Trace(internals.TorchDispatchMode):
             if op is not aten.nonzero.default:
                 raise
             result = args[0].new_empty((args[0].numel(), args[0].ndim), dtype=torch.long)
-        if isinstance(result, (Tensor, list, tuple)):
+        if op.namespace != "aten" and op._schema.is_mutable and has_rule(op):
+            self._record_writes(op, args, kwargs, result)
+        elif isinstance(result, (Tensor, list, tuple)):
             node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._argument)
             node = self._growing.call_function(op, node_args, node_kwargs)
             node.meta.update(val=result, seq_nr=internals.current_node_number())
@@ -147,6 +176,20 @@ class Trace(internals.TorchDispatchMode):
                 if isinstance(item, Tensor):
                     self._bind(item, self._growing.call_function(operator.getitem, (node, index)))
         return result
+
+    def _is_new_wrapper(self, value: Any) -> bool:
+        """A tensor subclass that forward has built around other tensors, as float8 training does."""
+        return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and id(value) not in self._nodes
+
+    def _record_writes(self, op: Any, args: Any, kwargs: Any, result: Tensor) -> None:
+        """A kernel that fills its arguments is recorded as the compiler will see it, returning them."""
+        functional, arguments = Functional(op, written_by(op)), named(op, args, kwargs)
+        results = [result, *(arguments[name] for name in functional.written if arguments[name] is not None)]
+        keywords: Any = fx.node.map_aggregate(functional.keywords((), arguments), self._argument)
+        node = self._growing.call_function(kernel_internals.auto_functionalized_v2, (op,), keywords)
+        node.meta.update(val=results, seq_nr=internals.current_node_number())
+        for index, item in enumerate(results):
+            self._bind(item, self._growing.call_function(operator.getitem, (node, index)))
 
     def _write_back(self, view: fx.Node, written: fx.Node) -> None:
         """After ``x[i] = y``, later uses of ``x`` depend on ``y``."""
@@ -184,6 +227,15 @@ def _copy_structure(module: nn.Module, stand_in: Callable[[Tensor], Tensor], mad
     return made[id(module)]
 
 
+def _device_to_run_on(model: nn.Module) -> torch.device:
+    """A model on the host is moved to the GPU later if this process uses one, as Trainer and offload do."""
+    device = next((p.device for p in model.parameters()), torch.device("cpu"))
+    if device.type not in ("cpu", "meta"):
+        return device
+    uses_gpu = torch.cuda.is_available() if device.type == "meta" else torch.cuda.is_initialized()
+    return torch.device("cuda", torch.cuda.current_device()) if uses_gpu else torch.device("cpu")
+
+
 def trace(
     model: nn.Module,
     example_inputs: Inputs | None,
@@ -195,11 +247,17 @@ def trace(
     """``sizes`` are the rows and tokens of guessed inputs."""
     candidates = list(guess_inputs(model, *sizes)) if example_inputs is None else [as_arguments(example_inputs)]
     has_values = with_values and not any(parameter.is_meta for parameter in model.parameters())
+    # A kernel without a shape function cannot be traced for a GPU, and a model often has other code for the CPU.
+    devices = dict.fromkeys([_device_to_run_on(model), torch.device("cpu")])
+    attempts: list[tuple[int | None, torch.device]] = [(guess, device) for device in devices for guess in (0, 1)]
+    if has_values:
+        attempts.append((None, next(model.parameters()).device))
+    route_kernels()
     errors = []
-    for guess in (0, 1, None) if has_values else (0, 1):
+    for guess, device in attempts:
         for arguments, folds in itertools.product(candidates, dict.fromkeys((fold, False))):
             try:
-                return Trace(model, arguments, guess, folds, dtype)
+                return Trace(model, arguments, guess, folds, dtype, device)
             except Exception as error:  # whatever the model's own code raises
                 errors.append(error)
     name = type(model).__name__

@@ -130,3 +130,8 @@ def test_sft_trainer_with_lora(ranks, tmp_path):
 def test_sft_trainer_on_a_compiled_model(ranks, tmp_path):
     expected = history(make(tmp_path / "plain", sft="full"))
     assert_same_history(ranks(2, parallel, tmp_path, 1, {"tp": 2}, sft="full", precompile=True)[0], expected)
+
+
+def test_liger_is_refused(tmp_path):
+    with pytest.raises(autotp.UsageError, match=r"use_liger_kernel.*already fuses"):
+        make(tmp_path, options={}, use_liger_kernel=True)

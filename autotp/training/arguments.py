@@ -9,6 +9,7 @@ from typing import Any
 from ..deepspeed.config import Config, Source
 from ..deepspeed.reading import is_auto, load
 from ..errors import UsageError
+from ..kernels import liger
 
 
 def take_over(args: Any) -> Source | None:
@@ -17,6 +18,8 @@ def take_over(args: Any) -> Source | None:
         raise UsageError("autotp shards the model itself, so leave fsdp and parallelism_config out")
     if getattr(args, "auto_find_batch_size", False):
         raise UsageError("auto_find_batch_size would shrink the batch on one rank alone. Set the size yourself")
+    if getattr(args, "use_liger_kernel", False):
+        raise UsageError(f"use_liger_kernel would replace the sharded model's forward. Leave it out: {liger.REMEDY}")
     source = args.deepspeed
     if source:
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config

@@ -1,0 +1,1 @@
+"""Kernels that a model calls as Python functions, where no op would show them to the passes."""
