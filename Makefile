@@ -21,14 +21,34 @@ benchmark: .venv/installed
 	$(BIN)/pip install --quiet -c requirements-dev.txt -e ".[peers]"
 	$(BIN)/python benchmarks/tensor_parallel.py
 
-# With the torch, Triton, transformers, pytest and hypothesis that $(PYTHON) already has. It needs no network.
-gpu: export PYTHONPATH := $(CURDIR)
+# These use the torch, Triton, transformers, pytest and hypothesis that $(PYTHON) already has, and no network.
+# Each part takes under 9 minutes on an H100. With REHEARSE=1 they run on a CPU, at tiny sizes.
+GPU_PARTS := gpu-ranks gpu-peers gpu-kernels
+$(GPU_PARTS) gpu-build: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+$(GPU_PARTS): export PYTHONUNBUFFERED := 1
+$(GPU_PARTS): export HF_HUB_OFFLINE := 1
+.PHONY: $(GPU_PARTS) gpu-build
+ifdef REHEARSE
+PEERS := --model tiny --tokens 64 autotp:tp=4 transformers:tp=4 dtensor:tp=4 floor:tp=4 autotp:zero=3:dp=64 fsdp2:dp=64
+endif
+
 gpu:
-	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	$(MAKE) --keep-going --jobs 1 $(GPU_PARTS)
+
+gpu-build:
+	$(if $(REHEARSE),,$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())")
 	$(PYTHON) setup.py -q build_ext --inplace
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) benchmarks/optimizers.py --device cuda --parameters 1e9
-	$(PYTHON) benchmarks/zenflow.py --random --steps 24
+
+gpu-ranks: gpu-build
+	$(PYTHON) -m pytest -v --rehearse tests/test_gpu_ranks.py
+
+gpu-peers: gpu-build
+	$(PYTHON) benchmarks/one_rank.py $(PEERS)
+
+gpu-kernels: gpu-build
+	$(PYTHON) benchmarks/optimizers.py --parameters $(if $(REHEARSE),1e6,1e9)
+	$(PYTHON) benchmarks/loss.py $(if $(REHEARSE),--tiny)
+	$(PYTHON) -m pytest -v -m gpu --ignore tests/test_gpu_ranks.py
 
 .venv/installed: pyproject.toml setup.py requirements-dev.txt $(wildcard autotp/csrc/*)
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from . import kv_cache
 from .batch_check import Batch
+from .choices import AgreeOnChoices
 from .context import Context
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
@@ -126,7 +127,7 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
     kwargs = kwargs | {"use_cache": False} if uncached else kwargs
     if _thread.in_forward:
         state.outermost = False
-        outputs = _run(module, state, args, kwargs)
+        outputs = _run_nested(module, state, args, kwargs)
     else:
         state.outermost = state.outermost or not internals.recomputing()
         with _in_forward(), internals.named_range("autotp::forward"):
@@ -148,12 +149,30 @@ def _in_forward() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fused)
 
 
+def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """The caller's code was being watched for choices. autotp's own and compiled graphs need not be."""
+    watching = internals.leave_function_mode(AgreeOnChoices)
+    try:
+        return _run(module, state, args, kwargs)
+    finally:
+        if watching:
+            watching.__enter__()
+
+
+def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    if state.context.ranks.topology.tp == 1:
+        return _original(module, args, kwargs)
+    with AgreeOnChoices(state.context.ranks.tp, state.context.device):
+        return _original(module, args, kwargs)
+
+
 def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     args, kwargs = map_tensors(lambda x: x.read(), (args, kwargs), Postponed)
     device, runtime = device_of([next(module.parameters(), None)]), state.context.runtime
     if runtime and runtime.host:  # ``model.device`` is then the host, and users send their inputs there
         device = runtime.host.device
         args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs), Tensor)
+    state.context.device = device
     batch = Batch.of(args, kwargs) if state.context.ranks.topology.tp > 1 else Batch()
     if runtime is None:
         with state.context.in_step(device, batch):
@@ -192,19 +211,19 @@ def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywor
 
 def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     if not state.context.compiled or internals.under_dispatch_mode():
-        return _original(module, args, kwargs)
+        return _run_uncompiled(module, state, args, kwargs)
     is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
     if is_linear and len(args) == 1 and not kwargs and (logits := postponed_logits(module, args[0])) is not None:
         _thread.has_logits = True
         return logits
     if (region := state.region) is None:
-        return _original(module, args, kwargs)
+        return _run_uncompiled(module, state, args, kwargs)
     if _thread.has_logits or internals.recomputing():
         args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
     cache = kv_cache.find_cache([*args, *kwargs.values()])
     if cache is not None and not kv_cache.can_compile(cache, state.cache_layer):
         before = kv_cache.contents(cache)
-        outputs = _original(module, args, kwargs)
+        outputs = _run_uncompiled(module, state, args, kwargs)
         state.cache_layer = kv_cache.updated_layer(cache, before)
         return outputs
     try:
@@ -213,7 +232,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         cause = str(failure)
     _make_regions(parts_of(module))
     try:
-        outputs = _original(module, args, kwargs)
+        outputs = _run_uncompiled(module, state, args, kwargs)
     except Exception:
         region.forget_failures()  # the input was at fault, not the capture
         raise

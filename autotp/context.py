@@ -30,6 +30,7 @@ class Context:
     async_tp: bool | None = None
     compiled: bool = False
     runtime: Runtime | None = None  # with dp > 1, a compute type or offload
+    device: torch.device | None = None  # that the last forward computed on
     _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:

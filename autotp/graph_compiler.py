@@ -16,6 +16,7 @@ from .context import Context
 from .passes import chunked, collectives, overlap_internals
 from .passes import torch_internals as internals
 from .passes.boundary import SHARD, UNSHARD, encode
+from .passes.choices import agree_on_choices
 from .passes.overlap import overlap
 from .passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
 from .passes.placement import Placement, place
@@ -137,6 +138,8 @@ class _Compiler:
     def _lower(self, module: fx.GraphModule, watch: bool) -> fx.GraphModule:
         module.graph.eliminate_dead_code()
         propagation = Propagation(module.graph, self.context.settings)
+        if agree_on_choices(module, propagation, self.context.ranks.tp):
+            propagation = Propagation(module.graph, self.context.settings)
         outputs = internals.user_outputs(module) if watch else {}
         placements = {k: propagation.placement(value_of(x)) for k, x in outputs.items()}
         split = {k: place(p.cut, p.dim) for k, p in placements.items() if p.cut and isinstance(p.cut.inner, int)}

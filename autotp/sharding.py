@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from . import adapters, optimizer_hooks
+from . import adapters, optimizer_hooks, replicas
 from .access import keep_state_dict_whole
 from .calls import in_forward, intercept_calls
 from .checkpoint.stored import Stored
@@ -115,6 +115,8 @@ def shard_model(
     regions = list(find_regions(model, zero.max_live_parameters if releases else None))
     if ranks.topology.dp > 1 or precision.dtype or host or not zero.ignore_unused_parameters:
         context.runtime = _make_runtime(model, regions, context, zero, precision, host)
+    else:
+        replicas.AfterBackward(model, ranks)
     for module in model.modules():
         vars(module)["_autotp_context"] = context
         _read_weights_whole(module, context)

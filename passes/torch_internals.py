@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import linecache
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -45,11 +47,13 @@ __all__ = [
     "run_with_rng_state",
 ]
 
+Mode = TypeVar("Mode")
 Class = TypeVar("Class", bound=type[torch.Tensor])
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 named_range = torch._C._profiler._RecordFunctionFast  # unlike record_function, it is free until a profiler runs
+flatten, unflatten = torch._utils._flatten_dense_tensors, torch._utils._unflatten_dense_tensors
 CAPTURE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
 
@@ -60,6 +64,17 @@ def retrace(
     fake_mode = detect_fake_mode(inputs) or contextlib.nullcontext()
     with fake_mode, torch.no_grad(), torch._C._DisableAutocast(), enable_python_dispatcher():
         return make_fx(lambda *args: function(*args), decompositions)(*inputs)
+
+
+def add_traced(function: Callable[..., Any], inputs: Sequence[fx.Node], like: fx.Node) -> Any:
+    """Add the ops of ``function`` at the graph's insertion point, with the tags of ``like``. Returns their results."""
+    traced = retrace(function, [node.meta["val"] for node in inputs], None).graph
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in traced.nodes:
+        if node.op == "call_function":
+            copies[node] = like.graph.node_copy(node, copies.__getitem__)
+            copies[node].meta = like.meta | node.meta
+    return fx.node.map_arg(traced.output_node().args[0], copies.__getitem__)
 
 
 def user_inputs(module: fx.GraphModule) -> dict[int, fx.Node]:
@@ -105,6 +120,25 @@ def evaluate_expression(expression: Any, symbols: dict[Any, Any]) -> Any:
 def recomputing() -> bool:
     """Whether backward is running forward code again. Hooks also run during backward, but with gradients off."""
     return torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled()
+
+
+def current_backward() -> int:
+    """A number for the backward pass that is running."""
+    return torch._C._current_graph_task_id()
+
+
+def in_module_hook() -> bool:
+    """Whether the innermost module call on the stack is running one of its hooks, and not its forward."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code.co_filename == torch.nn.modules.module.__file__:
+            return "hook(" in linecache.getline(frame.f_code.co_filename, line)
+    return False
+
+
+def leave_function_mode(cls: type[Mode]) -> Mode | None:
+    """Leave the innermost function mode, if it is of this class. The caller enters it again."""
+    mode = torch.overrides._get_current_function_mode()
+    return torch.overrides._pop_mode() if isinstance(mode, cls) else None
 
 
 def under_dispatch_mode() -> bool:

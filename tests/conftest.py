@@ -19,13 +19,19 @@ def pytest_collection_modifyitems(items):
         item.add_marker("slow")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="without a GPU, run the GPU tests that a CPU can run")
+    parser.addoption("--patience", type=float, default=300, help="seconds after which ranks are taken to hang")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    gpu = item.get_closest_marker("gpu")
+    if gpu and not torch.cuda.is_available() and not (gpu.kwargs.get("rehearses") and item.config.option.rehearse):
         pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    pool = Ranks()
+def ranks(pytestconfig):
+    pool = Ranks(pytestconfig.option.patience)
     yield pool
     pool.close()

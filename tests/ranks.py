@@ -1,10 +1,12 @@
 """A pool of real processes that many tests share, so that torch is imported once a rank."""
 
+import faulthandler
 import gc
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -20,6 +22,8 @@ def _serve(rank, pipe):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGUSR1, 2)
     gc.freeze()
     current = None
     while job := pipe.recv():
@@ -72,6 +76,7 @@ class Ranks:
             waiting = [pipe for rank, pipe in enumerate(pipes) if rank not in replies]
             ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
+                self._show_stacks(rank for rank in range(world) if rank not in replies)
                 break
             for pipe in ready:
                 try:
@@ -88,6 +93,11 @@ class Ranks:
             raise AssertionError("rank {} failed:\n{}".format(*failures[0]))
         assert len(replies) == world, f"ranks {sorted(set(range(world)) - set(replies))} hung"
         return [replies[rank][1] for rank in range(world)]
+
+    def _show_stacks(self, ranks):
+        for rank in ranks:
+            os.kill(self.workers[rank][0].pid, signal.SIGUSR1)
+            time.sleep(0.2)
 
     def close(self):
         for process, _ in self.workers:
