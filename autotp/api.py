@@ -43,6 +43,7 @@ def shard(
     sequence_parallel: bool = False,
     chunks: int | None = None,
     async_tp: bool | None = None,
+    lazy_logits: bool = False,
 ) -> Model:
     """Like :func:`compile`, but the model runs op by op until it is given to ``torch.compile``."""
     return _shard(
@@ -59,6 +60,7 @@ def shard(
         sequence_parallel=sequence_parallel,
         chunks=chunks,
         async_tp=async_tp,
+        lazy_logits=lazy_logits,
     )
 
 
@@ -76,6 +78,7 @@ def _shard(
     sequence_parallel: bool = False,
     chunks: int | None = None,
     async_tp: bool | None = None,
+    lazy_logits: bool = False,
 ) -> Model:
     """``sources`` has the values of the tensors that are on the meta device."""
     with shared_errors():
@@ -95,6 +98,7 @@ def _shard(
         "sequence_parallel": sequence_parallel,
         "chunks": chunks,
         "async_tp": async_tp,
+        "lazy_logits": lazy_logits,
     }
     everyone().require_same("an option", options | {"offload": offload and (offload.optimizer, offload.parameters)})
     everyone().require_same("the model", _describe(model))
@@ -119,7 +123,7 @@ def _shard(
     if sources:
         with shared_errors():
             read_shards(model, layouts, sources, device, host)
-    context = Context(ranks, exact_rng, inductor, sequence_parallel, chunks, async_tp)
+    context = Context(ranks, exact_rng, inductor, sequence_parallel, chunks, async_tp, lazy_logits)
     shard_model(model, layouts, context, zero, precision, host)
     return model
 
@@ -138,6 +142,7 @@ def compile(
     sequence_parallel: bool = False,
     chunks: int | None = None,
     async_tp: bool | None = None,
+    lazy_logits: bool = False,
 ) -> Model:
     """Plan, shard and compile ``model`` in place, and return it. Every rank must call this.
 
@@ -157,6 +162,8 @@ def compile(
         chunks: Into how many parts to cut a product, so that one part's collective runs behind the next part.
             1 leaves products whole. By default, long products on a GPU are halved.
         async_tp: With ``sequence_parallel``, use torch's fused products and collectives, which need symmetric memory.
+        lazy_logits: Return logits uncomputed even without a loss, so that the script's own loss or log-probabilities
+            are taken without them. Their first use is then a collective, which every tp rank must make.
     """
     _shard(
         model,
@@ -172,6 +179,7 @@ def compile(
         sequence_parallel=sequence_parallel,
         chunks=chunks,
         async_tp=async_tp,
+        lazy_logits=lazy_logits,
     )
     require_context(model).compiled = True
     return model

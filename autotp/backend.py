@@ -48,7 +48,7 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
         if "tp" in options:
             _adopt([arg for arg in args if isinstance(arg, nn.Parameter) and not context_of(arg)], context)
         with context.in_step(device, Batch()):
-            return release(compiled(*args))
+            return release(compiled(*args), context)
 
     return run
 

@@ -176,7 +176,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     batch = Batch.of(args, kwargs) if state.context.ranks.topology.tp > 1 else Batch()
     if runtime is None:
         with state.context.in_step(device, batch):
-            return release(_run(module, state, args, kwargs))
+            return release(_run(module, state, args, kwargs), state.context)
 
     def leaving(x: Tensor) -> Tensor:
         if isinstance(x, Logits):
@@ -198,7 +198,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     )
     outputs = map_tensors(leaving, outputs, Tensor) if torch.is_grad_enabled() else outputs
     runtime.scaler.note_forward(first_node)
-    return release(outputs, runtime.leaving)
+    return release(outputs, state.context, runtime.leaving)
 
 
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:

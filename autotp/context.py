@@ -28,6 +28,7 @@ class Context:
     sequence_parallel: bool = False
     chunks: int | None = None
     async_tp: bool | None = None
+    lazy_logits: bool = False
     compiled: bool = False
     runtime: Runtime | None = None  # with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on

@@ -17,6 +17,7 @@ from .passes import chunked, collectives, overlap_internals
 from .passes import torch_internals as internals
 from .passes.boundary import SHARD, UNSHARD, encode
 from .passes.choices import agree_on_choices
+from .passes.narrow_products import merge_narrow_products
 from .passes.overlap import overlap
 from .passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
 from .passes.placement import Placement, place
@@ -155,6 +156,8 @@ class _Compiler:
     def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
         if stage == "forward":
             overlap_internals.donate_no_buffers()
+        if self.inductor:
+            merge_narrow_products(module)
         if stage == "backward":
             collectives.merge_small(module)
             pipeline(module, self.context.chunks or 1)  # weight gradients hide a whole all-reduce

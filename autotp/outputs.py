@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .context import Context
 from .passes.torch_internals import pytree
 from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
 
@@ -68,18 +69,21 @@ def whole(x: Tensor) -> Tensor:
     return gathered(x) if isinstance(x, SplitTensor) else x
 
 
-def release(outputs: Any, leaving: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
+def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
     """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use.
 
-    Logits that are not computed yet also wait if they are large, for the caller's own loss. ``leaving`` is applied to
-    whatever is computed from them.
+    With ``lazy_logits``, logits always wait. ``leaving`` is applied to whatever is computed from them.
     """
     losses = [x.ndim for x in pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
 
     def one(x: Any) -> Tensor:
         can_wait = min(losses, default=x.ndim) < x.ndim
-        if not isinstance(x, SplitTensor):
-            return x.outside(leaving) if can_wait or x.is_large else leaving(whole(x.read()))
-        return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
+        if isinstance(x, SplitTensor):
+            return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
+        if can_wait or context.lazy_logits:
+            return x.outside(leaving)
+        if x.is_large and x.requires_grad and context.ranks.topology.tp > 1:
+            context.warn_once("logits", "without lazy_logits=True, logits are gathered for a loss outside forward")
+        return leaving(whole(x.read()))
 
     return map_tensors(one, outputs, (SplitTensor, Postponed))

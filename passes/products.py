@@ -44,12 +44,12 @@ def as_sum(node: fx.Node) -> Sum:
     """Only what nothing else reads is taken apart, so that no product would be computed twice."""
     if len(node.users) > 1:
         return Sum(others=[node])
-    if product := _as_product(node):
+    if product := as_product(node):
         return Sum([product], [product.bias] if product.bias else [])
-    if _keeps_rows(node):
+    if keeps_rows(node):
         inner = as_sum(node.all_input_nodes[0])
         found = Sum(inner.products, inner.others, node.args[1])
-    elif _adds_alike(node):
+    elif adds_alike(node):
         first, second = map(as_sum, node.all_input_nodes)
         shape = first.shape if first.products else second.shape
         found = Sum(first.products + second.products, first.others + second.others, shape)
@@ -60,24 +60,24 @@ def as_sum(node: fx.Node) -> Sum:
 
 def follows_product(node: fx.Node) -> bool:
     """Whether a product is among the tensor's terms, whoever else reads them."""
-    if _keeps_rows(node):
+    if keeps_rows(node):
         return follows_product(node.all_input_nodes[0])
-    return _as_product(node) is not None or (_adds_alike(node) and any(map(follows_product, node.all_input_nodes)))
+    return as_product(node) is not None or (adds_alike(node) and any(map(follows_product, node.all_input_nodes)))
 
 
 def products_of(node: fx.Node) -> list[Product]:
     """The products whose left operand is this matrix, or a view of it."""
     found = []
     for user in node.users:
-        product = _as_product(user)
+        product = as_product(user)
         if product and product.left is node:
             found.append(product)
-        elif _keeps_rows(user) and user.args[0] is node:
+        elif keeps_rows(user) and user.args[0] is node:
             found += products_of(user)
     return found
 
 
-def _as_product(node: fx.Node) -> Product | None:
+def as_product(node: fx.Node) -> Product | None:
     operands: Any = node.args
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
@@ -89,11 +89,11 @@ def _as_product(node: fx.Node) -> Product | None:
     return Product(node, left, right, bias) if _width(bias) == _width(node) else None
 
 
-def _keeps_rows(node: fx.Node) -> bool:
+def keeps_rows(node: fx.Node) -> bool:
     return node.target in _VIEWS and _width(node) is not None and _width(node) == _width(node.all_input_nodes[0])
 
 
-def _adds_alike(node: fx.Node) -> bool:
+def adds_alike(node: fx.Node) -> bool:
     """An addition of two tensors, with no factor, broadcast or cast."""
     if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return False

@@ -198,7 +198,7 @@ def pair(tp, tied=False, **options):
     """A compiled model, its reference, and a batch for each dp rank."""
     reference = Model(tied)
     batches = torch.randint(VOCABULARY, (dist.get_world_size() // tp, BATCH, LENGTH))
-    model = compare.compiled_copy(reference, tp, example_inputs=(batches[0],), **options)
+    model = compare.compiled_copy(reference, tp, example_inputs=(batches[0],), **{"lazy_logits": True} | options)
     return model, reference, batches
 
 
@@ -388,6 +388,21 @@ def test_several_backwards_and_late_reads(ranks):
 
 
 @small_chunks()
+def read_on_one_rank():
+    model, reference, batches = pair(2, lazy_logits=False)
+    with small_chunks():
+        with pytest.warns(autotp.SlowPathWarning, match="lazy_logits=True"):
+            trained = model(batches[0])
+        with torch.no_grad():
+            evaluated = model(batches[0])
+    for logits in (trained, evaluated) if dist.get_rank() == 0 else ():
+        compare.assert_close(logits, reference(batches[0]))
+
+
+def test_logits_without_a_loss_are_whole_unless_asked_to_wait(ranks):
+    ranks(2, read_on_one_rank)
+
+
 def refusals():
     model, _, (ids,) = pair(2)
     for label in (VOCABULARY, -1):
@@ -472,7 +487,7 @@ def test_the_kernel_of_trl_is_not_given_logits_for_log_probabilities():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_fused_use_on_one_device(device):
     reference, ids = Model().to(device), torch.randint(VOCABULARY, (1, BATCH, LENGTH), device=device)
-    model = autotp.compile(copy.deepcopy(reference), inductor=False)
+    model = autotp.compile(copy.deepcopy(reference), inductor=False, lazy_logits=True)
     with small_chunks(), never_made():
         for name in sorted(FUSED.keys() - {"trl"}):
             assert_same_step(model, reference, ids, functools.partial(outside, use=FUSED[name][0]), name)
