@@ -147,13 +147,13 @@ def set_aside(module):
     return lambda: [storage.resize_(size) for storage, size in sizes]
 
 
-def measure(step, device):
+def measure(step, device, trace):
     measuring.seconds_a_step(step, 3, device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     times = [1000 * measuring.seconds_a_step(step, 1, device) for _ in range(7)]
     unbroken = 1000 * measuring.seconds_a_step(step, 5, device)
-    memory, events = measuring.peak_memory(device), measuring.profile(step, 1, device)
+    memory, events = measuring.peak_memory(device), measuring.profile(step, 1, device, trace)
     return {
         "ms": times,
         "unbroken_ms": unbroken,
@@ -189,7 +189,7 @@ def contend(contender, arguments, pipe):
     restore()
     for x in local_tensors(model):  # a GPU multiplies zeros faster than it does real weights
         x.normal_(float(x.ndim == 1), 0.02)
-    pipe.send(measure(step, device))
+    pipe.send(measure(step, device, arguments.traces and arguments.traces / f"{contender}.json"))
 
 
 def serve(contender, arguments, pipe):
@@ -211,8 +211,9 @@ def main():
     parser.add_argument("contenders", nargs="*", default=EVERYONE)
     parser.add_argument("--model", default="llama-8b", choices=MODELS)
     parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--traces", type=Path, help="keep each contender's profile in this folder")
     arguments = parser.parse_args()
-    context, waiting, results = multiprocessing.get_context("fork"), {}, {}  # before CUDA starts
+    context, waiting, results = multiprocessing.get_context("spawn"), {}, {}
     for contender in arguments.contenders:
         pipe, theirs = context.Pipe()
         process = context.Process(target=serve, args=(contender, arguments, theirs))

@@ -13,14 +13,15 @@ import traceback
 import warnings
 from unittest import mock
 
+import torch
+import torch.distributed as dist
+
 processes = multiprocessing.get_context("forkserver")  # a new process has the imports already
-processes.set_forkserver_preload(["autotp.cli", "transformers.modeling_utils", "torch._inductor.compile_fx"])
+IMPORTS = ["autotp.cli", "transformers.modeling_utils", "torch._inductor.compile_fx"]
+processes.set_forkserver_preload([] if torch.cuda.is_available() else IMPORTS)  # an import may start CUDA
 
 
 def _serve(rank, pipe):
-    import torch
-    import torch.distributed as dist
-
     torch.set_num_threads(1)
     faulthandler.enable(2)
     faulthandler.register(signal.SIGUSR1, 2)
@@ -44,8 +45,6 @@ def _serve(rank, pipe):
 
 
 def as_under_torchrun():
-    import torch.distributed as dist
-
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
     return mock.patch.dict(os.environ, launcher)
