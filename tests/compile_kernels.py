@@ -13,11 +13,12 @@ from autotp.triton_kernels import loss, optimizer
 ADAM = {"GRAD": tl.bfloat16, "FIRST": tl.float32, "SECOND": tl.float32, "COPY": tl.bfloat16, "FOLLOW_COPY": True}
 LION = {"GRAD": tl.float16, "FIRST": tl.bfloat16, "SECOND": None, "COPY": None, "FOLLOW_COPY": False}
 POINTERS = {"table": "*i64", "rows": "i32", "scale": "*fp32", "sums": "*fp32"}
-# With the bytes that each element reads and writes.
+UPDATE, NORM = (optimizer.BLOCK, optimizer.WARPS), (optimizer.NORM_BLOCK, optimizer.NORM_WARPS)
+# With the block and the warps, and the number of tensors that are read and written.
 CASES = [
-    (optimizer.update, ADAM, 16, 14),
-    (optimizer.update, LION, 8, 6),
-    (optimizer.squares, {"TYPE": tl.bfloat16}, 2, 0),
+    (optimizer.update, ADAM, UPDATE, 5, 4),
+    (optimizer.update, LION, UPDATE, 3, 2),
+    (optimizer.squares, {"TYPE": tl.bfloat16}, NORM, 1, 0),
 ]
 
 TARGETS = GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
@@ -53,17 +54,18 @@ def build_loss_kernels(target):
 
 for target in TARGETS:
     build_loss_kernels(target)
-    for kernel, constants, read, written in CASES:
-        constants = constants | {"ALIGNED": True, "BLOCK": optimizer.BLOCK}
+    for kernel, constants, (block, warps), read, written in CASES:
+        constants = constants | {"ALIGNED": True, "BLOCK": block}
         signature = {
             name: "constexpr" if name in constants else POINTERS.get(name, "fp32") for name in kernel.arg_names
         }
-        code = triton.compile(ASTSource(kernel, signature, constants), target).asm
+        code = triton.compile(ASTSource(kernel, signature, constants), target, {"num_warps": warps}).asm
         if target.backend == "cuda":
-            each = optimizer.BLOCK // (4 * target.warp_size)
-            for verb, size in (("ld", read), ("st", written)):
-                wide = len(re.findall(rf"{verb}\.global\S*\.v4\.b32", code["ptx"]))
-                assert wide >= each * size // 16, (target, constants, verb, wide)
+            each = block // (warps * target.warp_size)
+            for verb, tensors in (("ld", read), ("st", written)):
+                wide = len(re.findall(rf"{verb}\.global\S*\.v[24]\.b32", code["ptx"]))
+                assert wide >= tensors * each // 4, (target, constants, verb, wide)
+            assert "convert_layout" not in code["ttgir"], "values pass through shared memory"
         else:
-            assert re.search(r"(global|buffer)_load_dwordx4", code["amdgcn"]), (target, constants)
+            assert re.search(r"(global|buffer)_load_dwordx[24]", code["amdgcn"]), (target, constants)
         print("ok", target.arch, kernel.__name__)

@@ -210,7 +210,7 @@ def test_offsets_past_two_to_the_31():
     assert kernels.norm([grad], grad.device) == 5
 
 
-def test_the_kernels_compile_for_gpus_with_16_byte_accesses():
+def test_the_kernels_compile_for_gpus_with_vector_accesses():
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_kernels.py")
     result = subprocess.run(

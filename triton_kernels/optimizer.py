@@ -2,7 +2,7 @@
 """Optimizer updates and the gradient norm, for many tensors a launch.
 
 A launch gets a table with a row of int64 for each tensor: its first block, its size, and its addresses. A program
-finds its row by bisection. Whole blocks of aligned tensors are read without a mask, 16 bytes at a time.
+finds its row by bisection. Whole blocks of aligned tensors are read without a mask, four elements at a time.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 # Elements and warps of a program. They are read at each launch, so a benchmark can set them.
-BLOCK, WARPS = 2048, 4
+BLOCK, WARPS = 2048, 8
 NORM_BLOCK, NORM_WARPS = 8192, 4  # it reads one tensor, not four, for each search of the table
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -37,9 +37,13 @@ def _locate(table: tl.tensor, rows: int, COLUMNS: tl.constexpr, BLOCK: tl.conste
 def _block(
     cell: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
+    """Every type is promised the alignment of four elements, so that a thread has the same ones of each tensor.
+
+    With 16 bytes of a 16-bit tensor, Triton would pass the values between threads through shared memory.
+    """
     pointer = tl.load(cell).to(tl.pointer_type(TYPE)) + start
     if ALIGNED:
-        pointer = tl.multiple_of(pointer, 16)
+        pointer = tl.multiple_of(pointer, 16) if tl.float32 == TYPE else tl.multiple_of(pointer, 8)
     return pointer + tl.arange(0, BLOCK)
 
 

@@ -185,7 +185,7 @@ def _load_optimizer(contents: Contents, settings: list[dict[str, Any]], optimize
                     local = fused.new_state(parameter, key) if fused else torch.empty_like(parameter)
                 saved[key] = value.fitted(name, _whole_shape(parameter)).read_into(local, layout_of(parameter))
             elif key == "step" and (fused or contents.optimizer in _ADAMS):
-                saved[key] = torch.tensor(float(value), device=parameter.device if fused else None)
+                saved[key] = torch.tensor(float(value), dtype=torch.float32, device=parameter.device if fused else None)
         if saved and fused:
             optimizer.state[parameter] = saved
         elif saved:

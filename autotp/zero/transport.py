@@ -140,6 +140,10 @@ def _packed(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, may_alias
     """A row for each shard. With ``may_alias``, a gradient that is such a matrix already is not copied."""
     first = next(iter(grads))
     shards, width = first.layout.shards, sum(weight.layout.stride for weight in grads)
+    if shards == 1:  # dealing would list every 2 KB of the row on the host
+        row = torch.empty(width, dtype=dtype, device=first.device)
+        _fill(_parts_of(row, list(grads)), list(grads.values()))
+        return row[None]
     tensors = _of_one_type({weight: grad for weight, grad in grads.items() if weight.numel}, dtype)
     if may_alias and len(tensors) == 1:
         (only,) = tensors.values()
@@ -155,27 +159,31 @@ def _of_one_type(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype) -> d
     """Contiguous gradients in a type that one kernel packs into rows of ``dtype``."""
     if dtype == torch.float32 and all(grad is None or grad.dtype == torch.bfloat16 for grad in grads.values()):
         dtype = torch.bfloat16
-    tensors, missing, targets, sources = {}, [], [], []
+    tensors, unfit = {}, []
     for weight, grad in grads.items():
         if grad is not None and grad.dtype == dtype and grad.is_contiguous():
             tensors[weight] = grad
-            continue
-        tensors[weight] = torch.empty(weight.layout.piece_shape, dtype=dtype, device=weight.device)
-        if grad is None:
-            missing.append(tensors[weight])
         else:
-            targets.append(tensors[weight])
-            sources.append(grad)
-    if missing:
-        torch._foreach_zero_(missing)
-    copy_all(targets, sources)
+            tensors[weight] = torch.empty(weight.layout.piece_shape, dtype=dtype, device=weight.device)
+            unfit.append(weight)
+    _fill([tensors[weight] for weight in unfit], [grads[weight] for weight in unfit])
     return tensors
 
 
-def _hand_out(weights: Sequence[Weight], rows: Sequence[Tensor]) -> None:
-    """The gradients share the row's memory, but not its version counter, by which ``no_sync`` sees one zeroed."""
-    (row,) = rows
-    parts = row.unsafe_split_with_sizes([weight.layout.stride for weight in weights])
+def _fill(targets: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    pairs = list(zip(targets, grads, strict=True))
+    if missing := [target for target, grad in pairs if grad is None]:
+        torch._foreach_zero_(missing)
+    copy_all([target for target, grad in pairs if grad is not None], [grad for grad in grads if grad is not None])
+
+
+def _parts_of(row: Tensor, weights: Sequence[Weight]) -> list[Tensor]:
+    """The shards in a row. Each has a version counter of its own, by which ``no_sync`` sees a gradient zeroed."""
     layouts = [weight.layout for weight in weights]
-    grads = [part.as_strided(x.local_shape, x.local_strides) for part, x in zip(parts, layouts, strict=True)]
-    add_gradients(weights, grads)
+    parts = row.unsafe_split_with_sizes([layout.stride for layout in layouts])
+    return [part.as_strided(x.local_shape, x.local_strides) for part, x in zip(parts, layouts, strict=True)]
+
+
+def _hand_out(weights: Sequence[Weight], rows: Sequence[Tensor]) -> None:
+    (row,) = rows
+    add_gradients(weights, _parts_of(row, weights))
