@@ -63,6 +63,7 @@ def settled_step(tp, dp, stage, dtype, fused, layers=1, device="cpu", **options)
     optimizer = autotp.AdamW(model.parameters(), max_grad_norm=1.0) if fused else torch.optim.SGD(model.parameters())
 
     def update():
+        torch._foreach_zero_([p.grad for p in model.parameters()])  # the fake group may leave any bits in them
         if not fused:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -61,7 +61,7 @@ def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
 
 
 def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) -> None:
-    factor = 1.0 if scale is None else scale.tolist()
+    factor = 1.0 if scale is None else float(scale)
     if not math.isfinite(factor):
         return
     entries, steps = [], [u.step for u in updates]
