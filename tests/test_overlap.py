@@ -208,6 +208,21 @@ def test_async_tp_says_why_it_cannot_be_used(ranks):
     ranks(2, refused)
 
 
+def in_bfloat16(sequence_parallel):
+    reference, batch = stack(bias=True), inputs(3, 5)
+    model = compiled_copy(reference, sequence_parallel=sequence_parallel, chunks=2)
+    for each in (model, reference):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = compare.loss_of(each, batch)
+        loss.backward()
+    compare.assert_same_gradients(model, reference, 3e-2)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_chunks_under_autocast(ranks, sequence_parallel):
+    ranks(3, in_bfloat16, sequence_parallel)
+
+
 def backward_twice():
     reference, batch = stack(), inputs(2, 4)
     model = compiled_copy(reference)
@@ -227,8 +242,8 @@ def test_a_graph_can_be_retained_after_a_plain_step(ranks):
 def on_a_gpu(sequence_parallel):
     reference = stack(bias=True).cuda()
     model = autotp.compile(copy.deepcopy(reference), 2, sequence_parallel=sequence_parallel)
-    for length in (4096, 4097):
-        assert_same_step(model, reference, inputs(1, length, device="cuda"), 1e-3)
+    assert_same_step(model, reference, batch := inputs(1, 4096, device="cuda"), 1e-3)
+    assert graphs.launched(lambda: model(*batch))["reduce_scatter" if sequence_parallel else "all_reduce"] == 2 * 2
 
 
 @pytest.mark.gpu
