@@ -23,6 +23,7 @@ from .passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
 from .passes.placement import Placement, place
 from .passes.propagate import Propagation, value_of
 from .passes.tensor_parallel import lower
+from .passes.views import simplify_views
 from .passes.zero import save_only_weights
 from .split_tensor import SplitTensor, wrap
 
@@ -168,9 +169,8 @@ class _Compiler:
             _name_kernels(module)
             with overlap_internals.only_compilation():
                 return self.inductor.compile(module, inputs, stage)
+        simplify_views(module)
         reduce_in_place(module)
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-            node.target = torch.ops.aten.reshape.default  # a kernel's strides can differ from the traced ones
         return internals.boxed(module)
 
 
