@@ -17,7 +17,7 @@ from torch import Tensor
 from ..passes.fused_kernels import KERNELS, NAMESPACE
 from ..passes.kernel_internals import autograd_inside_op
 from ..passes.torch_internals import under_dispatch_mode
-from ..split_tensor import SplitTensor
+from ..split_tensor import SplitTensor, gathered
 
 Function = Callable[..., Any]
 _ALIGNMENT = 16  # bytes
@@ -30,12 +30,32 @@ def is_watched(values: Sequence[Any]) -> bool:
     return under_dispatch_mode() or any(isinstance(value, SplitTensor) for value in values)
 
 
+def on_whole_tensors(name: str, original: Function) -> Function:
+    """``original``, with split tensors gathered first. As C++ code, it could not ask for that itself."""
+
+    def whole(x: Any) -> Any:
+        if not isinstance(x, SplitTensor):
+            return x
+        if x.placement.cut:
+            x.context.warn_of_gathers({f"{name} with these arguments": False})
+        if x.requires_grad and torch.is_grad_enabled():
+            return gathered(x)
+        x.gather_memory()  # it may be a state that the kernel updates
+        return x.piece
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return original(*[whole(x) for x in args], **{key: whole(x) for key, x in kwargs.items()})
+
+    return call
+
+
 def through_op(name: str, original: Function) -> Function:
     """A function that does what ``original`` does, by an op wherever the kernel's entry describes the arguments."""
     kernel, op = KERNELS[name], _Ops(name, original).forward_op
     formals = tuple(inspect.signature(original).parameters)
     dimensions = {operand: tuple(map(len, words.split())) for operand, words in kernel.operands.items()}
     unsupported, always_pair = kernel.unsupported, kernel.always_pair
+    on_whole = on_whole_tensors(name, original)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(formals, args, strict=False)), **kwargs}
@@ -45,7 +65,7 @@ def through_op(name: str, original: Function) -> Function:
         known = [_fits(x, ndims) for x, ndims in zip(tensors, dimensions.values(), strict=True)]
         known += [_is_constant(value) and not (key in unsupported and value) for key, value in arguments.items()]
         if not all(known):
-            return original(*args, **kwargs)
+            return on_whole(*args, **kwargs)
         output, *state = op(*tensors, _encode(tuple(arguments.items())))
         if state:
             return output, state[0]

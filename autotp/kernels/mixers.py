@@ -13,21 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .as_ops import Function, is_watched
+from .as_ops import Function, is_watched, on_whole_tensors
 
 Arguments = dict[str, Any]
 Mixer = Callable[[Arguments, Function, Function], Any]  # it gives ``None`` for arguments that it does not cover
 
 
-def through_parts(mixer: Mixer, original: Function, convolve: Function, scan: Function) -> Function:
+def through_parts(name: str, mixer: Mixer, original: Function, convolve: Function, scan: Function) -> Function:
     parameters = inspect.signature(original).parameters
-    formals = tuple(parameters)
-    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    formals, on_whole = tuple(parameters), on_whole_tensors(name, original)
+    defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = {**defaults, **dict(zip(formals, args, strict=False)), **kwargs}
         result = mixer(arguments, convolve, scan) if is_watched(list(arguments.values())) else None
-        return original(*args, **kwargs) if result is None else result
+        return on_whole(*args, **kwargs) if result is None else result
 
     return call
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..passes.fused_kernels import KERNELS
 from . import flex
-from .as_ops import Function, through_op
+from .as_ops import Function, on_whole_tensors, through_op
 from .mixers import MIXERS, through_parts
 
 _routed: dict[str, Function] = {}
@@ -23,10 +23,11 @@ def route_kernels() -> None:
     _route("torch.nn.attention.flex_attention", "flex_attention", flex.on_split_tensors)
     for name, kernel in KERNELS.items():
         _route(kernel.module, name, functools.partial(through_op, name))
+    _route("causal_conv1d", "causal_conv1d_update", functools.partial(on_whole_tensors, "causal_conv1d_update"))
     for name, (mixer, scan) in MIXERS.items():
         if "causal_conv1d_fn" in _routed and scan in _routed:
             parts = {"convolve": _routed["causal_conv1d_fn"], "scan": _routed[scan]}
-            _route(KERNELS[scan].module, name, functools.partial(through_parts, mixer, **parts))
+            _route(KERNELS[scan].module, name, functools.partial(through_parts, name, mixer, **parts))
 
 
 def _route(module: str, name: str, make: Callable[[Function], Function]) -> None:
