@@ -12,8 +12,18 @@ import torch.nn.attention.flex_attention as flex_module
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
 __all__ = ["auto_functionalized_v2", "flex_attention", "flex_attention_backward"]
+
+
+def is_tracing() -> bool:
+    return get_proxy_mode() is not None
+
+
+def untraced() -> Any:
+    """While tracing: ops inside this give their results' shapes, and do not enter the graph."""
+    return disable_proxy_modes_tracing()
 
 
 def parse_schema(text: str) -> Any:

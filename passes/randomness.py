@@ -6,13 +6,20 @@ must advance that state equally on every rank, however uneven the pieces are.
 
 from __future__ import annotations
 
+import json
+import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .call import Arguments, unnamed
+from .attention_rules import ATTENTION
+from .call import Arguments, named, unnamed
+from .extents import extent
+from .kernel_internals import is_tracing, untraced
 from .local_ops import run_local
+from .operations import Adapter
 from .placement import WHOLE
 from .redistribute import Group, redistribute
 from .site import Site
@@ -20,6 +27,7 @@ from .strategy import is_random
 from .torch_internals import run_with_rng_state
 
 SEED = torch.ops.aten.randint.default
+_TENSOR, _SIZE = "<tensor>", "<size>"
 
 
 @torch.library.custom_op("autotp_graph::generator_state", mutates_args=())
@@ -40,12 +48,67 @@ def run_op(site: Site, arguments: Arguments) -> Any:
         return run_local(site, arguments)
     if site.exact_rng or not along.disjoint:  # ranks that hold copies must agree on them
         return _slice_of_whole_draw(site, arguments)
+    if site.call.name in ATTENTION and is_tracing():
+        return run_local(replace(site, call=replace(site.call, op=_TracedAttention(site))), arguments)
     return run_on_own_stream(site.call.op, *unnamed(site.call.op, arguments), site.group)
 
 
 def run_on_own_stream(op: Any, args: list[Any], kwargs: Arguments, group: Group) -> Any:
-    state = generator_state(SEED(2**62, [], device=torch.device("cpu")), group.rank, args[0].device.type)
-    return run_with_rng_state(state, op, *args, **kwargs)
+    return run_with_rng_state(_own_state(args[0], group), op, *args, **kwargs)
+
+
+def _own_state(x: Tensor, group: Group) -> Tensor:
+    return generator_state(SEED(2**62, [], device=torch.device("cpu")), group.rank, x.device.type)
+
+
+class _TracedAttention(Adapter):
+    """Attention on this rank's own stream, for a graph.
+
+    torch's wrapper would hide from Inductor which strides the kernel needs, and cannot be traced around another
+    library's op. An op of ours is given exactly the strides that were traced.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self.op, self.site, self._schema = site.call.op, site, site.call.op._schema
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        values = list(named(self.op, args, kwargs).values())
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        sizes = [x for x in values if isinstance(x, torch.SymInt)]
+        marked = [_TENSOR if isinstance(x, Tensor) else _SIZE if isinstance(x, torch.SymInt) else x for x in values]
+        results = with_state(tensors, sizes, json.dumps([str(self.op), marked]), _own_state(args[0], self.site.group))
+        with untraced():
+            likes = self.op(*args, **kwargs)
+        return tuple(
+            x if isinstance(like, Tensor) else self._other(like) for x, like in zip(results, likes, strict=True)
+        )
+
+    def _other(self, result: Any) -> Any:
+        return self.site.evaluate(extent(result)) if isinstance(result, torch.SymInt) else result
+
+
+@torch.library.custom_op("autotp_graph::with_state", mutates_args=())
+def with_state(tensors: list[Tensor], sizes: list[int], call: str, state: Tensor) -> list[Tensor]:
+    """Run the op that ``call`` describes with the generator in this state. Results that are not tensors are empty."""
+    op, args, kwargs = _unpacked(call, tensors, sizes)
+    return _as_tensors(run_with_rng_state(state, op, *args, **kwargs), state)
+
+
+@with_state.register_fake
+def _(tensors: list[Tensor], sizes: list[int], call: str, state: Tensor) -> list[Tensor]:
+    op, args, kwargs = _unpacked(call, tensors, sizes)
+    return _as_tensors(op(*args, **kwargs), state)
+
+
+def _unpacked(call: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Any, list[Any], Arguments]:
+    name, marked = json.loads(call)
+    op, left = operator.attrgetter(name)(torch.ops), {_TENSOR: iter(tensors), _SIZE: iter(sizes)}
+    values = [next(left[x]) if x in (_TENSOR, _SIZE) else x for x in marked]
+    return op, *unnamed(op, named(op, values, {}))
+
+
+def _as_tensors(results: Any, state: Tensor) -> list[Tensor]:
+    return [x if isinstance(x, Tensor) else state.new_empty(0) for x in results]
 
 
 def _slice_of_whole_draw(site: Site, arguments: Arguments) -> Any:

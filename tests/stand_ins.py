@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 HEADS = []
+DRAWS = []  # a number for each head, from each forward with dropout
 
 
 def _note(x, dim):
@@ -64,6 +65,8 @@ def _define(name, formals):
         _note(a["q"], -2)
         if backward:
             return _gradients(a)
+        if a.get("dropout_p"):
+            DRAWS.append(torch.rand(a["q"].shape[-2]))
         options = a.get("cu_seqlens_q"), a["softmax_scale"], a.get("alibi_slopes"), a.get("s_aux")
         return *_attend(a["q"], a["k"], a["v"], *options)[:2], torch.empty(0), torch.zeros(2, dtype=torch.long)
 

@@ -58,9 +58,9 @@ def test_the_plan_is_traced_for_the_gpu():
     assert plan["model.layers.1.self_attn.q_proj.weight"].style == "column" and "all-reduce" in str(plan)
 
 
-def causal(module, q, k, v, dropout=0.0):
+def causal(module, q, k, v):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, None, dropout, True, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
 def biased(module, q, k, v):
@@ -83,11 +83,18 @@ def test_scaled_dot_product_attention(ranks, backend, attend, key_heads, how):
     ranks(2, on_gloo, attention, backend, attend, key_heads, how)
 
 
+def with_dropout(module, q, k, v, keep):
+    """A mask whose rows are not a multiple of 8 long must reach the kernel as torch padded it."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, keep, 0.5, keep is None).transpose(1, 2)
+
+
 def dropout(backend):
     """The output is linear in the values, so their gradient fits the loss only if backward redraws the same mask."""
-    model, batch = in_half(causal, 4, 0.5)
+    keep = torch.ones(2, 1, 67, 67, dtype=torch.bool, device=DEVICE).tril() if backend == "EFFICIENT" else None
+    model, batch = in_half(with_dropout, 4, keep)
     with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
-        autotp.compile(model, 2, example_inputs=batch, inductor=False)
+        autotp.compile(model, 2, example_inputs=batch)
         output = model(*batch).float() - batch[0] - autotp.get_full_param(model.out.bias)
         loss = output.square().sum() / 2
         loss.backward()

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import math
+import sys
 import types
 import warnings
 from unittest import mock
@@ -16,9 +17,18 @@ import torch
 import torch.distributed as dist
 from kernel_models import Attention, assert_split
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn.attention import flex_attention as flex
 
 import autotp
+from autotp.passes.boundary import SHARD, UNSHARD, encode
+from autotp.passes.placement import deal, place
+from autotp.passes.propagate import Propagation
+from autotp.passes.redistribute import Group
+from autotp.passes.strategy import Settings
+from autotp.passes.tensor_parallel import lower
 
 
 def flex_on_cpu():
@@ -69,8 +79,22 @@ def uncompiled_mask(_compile, **options):
     return flex.create_block_mask(**options)
 
 
+@pytest.mark.slow
 def test_flex_attention_in_transformers(ranks):
     ranks(2, flex_in_transformers)
+
+
+def flex_generation():
+    (reference, batch), (model, _) = compare.build("llama"), compare.build("llama", attention="flex_attention")
+    options = {"inputs": batch["input_ids"][:1], "max_new_tokens": 4, "do_sample": False, "use_cache": True}
+    with flex_on_cpu(), mock.patch("transformers.masking_utils.create_block_mask", uncompiled_mask):
+        autotp.compile(model.eval(), 2, inductor=False)
+        assert model.generate(**options).equal(reference.eval().generate(**options))
+
+
+@pytest.mark.slow
+def test_generation_with_flex_attention(ranks):
+    ranks(2, flex_generation)
 
 
 def with_slopes(module, q, k, v):
@@ -93,9 +117,52 @@ def test_flash_attention(ranks, attend, key_heads, how):
     ranks(2, flash_attention, attend, key_heads, how)
 
 
+def with_dropout(module, q, k, v):
+    ends = torch.tensor([0, 2, q.shape[1]], dtype=torch.int32)
+    return stand_ins.flash_attn_varlen_func(q[0], k[0], v[0], ends, ends, q.shape[1], q.shape[1], 0.1)[None]
+
+
+def flash_dropout(how):
+    reference = Attention(with_dropout, 3, 3)
+    model = assert_split(reference, (torch.randn(1, 5, 16),), how, share=0.85)
+    torch.manual_seed(0)
+    compare.step(model, (torch.randn(1, 7, 16),))
+    return stand_ins.DRAWS[-1][0].item(), torch.rand(()).item()
+
+
+@pytest.mark.parametrize("how", ["compiled", "eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_flash_attention_draws_on_each_ranks_own_stream(ranks, how):
+    (first, after_first), (second, after_second) = ranks(2, flash_dropout, how)
+    assert first != second and after_first == after_second  # though the ranks have two heads and one
+
+
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_gpu_attention_with_dropout_is_lowered_for_any_length(kind):
+    group = Group("", 1, 2)
+    where, op = encode(place(deal(6, 2), 1), group), getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention")
+
+    def attend(piece):
+        q = UNSHARD(piece, where)
+        results = op(q, q, q, *(() if kind == "flash" else (None, True)), 0.1)
+        return SHARD(results[0], where), SHARD(results[1], where), *results[2:]
+
+    piece = torch.empty(2, 3, 16, 8, dtype=torch.bfloat16, device="meta")
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    sizes = StatelessSymbolicContext([DimDynamic.DYNAMIC if dim == 2 else DimDynamic.STATIC for dim in range(4)])
+    with mode:
+        module = make_fx(attend)(mode.from_tensor(piece, symbolic_context=sizes))
+    lowered = lower(module, Propagation(module.graph, Settings(2)), group)
+    (wrapped,) = lowered.graph.find_nodes(op="call_function", target=torch.ops.autotp_graph.with_state.default)
+    assert wrapped.meta["val"][0].shape[1] == 3 and "all_gather" not in lowered.code
+    kinds = [[type(x.meta["val"] if x else x) for x in m.graph.output_node().args[0]] for m in (module, lowered)]
+    assert kinds[0] == kinds[1]
+
+
 def flash_in_transformers(rows, how="compiled"):
     reference, batch = compare.build("llama")
+    usual = autotp.plan(reference, 2).to_json()
     stand_ins.use_flash_attention(reference)
+    assert autotp.plan(reference, 2).to_json() == usual  # with its count of collectives
     ids = batch["input_ids"]
     if rows == "padded":
         batch["attention_mask"] = (
@@ -112,6 +179,7 @@ def flash_in_transformers(rows, how="compiled"):
     assert set(stand_ins.HEADS) == {4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", ["padded", "packed"])
 def test_flash_attention_in_transformers(ranks, rows):
     ranks(2, flash_in_transformers, rows)
@@ -148,7 +216,8 @@ def fused(name, training, how):
     reference, batch = compare.build(name)
     with stand_ins.fused_kernels(reference):
         reference.train(training)
-        model = (autotp.shard if how == "eager" else autotp.compile)(copy.deepcopy(reference), 2, inductor=False)
+        entry = autotp.shard if how == "eager" else autotp.compile
+        model = entry(copy.deepcopy(reference), 2, inductor=how == "inductor")
         compare.assert_same_step(model, reference, batch)
         counts = []
         for each in (model, reference):
@@ -162,16 +231,45 @@ def fused(name, training, how):
 @pytest.mark.parametrize(
     ("name", "training", "how"),
     [
-        ("mamba", True, "compiled"),
+        pytest.param("mamba", True, "compiled", marks=pytest.mark.slow),
         ("mamba2", True, "compiled"),
         ("mamba", False, "eager"),
         ("mamba2", False, "eager"),
-        ("qwen3_5_text", True, "eager"),
+        pytest.param("qwen3_5_text", True, "eager", marks=pytest.mark.slow),
+        pytest.param("mamba2", True, "inductor", marks=pytest.mark.slow),
         pytest.param("qwen3_5_text", True, "compiled", marks=pytest.mark.slow),
     ],
 )
 def test_fused_kernels_in_transformers(ranks, name, training, how):
     ranks(2, fused, name, training, how)
+
+
+def convolve_with_odd_indices(x):
+    return sys.modules["causal_conv1d"].causal_conv1d_fn(x, torch.ones(50, 2), None, torch.zeros(3), None, "silu")
+
+
+def undescribed_arguments():
+    reference, batch = models.Mlp(lambda x: convolve_with_odd_indices(x.mT).mT), (torch.randn(2, 3, 16),)
+    with stand_ins.fused_kernels(compare.build("mamba")[0]), pytest.warns(autotp.SlowPathWarning) as caught:
+        model = autotp.shard(copy.deepcopy(reference), 2, plan=autotp.plan(models.Mlp(), 2))
+        compare.assert_same_step(model, reference, batch)
+    assert any("causal_conv1d_fn with these arguments" in str(each.message) for each in caught)
+
+
+def test_a_known_kernel_gets_whole_tensors_where_its_entry_does_not_fit(ranks):
+    ranks(2, undescribed_arguments)
+
+
+def test_a_kernel_in_the_graph_gets_the_strides_that_it_was_traced_with():
+    group, seen = Group("", 0, 2), []
+    where = encode(place(deal(4, 2), 0), group)
+    module = make_fx(lambda piece: UNSHARD(piece, where).T.exp().expand(5, 3, 4), tracing_mode="fake")(torch.ones(2, 3))
+    output = module.graph.output_node()
+    with module.graph.inserting_before(output):
+        output.args = (module.graph.call_function(lambda x: seen.append(x.stride()) or x, output.args),)
+    with mock.patch.object(Group, "all_gather", lambda self, x: torch.stack([x, x])):
+        lower(module, Propagation(module.graph, Settings(2)), group)
+    assert seen == [(0, 1, 3)]
 
 
 def by_address(x):
