@@ -47,7 +47,7 @@ gpu-peers: gpu-build
 
 gpu-kernels: gpu-build
 	$(PYTHON) benchmarks/optimizers.py --parameters $(if $(REHEARSE),1e6,1e9)
-	$(PYTHON) benchmarks/loss.py $(if $(REHEARSE),--tiny)
+	$(PYTHON) benchmarks/loss.py
 	$(PYTHON) -m pytest -v -m gpu --ignore tests/test_gpu_ranks.py
 
 .venv/installed: pyproject.toml setup.py requirements-dev.txt $(wildcard autotp/csrc/*)

@@ -14,6 +14,7 @@ from sympy import Max, Min, Piecewise
 from torch import fx, nn
 
 from .example_inputs import Inputs
+from .loss.chunks import CHUNK_BYTES, NARROW_SUMS
 from .passes import cost as graph_cost
 from .passes.cost import Amount, largest_share
 from .passes.find_splits import PRODUCTS
@@ -110,7 +111,12 @@ class Estimate:
         }
         self.kept = graph_cost.kept(step.propagation, step.forward)
         self.head, self.head_weight = self._find_head()
-        self.fused = bool(self.head and self.plan[self.head_weight].style == "vocabulary" and costs.dtype != torch.half)
+        self.fused = bool(self.head) and self._is_fusable(self.plan[self.head_weight])
+
+    @staticmethod
+    def _is_fusable(head: Any) -> bool:
+        """As ``loss/heads.py`` decides."""
+        return head.style == "vocabulary" or (head.placement.cut is None and head.shape[0] > head.shape[1])
 
     def _find_head(self) -> tuple[fx.Node | None, str]:
         """The product before a cross-entropy, and its weight."""
@@ -171,7 +177,7 @@ class Estimate:
             for each in graph_cost.transfers(self.step.propagation)
             if not (self.fused and self._is_loss(each[1].node))
         ]
-        if self.fused and self.head:
+        if self.fused and self.head and self.tp > 1:
             found.append(("all_gather", Amount(self.head, self.head.meta["val"].shape[:-1], 3 * 4)))
         return [(amount.node, route, sent[route] * self.size(amount, False)) for route, amount in found]
 
@@ -219,11 +225,12 @@ class Estimate:
                 self.costs.elements(self.head.meta["val"].shape[:-1]),
             )
             piece, itemsize = self.pieces[self.head_weight], self._width(self.head_weight)
-            gradient = (
-                piece * Piecewise((itemsize, tokens <= width), (4 + itemsize, True)) * int(self.head_weight in trained)
-            )
-            chunk = Min(tokens, width // 4) * piece / width * (itemsize + 4)
-            moments.append(gradient + chunk if self.fused else tokens * vocabulary * 12)
+            row = piece / width * itemsize
+            rows = Min(tokens, Max(CHUNK_BYTES / row, width // 4, Min(tokens / NARROW_SUMS, width)))  # as chunk_rows
+            stays_narrow = itemsize == 4 or (self.costs.dtype != torch.half and tokens <= NARROW_SUMS * rows)
+            gradient = piece * Piecewise((itemsize, stays_narrow), (4 + itemsize, True))
+            fused = gradient * int(self.head_weight in trained) + rows * row
+            moments.append(fused if self.fused else tokens * vocabulary * 12)
             moments += [backward([self.head_weight])]
         return Max(0, *moments, evaluate=False)
 

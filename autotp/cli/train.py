@@ -143,14 +143,18 @@ class Job:
         with shared_errors():
             stream = data.Tokens(self._source(), (state or {}).get("data"))
         with self._reporter(engine.global_steps) as report, launch.stop_requests() as should_stop:
+            batch = stream.take(engine.train_batch_size(), length)
             while engine.global_steps < self.recipe.steps:
-                start, batch = time.perf_counter(), stream.take(engine.train_batch_size(), length)
-                record = {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]} | _train_step(engine, batch)
+                start, record = time.perf_counter(), {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]}
+                loss, position = _train_step(engine, batch), dict(stream.position)
+                batch = stream.take(engine.train_batch_size(), length)  # while the device is still at work
+                record |= {"loss": loss.item(), "grad_norm": engine.get_global_grad_norm()}
+                record["skipped"] = not engine.was_step_applied()
                 speed = batch.numel() / (time.perf_counter() - start)
                 report(record | {"tokens_per_second": round(speed, 1), "memory_bytes": peak_memory(device)})
                 stop, step = should_stop(), engine.global_steps
                 if self.out and (stop or step == self.recipe.steps or step % (self.save_every or math.inf) == 0):
-                    extra, scheduler = {"global_steps": step, "data": stream.position}, engine.lr_scheduler
+                    extra, scheduler = {"global_steps": step, "data": position}, engine.lr_scheduler
                     save(
                         self.out / f"step-{step}",
                         model,
@@ -194,14 +198,15 @@ class Job:
             yield report
 
 
-def _train_step(engine: Engine, batch: torch.Tensor) -> dict[str, Any]:
+def _train_step(engine: Engine, batch: torch.Tensor) -> torch.Tensor:
+    """The mean loss, which stays on the device."""
     topology, total = api.topology(engine), torch.zeros((), device=engine.device)
     for ids in batch.chunk(topology.dp)[topology.dp_rank].to(engine.device).chunk(engine.gradient_accumulation_steps()):
         total += engine.backward(engine(input_ids=ids, labels=ids).loss).detach() / topology.dp
         engine.step()
     if topology.mesh and topology.dp > 1:
         dist.all_reduce(total, group=topology.mesh.get_group("dp"))
-    return {"loss": total.item(), "grad_norm": engine.get_global_grad_norm(), "skipped": not engine.was_step_applied()}
+    return total
 
 
 def _open_log(path: Path, done: int) -> TextIO:
