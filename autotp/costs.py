@@ -19,6 +19,7 @@ from .passes import cost as graph_cost
 from .passes.cost import Amount, largest_share
 from .passes.find_splits import PRODUCTS
 from .planning import plan_from, require_unsharded
+from .replicas import find_shared_rows
 from .settings import require_count
 from .steps import Step
 from .tracing import trace
@@ -166,6 +167,7 @@ class Estimate:
         products = graph_cost.multiplications(self.step.propagation)
         flops = sum(2 * self.size(each, False) * runs(each.node) for each in products)
         traffic = sum(sent * runs(node) for node, _, sent in self.transfers())
+        traffic += self._replica_traffic()
         workspace = self._workspace(activations, 0 if checkpointing else _largest(by_block.values()))
         return Cost(self.tp, self._state(), activations, workspace, traffic, self._dp_traffic(), flops * self.tp / TP)
 
@@ -180,6 +182,19 @@ class Estimate:
         if self.fused and self.head and self.tp > 1:
             found.append(("all_gather", Amount(self.head, self.head.meta["val"].shape[:-1], 3 * 4)))
         return [(amount.node, route, sent[route] * self.size(amount, False)) for route, amount in found]
+
+    def _replica_traffic(self) -> Any:
+        """What makes the gradients of whole weights, and of rows that two ranks hold, equal."""
+        total, shards = sympy.Integer(0), Piecewise((1, STAGE < 1), (DP, True))
+        for name, parameter in self.parameters.items():
+            entry, width = self.plan[name], 4 if self.costs.dtype else parameter.itemsize
+            if self.tp == 1 or not parameter.requires_grad:
+                continue
+            if entry.placement.cut is None:
+                total += parameter.numel() * width / shards
+            elif not entry.placement.cut.disjoint:
+                total += find_shared_rows(entry.placement, tuple(entry.shape), 0).numel * width * 2 * (TP - 1) / TP
+        return total
 
     def _state(self) -> Any:
         """As the table in docs/zero.md."""

@@ -44,9 +44,9 @@ def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], ranks: Rank
     for layout, gradient in gradients:
         by_dtype[gradient.dtype].append((layout, gradient))
     for pairs in by_dtype.values():
-        rows = [_shared_rows(layout.placement, layout.shape, ranks.topology.tp_rank) for layout, _ in pairs]
+        rows = [find_shared_rows(layout.placement, layout.shape, ranks.topology.tp_rank) for layout, _ in pairs]
         flat = pairs[0][1].new_zeros(sum(each.numel for each in rows))
-        sent, received = [], []
+        sent, received = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
         for (layout, gradient), shared, part in zip(
             pairs, rows, flat.split([each.numel for each in rows]), strict=True
         ):
@@ -77,7 +77,7 @@ class _SharedRows:
 
 
 @functools.cache
-def _shared_rows(placement: Placement, shape: tuple[int, ...], rank: int) -> _SharedRows:
+def find_shared_rows(placement: Placement, shape: tuple[int, ...], rank: int) -> _SharedRows:
     assert placement.cut is not None
     held = placement.cut.over(shape[placement.dim])
     owned = owners(held)

@@ -34,13 +34,6 @@ class Group:
             return x + self._swap(x) if self.size == 2 else self.all_reduce(x.float()).to(x.dtype)
         return _collectives.wait_tensor(_collectives.all_reduce(x.contiguous(), "sum", self.name))
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum over the ranks of ``x[rank]``. Backward: ``all_gather``."""
-        x, each = x.contiguous(), [1] * self.size
-        if x.device.type == "cpu":  # gloo would all-reduce everything
-            return _collectives.wait_tensor(_collectives.all_to_all_single(x, each, each, self.name)).sum(0)
-        return _collectives.wait_tensor(_collectives.reduce_scatter_tensor(x, "sum", self.size, self.name))[0]
-
     def _swap(self, x: Tensor) -> Tensor:
         """The ``x`` of the other rank of two."""
         counts = [self.rank, 1 - self.rank]

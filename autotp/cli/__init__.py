@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -88,7 +88,7 @@ def train_command(
     recipe = train.Recipe(
         config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path
     )
-    options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
+    options: dict[str, Any] = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
     options |= {"sequence_parallel": sequence_parallel, "chunks": chunks, "async_tp": async_tp}
     job = train.Job(model, recipe, options, data, log, seq_len, seed, out, save_every, keep, resume, field)
     launch.run(job, recipe.settings(dp or 1).tp, dp)
@@ -136,7 +136,7 @@ def bench_command(
     recipe = train.Recipe(
         config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path, default_rows=1
     )
-    options = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
+    options: dict[str, Any] = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
     options |= {"sequence_parallel": sequence_parallel, "chunks": chunks, "async_tp": async_tp}
     job = bench.Bench(model, recipe, options, seq_len, seed, one_rank, compare, trace, log)
     tp = recipe.settings(dp or 1).tp

@@ -145,7 +145,8 @@ class Job:
         with self._reporter(engine.global_steps) as report, launch.stop_requests() as should_stop:
             batch = stream.take(engine.train_batch_size(), length)
             while engine.global_steps < self.recipe.steps:
-                start, record = time.perf_counter(), {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]}
+                start = time.perf_counter()
+                record: dict[str, Any] = {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]}
                 loss, position = _train_step(engine, batch), dict(stream.position)
                 batch = stream.take(engine.train_batch_size(), length)  # while the device is still at work
                 record |= {"loss": loss.item(), "grad_norm": engine.get_global_grad_norm()}
