@@ -18,6 +18,8 @@ from .example_inputs import Inputs
 from .gpus import take_gpu
 from .graph_compiler import device_of
 from .initialising import initial_values
+from .kernels.liger import refuse_later_patch
+from .kernels.routing import route_kernels
 from .mesh import Topology, arrange, everyone, local_device, shared_errors
 from .offload.host import Host
 from .planning import derive_plan
@@ -116,6 +118,8 @@ def _shard(
         elif not isinstance(plan, Plan):
             plan = Plan.load(plan)
         plan.require_fit(model, tp)
+        route_kernels()
+        refuse_later_patch(model)
         layouts = lay_out(model, plan, ranks, zero)
         sizes = ([layouts[n].stride for n, p in model.named_parameters() if p.requires_grad == k] for k in (1, 0))
         host = Host(offload, device, *sizes) if offload else None

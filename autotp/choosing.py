@@ -36,7 +36,8 @@ class Setting:
 
     @property
     def communication_seconds(self) -> float:
-        return self.cost.tp_traffic / _bandwidth(self.tp, 1) + self.cost.dp_traffic / _bandwidth(self.dp, self.tp)
+        over_tp = self.cost.tp_traffic + self.cost.replica_traffic
+        return over_tp / _bandwidth(self.tp, 1) + self.cost.dp_traffic / _bandwidth(self.dp, self.tp)
 
 
 def _bandwidth(ranks: int, stride: int) -> float:

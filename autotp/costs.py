@@ -43,6 +43,7 @@ class Cost:
     tp_traffic: Any
     dp_traffic: Any
     flops: Any
+    replica_traffic: Any = 0  # over tp, and the same for any batch
 
     @property
     def memory(self) -> Any:
@@ -50,7 +51,7 @@ class Cost:
 
     @property
     def traffic(self) -> Any:
-        return self.tp_traffic + self.dp_traffic
+        return self.tp_traffic + self.dp_traffic + self.replica_traffic
 
     def at(self, batch: int, length: int, dp: int = 1, stage: int = 0) -> Cost:
         """The same with numbers."""
@@ -167,9 +168,9 @@ class Estimate:
         products = graph_cost.multiplications(self.step.propagation)
         flops = sum(2 * self.size(each, False) * runs(each.node) for each in products)
         traffic = sum(sent * runs(node) for node, _, sent in self.transfers())
-        traffic += self._replica_traffic()
         workspace = self._workspace(activations, 0 if checkpointing else _largest(by_block.values()))
-        return Cost(self.tp, self._state(), activations, workspace, traffic, self._dp_traffic(), flops * self.tp / TP)
+        memory, flops = (self._state(), activations, workspace), flops * self.tp / TP
+        return Cost(self.tp, *memory, traffic, self._dp_traffic(), flops, self._replica_traffic())
 
     def transfers(self) -> list[tuple[fx.Node, str, Any]]:
         """Each collective over tp, with the bytes that a rank sends in a ring."""

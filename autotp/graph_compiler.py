@@ -160,6 +160,7 @@ class _Compiler:
         if self.inductor:
             merge_narrow_products(module)
         if stage == "backward":
+            collectives.drop_unused(module)
             collectives.merge_small(module)
             pipeline(module, self.context.chunks or 1)  # weight gradients hide a whole all-reduce
             overlap(module)

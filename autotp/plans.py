@@ -15,7 +15,7 @@ from torch import nn
 
 from . import plan_format
 from .errors import UsageError
-from .kernels.liger import refuse_later_patch, refuse_liger
+from .kernels.liger import refuse_liger
 from .passes.placement import WHOLE, Placement, cut, deal, place
 from .passes.runs import Runs
 
@@ -114,7 +114,6 @@ class Plan(Mapping[str, Entry]):
                 )
         if tp > 1:
             refuse_liger(model)
-        refuse_later_patch(model)
 
     def __str__(self) -> str:
         folded: dict[tuple[str, str, str, str], list[str]] = {}

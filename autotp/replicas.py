@@ -30,7 +30,7 @@ def has_copies(layout: Layout) -> bool:
     return layout.ranks.topology.tp > 1 and (cut is None or not cut.disjoint)
 
 
-def agree_on_whole(gradients: Sequence[Tensor], ranks: Ranks) -> None:
+def _agree_on_whole(gradients: Sequence[Tensor], ranks: Ranks) -> None:
     """For weights that tp does not split. ZeRO's shards of them line up across the group, so those will do too."""
     for bucket in _buckets(gradients):
         flat = internals.flatten(bucket)
@@ -105,7 +105,7 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 @torch.no_grad()
 def agree_on_gradients(parameters: Iterable[Tensor], ranks: Ranks) -> None:
-    """For parameters that hold their whole piece. Every rank of the group gives the same ones, in one order."""
+    """Every rank of the group gives the same parameters, in one order. None is a shard of a piece that overlaps."""
     whole, overlapping = [], []
     for parameter in parameters:
         layout, gradient = layout_of(parameter), parameter.grad
@@ -115,8 +115,9 @@ def agree_on_gradients(parameters: Iterable[Tensor], ranks: Ranks) -> None:
             whole.append(gradient)
         else:
             overlapping.append((layout, gradient))
-    agree_on_whole(whole, ranks)
-    agree_on_shared_rows(overlapping, ranks)
+    with internals.named_range("autotp::replicas"):
+        _agree_on_whole(whole, ranks)
+        agree_on_shared_rows(overlapping, ranks)
 
 
 class AfterBackward:
@@ -141,5 +142,4 @@ class AfterBackward:
 
     def _finish(self) -> None:
         touched, self._touched = self._touched, {}
-        with internals.named_range("autotp::replicas"):
-            agree_on_gradients((touched[number] for number in sorted(touched)), self.ranks)
+        agree_on_gradients((touched[number] for number in sorted(touched)), self.ranks)

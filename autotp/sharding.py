@@ -180,7 +180,13 @@ def _weight_property(name: str) -> property:
         where = module._autotp_where[name]
         return UNSHARD(piece, where) if traced else wrap_weight(piece, decode(where)[0], module._autotp_context)
 
-    return property(read)
+    def read_or_fail(module: Any) -> Tensor:
+        try:
+            return read(module)
+        except AttributeError as error:  # nn.Module would take it for a missing attribute, and hand out the bare shard
+            raise RuntimeError(f"autotp could not read the weight {name}") from error
+
+    return property(read_or_fail)
 
 
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")

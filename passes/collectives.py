@@ -66,3 +66,12 @@ def _merge(graph: fx.Graph, nodes: list[fx.Node]) -> None:
                 graph.erase_node(old)
     for node in sorted(late):  # the casts and views that follow
         output.prepend(node)
+
+
+def drop_unused(module: fx.GraphModule) -> None:
+    """The partitioner repeats a forward collective in backward, unused, on whichever ranks saved its operands."""
+
+    def must_stay(node: fx.Node) -> bool:
+        return node.is_impure() and node.target is not torch.ops._c10d_functional.wait_tensor.default
+
+    module.graph.eliminate_dead_code(must_stay)

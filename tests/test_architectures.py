@@ -28,7 +28,7 @@ def test_each_rank_uses_the_position_bias_of_its_own_heads(ranks, name):
 
 def test_five_heads_at_tp_2(ranks):
     for result in ranks(2, compare.survey_zoo, "gpt2", heads=5, vocab=101, attention="eager"):
-        assert result["parameters"] < 0.6 and result["collectives"]["all_gather"] == 2  # the loss, in two chunks
+        assert result["parameters"] < 0.6 and result["collectives"]["all_gather"] == 1  # the loss
 
 
 def layer_cost(layers, masked):

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import compare
 import models
@@ -13,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotp
-from autotp import Precision, UsageError, Zero
+from autotp import Precision, UsageError, Zero, batch_check
+from autotp.context import runtime_of
 from autotp.deepspeed import keys
 from autotp.deepspeed.config import Config
 
@@ -128,6 +130,26 @@ def test_rates_equal_those_that_deepspeed_gave(line):
         assert scheduler.get_last_lr() == pytest.approx(rates, rel=1e-12)
         optimizer.step()
         scheduler.step()
+
+
+def rates_used(on_host):
+    config = {"fp16": {"enabled": True, "initial_scale_power": 17, "hysteresis": 1}, "scheduler": {"type": "WarmupLR"}}
+    torch.manual_seed(0)
+    model, rates = models.Mlp(), []
+    engine, optimizer, *_ = autotp.initialize(
+        None, model, autotp.AdamW(model.parameters()), config=config, inductor=False
+    )
+    optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
+    with mock.patch.object(batch_check, "is_on_host", lambda x: on_host), pytest.warns(autotp.SkippedStepWarning):
+        for _ in range(6):
+            engine.backward(engine(torch.ones(1, 16))[0, 0])
+            engine.step()
+            assert on_host or runtime_of(model).scaler.is_waiting
+    return [*rates, *engine.get_lr()]
+
+
+def test_the_schedule_is_the_same_if_the_engine_does_not_wait_for_the_device():
+    assert rates_used(on_host=False) == rates_used(on_host=True)
 
 
 def test_a_skipped_step_holds_the_schedule():

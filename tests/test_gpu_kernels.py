@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from unittest import mock
 
 import compare
 import kernel_models
@@ -15,27 +14,16 @@ from kernel_models import Attention
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 import autotp
-from autotp import mesh, tracing
+from autotp import tracing
 from autotp.passes.call import name_of
-from autotp.passes.redistribute import Group
 
 pytestmark = pytest.mark.gpu
 DEVICE, HALF = "cuda", 0.05  # the second is the tolerance in bfloat16
 
 
-def gather_by_summing(group, x):
-    rows = torch.arange(group.size, device=x.device).view(-1, *[1] * x.ndim)
-    return group.all_reduce(torch.where(rows == group.rank, x, 0))
-
-
-def on_gloo(function, *args):
-    """NCCL refuses two ranks on one GPU, and gloo has no functional all-gather for it."""
+def in_full_precision(function, *args):
     warnings.filterwarnings("ignore", "flex_attention called without")
-    with (
-        mock.patch.object(mesh, "_WITH_NCCL", None),
-        mock.patch.object(Group, "all_gather", gather_by_summing),
-        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-    ):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         function(*args)
 
 
@@ -80,7 +68,7 @@ def attention(backend, attend, key_heads, how):
     ("backend", "attend", "key_heads"), [("FLASH", causal, 1), ("CUDNN", causal, 2), ("EFFICIENT", biased, 4)]
 )
 def test_scaled_dot_product_attention(ranks, backend, attend, key_heads, how):
-    ranks(2, on_gloo, attention, backend, attend, key_heads, how)
+    ranks(2, in_full_precision, attention, backend, attend, key_heads, how)
 
 
 def with_dropout(module, q, k, v, keep):
@@ -104,7 +92,7 @@ def dropout(backend):
 
 @pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
 def test_attention_dropout(ranks, backend):
-    ranks(2, on_gloo, dropout, backend)
+    ranks(2, in_full_precision, dropout, backend)
 
 
 def flex_attention(heads, key_heads, mask_heads, how):
@@ -114,7 +102,7 @@ def flex_attention(heads, key_heads, mask_heads, how):
 
 @pytest.mark.parametrize(("heads", "key_heads", "mask_heads"), [(6, 3, 6), (4, 1, None)])
 def test_flex_attention(ranks, heads, key_heads, mask_heads):
-    ranks(2, on_gloo, flex_attention, heads, key_heads, mask_heads, "inductor")
+    ranks(2, in_full_precision, flex_attention, heads, key_heads, mask_heads, "inductor")
 
 
 def packed(module, q, k, v, ends):
@@ -127,12 +115,12 @@ def variable_lengths(how):
 
 @pytest.mark.parametrize("how", ["inductor", "eager"])
 def test_varlen_attention(ranks, how):
-    ranks(2, on_gloo, variable_lengths, how)
+    ranks(2, in_full_precision, variable_lengths, how)
 
 
 @pytest.mark.parametrize("how", ["compiled", "eager"])
 def test_batch_norm(ranks, how):
-    ranks(2, on_gloo, kernel_models.assert_batch_norm_is_split, how, DEVICE, None)
+    ranks(2, in_full_precision, kernel_models.assert_batch_norm_is_split, how, DEVICE, None)
 
 
 def normalised(how):
@@ -142,7 +130,7 @@ def normalised(how):
 
 @pytest.mark.parametrize("how", ["compiled", "eager"])
 def test_fused_rms_norm(ranks, how):
-    ranks(2, on_gloo, normalised, how)
+    ranks(2, in_full_precision, normalised, how)
 
 
 def float8(recipe, how):
@@ -153,7 +141,7 @@ def float8(recipe, how):
 def test_float8_training(ranks, recipe):
     """Not through Inductor, which skips the roundings to bfloat16 and so rounds to other float8 values."""
     pytest.importorskip("torchao")
-    ranks(2, on_gloo, float8, recipe, "compiled")
+    ranks(2, in_full_precision, float8, recipe, "compiled")
 
 
 def recurrent(module, q, k, v):
@@ -186,4 +174,4 @@ def linear_attention(attend):
 @pytest.mark.parametrize("attend", [recurrent, pytest.param(chunked, marks=pytest.mark.slow)])
 def test_linear_attention(ranks, attend):
     pytest.importorskip("fla")
-    ranks(2, on_gloo, linear_attention, attend)
+    ranks(2, in_full_precision, linear_attention, attend)

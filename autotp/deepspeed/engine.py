@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,7 @@ from ..checkpoint import files
 from ..checkpoint.loading import find, load
 from ..checkpoint.saving import save
 from ..clipping import clip_grad_norm_
+from ..context import runtime_of
 from ..data_parallel import no_sync, sampler, step_status
 from ..errors import UsageError
 from ..mesh import everyone, local_device, shared_errors
@@ -42,7 +44,8 @@ class Engine(nn.Module):
         self._topology = api.topology(module)
         self._rows, self._forwards = config.batch(self._topology.dp)
         self._norm: Tensor | None = None
-        self._applied = False
+        self._stepped = False  # whether the last call of ``step`` reached the optimizer
+        self._undo_schedule: Callable[[], None] | None = None
         self.micro_steps = self.global_steps = 0
         self.device = local_device()
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
@@ -69,8 +72,9 @@ class Engine(nn.Module):
         """Call it after every ``backward``. It updates the weights after the last micro-batch."""
         if self.optimizer is None:
             raise UsageError("there is no optimizer: give the config an optimizer block, or pass optimizer=")
-        self._applied = False
-        if self.is_gradient_accumulation_boundary():
+        self._stepped = self.is_gradient_accumulation_boundary()
+        if self._stepped:
+            self._settle_schedule()
             fused = self.optimizer if isinstance(self.optimizer, FusedOptimizer) else None
             if fused:
                 fused.max_grad_norm = self._config.clipping or fused.max_grad_norm
@@ -80,11 +84,24 @@ class Engine(nn.Module):
             self.optimizer.step()
             self._norm = fused.grad_norm if fused else self._norm
             self.module.zero_grad()
-            self._applied = not step_status(self.module).last_step_skipped
-            if self._applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step()
+            if self.lr_scheduler is not None:
+                self._advance_schedule(self.optimizer)
             self.global_steps += 1
         self.micro_steps += 1
+
+    def _advance_schedule(self, optimizer: Optimizer) -> None:
+        """A skipped update does not count. While only the device knows of that, advance, and undo it if need be."""
+        runtime, scheduler = runtime_of(self.module), self.lr_scheduler
+        if runtime and runtime.scaler.is_waiting and hasattr(scheduler, "load_state_dict"):
+            self._undo_schedule = _restorer(scheduler, optimizer)
+            scheduler.step()
+        elif self.was_step_applied():
+            scheduler.step()
+
+    def _settle_schedule(self) -> None:
+        undo, self._undo_schedule = self._undo_schedule, None
+        if undo and step_status(self.module).last_step_skipped:
+            undo()
 
     def save_checkpoint(
         self,
@@ -94,6 +111,7 @@ class Engine(nn.Module):
         save_latest: bool = True,
     ) -> bool:
         """Writes autotp's format, which opens on any topology. Every rank must call this."""
+        self._settle_schedule()
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         extra = {"global_steps": self.global_steps} | dict(client_state or {})
         save(Path(save_dir, tag), self.module, self.optimizer, scheduler=self.lr_scheduler, extra=extra)
@@ -112,6 +130,7 @@ class Engine(nn.Module):
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Reads autotp's and DeepSpeed's. Returns the path and the client state, or ``None`` twice if there is none."""
+        self._settle_schedule()
         path = Path(load_dir) if tag is None else Path(load_dir, str(tag))
         is_empty = tag is None and not (path.exists() and any(path.iterdir()))
         everyone().require_same(f"what {load_dir} holds", {"the folder": "empty" if is_empty else "not empty"})
@@ -143,10 +162,12 @@ class Engine(nn.Module):
         return (self.micro_steps + 1) % self._forwards == 0
 
     def was_step_applied(self) -> bool:
-        return self._applied
+        self._settle_schedule()
+        return self._stepped and not step_status(self.module).last_step_skipped
 
     @property
     def skipped_steps(self) -> int:
+        self._settle_schedule()
         return step_status(self.module).skipped_steps
 
     def get_global_grad_norm(self) -> float | None:
@@ -154,6 +175,7 @@ class Engine(nn.Module):
         return None if self._norm is None else self._norm.item()
 
     def get_lr(self) -> list[float]:
+        self._settle_schedule()
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
     def gradient_accumulation_steps(self) -> int:
@@ -175,6 +197,19 @@ class Engine(nn.Module):
 
     def bfloat16_enabled(self) -> bool:
         return self._config.precision.dtype == torch.bfloat16
+
+
+def _restorer(scheduler: Any, optimizer: Optimizer) -> Callable[[], None]:
+    """A function that puts the scheduler, and the rates that it sets, back as they are now."""
+    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    state, groups = copy.deepcopy((scheduler.state_dict(), groups))
+
+    def restore() -> None:
+        scheduler.load_state_dict(state)
+        for group, saved in zip(optimizer.param_groups, groups, strict=False):
+            group.update(saved)
+
+    return restore
 
 
 class _Loader(DataLoader[Any]):

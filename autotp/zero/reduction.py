@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import replicas
 from ..errors import UsageError
 from ..mesh import Ranks
 from ..passes.zero import buckets
@@ -49,6 +50,9 @@ class Reducer:
         self._used: set[Weight] = set()
         self._had_none: set[Weight] = set()
         self._holding = False
+        self._copied = [weight for weight in weights if replicas.has_copies(weight.layout)]
+        # The shards of pieces that overlap in part do not line up, so those agree before they are reduced.
+        self._overlapping_shards = {w for w in self._copied if w.layout.placement.cut and w.layout.shards > 1}
 
     def begin(self, sync: bool) -> None:
         """From stage 2 on, whole gradients are never kept, so ``no_sync`` changes nothing."""
@@ -101,6 +105,9 @@ class Reducer:
         unused = set(self.weights).difference(used)
         for weight in unused & self._had_none:
             weight.parameter.grad = None
+        if self.ranks.topology.tp > 1:
+            unused_or_done = unused.union(self._overlapping_shards)
+            replicas.agree_on_gradients([w.parameter for w in self._copied if w not in unused_or_done], self.ranks)
         missing = [weight.layout.name for weight in self.weights if weight in unused and weight.parameter.requires_grad]
         if missing and not self.zero.ignore_unused_parameters:
             raise UsageError(f"{missing[0]} got no gradient on any rank, and ignore_unused_parameters is false")
@@ -149,6 +156,9 @@ class Reducer:
         self._wait()
         assert self.ranks.dp_reductions is not None
         grads = {weight: self._grads.pop(weight, None) for weight in bucket}
+        shared = {w: x.contiguous() for w, x in grads.items() if x is not None and w in self._overlapping_shards}
+        replicas.agree_on_shared_rows([(weight.layout, x) for weight, x in shared.items()], self.ranks)
+        grads |= shared
         self._running = Reduce(grads, dtype, self.factor, self.ranks.dp_reductions)
         if not self.zero.overlap_comm:
             self._wait()

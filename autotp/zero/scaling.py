@@ -75,6 +75,11 @@ class Scaler:
         self.catch_up()
         return StepStatus(self.skipped_steps, self.last_step_skipped, self.scale)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether ``status`` would wait for the device."""
+        return self._unread is not None
+
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()
         counts = {key: getattr(self, key) for key in _COUNTS}
