@@ -20,7 +20,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autotp
-from autotp.passes import chunked
+from autotp.passes import chunked, collectives
 
 wait = torch.ops._c10d_functional.wait_tensor
 
@@ -49,6 +49,16 @@ def test_each_row_is_dealt_once_and_padding_is_zero(rows, ranks, chunks):
     whole = torch.arange(1.0, rows + 1)[:, None]
     dealt = torch.cat([chunked.own_rows(whole, rank, ranks, chunks) for rank in range(ranks)])
     assert len(dealt) < rows + ranks and dealt[dealt != 0].sort().values.equal(whole[:, 0])
+
+
+def test_a_collective_whose_result_is_unused_is_dropped():
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    started = [graph.call_function(torch.ops._c10d_functional.all_reduce.default, (x, "sum", "0")) for _ in range(2)]
+    waits = [graph.call_function(wait.default, (each,)) for each in started]
+    graph.output(waits[1])
+    collectives.drop_unused(torch.fx.GraphModule({}, graph))
+    assert list(graph.nodes)[1:-1] == [started[1], waits[1]]
 
 
 def ops_against_whole_tensors():

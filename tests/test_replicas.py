@@ -75,8 +75,8 @@ def mixture(how, **options):
     model = parallel_copy(reference, how, **options)
     optimizer, where = torch.optim.SGD(model.parameters(), lr=0.1), autotp.topology(model)
     assert compare.parameter_share(model, reference) < 0.6
-    for _ in range(20):
-        ids = torch.randint(64, (4, 8), generator=torch.Generator().manual_seed(_))
+    for step in range(20):
+        ids = torch.randint(64, (4, 8), generator=torch.Generator().manual_seed(step))
         reference.load_state_dict(model.state_dict())
         compare.step(reference, {"input_ids": ids, "labels": ids})
         compare.step(model, dict.fromkeys(("input_ids", "labels"), ids.chunk(where.dp)[where.dp_rank]))
@@ -161,6 +161,25 @@ def logging_on_one_rank():
 
 def test_a_hook_may_look_at_activations_on_one_rank(ranks):
     assert ranks(2, logging_on_one_rank) == [1, 0]
+
+
+def shared_heads(**options):
+    """Two ranks hold each key-value head, and each computes its weight's gradient from its own input."""
+    reference, batch = compare.build("llama", kv_heads=2)
+    for block in reference.model.layers:
+        block.input_layernorm = nn.Sequential(block.input_layernorm, Noise())
+    model = autotp.compile(make_noisy(copy.deepcopy(reference)), 4, inductor=False, **options)
+    assert not layout_of(model.model.layers[0].self_attn.k_proj.weight).placement.cut.disjoint
+    compare.assert_same_step(model, reference, batch)
+    torch.optim.SGD(model.parameters(), lr=10).step()
+    assert_copies_are_identical(model)
+
+
+@pytest.mark.parametrize(
+    ("world", "options"), [(4, {}), (4, {"offload": "cpu"}), (8, {"zero": 2})], ids=["tp", "offload", "stage 2"]
+)
+def test_rows_that_two_ranks_hold_stay_equal(ranks, world, options):
+    ranks(world, shared_heads, **options)
 
 
 def updated_by_hand():

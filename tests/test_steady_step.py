@@ -20,6 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import autotp
 from autotp import agreement, batch_check
 from autotp.optim import gpu
+from autotp.passes import torch_internals
 from autotp.readback import Readback
 from autotp.zero import collectives
 from autotp.zero.lockstep import Lockstep
@@ -171,6 +172,27 @@ def test_a_block_is_one_collective_and_a_fixed_number_of_kernels(alone, stage, g
     assert large["autotp::optimizer"] == large["autotp::clip"] == 1
     growing = {key[1][6:] for key in large - small if isinstance(key, tuple)}
     assert growing <= {"empty", "as_strided", "view"}, "only calls that launch nothing may be made for each weight"
+
+
+def compiled_step(layers):
+    """The collectives of a Llama's third step at tp=2, and how often Dynamo's settings were changed in it."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    model, batch = compare.build("llama")
+    model.model.layers = model.model.layers[:layers]
+    autotp.compile(model, 2, inductor=False)
+    for _ in range(2):
+        compare.step(model, batch)
+    with mock.patch.object(torch_internals, "capture_settings", wraps=torch_internals.capture_settings) as settings:
+        events = compare.profiled(lambda: compare.step(model, batch), "c10d::|autotp::block LlamaDecoderLayer")
+    return collections.Counter(event.name().partition("::")[2] for event in events), settings.call_count
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_compiled_block_costs_its_four_all_reduces_and_no_settings(alone, layers):
+    once = {"allgather_": 1, "allgather_into_tensor_coalesced_": 1, "broadcast_": 1}  # batch, loss, whole weights
+    assert alone(compiled_step, layers) == (once | {"allreduce_": 4 * layers + 2, "block LlamaDecoderLayer": layers}, 0)
 
 
 def test_the_tables_are_kept_until_a_tensor_moves():
