@@ -57,8 +57,9 @@ def _watch(thread: int) -> None:
     last, since, worked, posted = None, 0.0, 0.0, False
     while True:
         time.sleep(_TICK)
-        wait, now, busy = _wait_of(thread), time.monotonic(), time.process_time() - worked > _IDLE * _TICK
-        since, last, worked = now if busy or wait is None or wait != last else since, wait, time.process_time()
+        now, busy = time.monotonic(), time.process_time() - worked > _IDLE * _TICK
+        wait = None if busy else _wait_of(thread)  # to walk the frames of a thread that runs can crash the process
+        since, last, worked = now if wait is None or wait != last else since, wait, time.process_time()
         stuck = now - since > patience()
         if stuck or posted:
             with contextlib.suppress(RuntimeError, ValueError):  # the process group has ended
