@@ -1,6 +1,20 @@
 """Tensor parallelism for any PyTorch model, derived from its graph."""
 
-from .access import (
+from autotp.api import compile, from_pretrained, shard, topology
+from autotp.checking import CheckResult, check
+from autotp.checkpoint.loading import load
+from autotp.checkpoint.saving import save
+from autotp.core.errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
+from autotp.core.mesh import Topology
+from autotp.core.options import Offload, Precision, Zero
+from autotp.frontends.deepspeed.engine import Engine, initialize
+from autotp.frontends.trainer.trainers import trainer
+from autotp.optim.optimizers import Adam, AdamW, Lion
+from autotp.optim.zenflow import ZenFlow
+from autotp.planner.costs import Cost, cost
+from autotp.planner.planning import plan
+from autotp.planner.plans import Plan
+from autotp.runtime.access import (
     get_full_grad,
     get_full_param,
     get_full_state,
@@ -14,23 +28,9 @@ from .access import (
     set_local_param,
     set_local_state,
 )
-from .api import compile, from_pretrained, shard, topology
-from .checking import CheckResult, check
-from .checkpoint.loading import load
-from .checkpoint.saving import save
-from .clipping import clip_grad_norm_
-from .costs import Cost, cost
-from .data_parallel import loss_denominator, no_sync, sampler, step_status
-from .deepspeed.engine import Engine, initialize
-from .errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
-from .mesh import Topology
-from .optim.optimizers import Adam, AdamW, Lion
-from .optim.zenflow import ZenFlow
-from .planning import plan
-from .plans import Plan
-from .settings import Offload, Precision, Zero
-from .training.trainers import trainer
-from .zero.scaling import StepStatus
+from autotp.runtime.clipping import clip_grad_norm_
+from autotp.runtime.data_parallel import loss_denominator, no_sync, sampler, step_status
+from autotp.zero.scaling import StepStatus
 
 __all__ = [
     "Adam",

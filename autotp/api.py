@@ -10,23 +10,23 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from .checkpoint.stored import Stored
-from .choosing import choose_tp
-from .context import Context, context_of, require_context
-from .errors import UsageError
-from .example_inputs import Inputs
-from .gpus import take_gpu
-from .graph_compiler import device_of
-from .initialising import initial_values
-from .kernels.liger import refuse_later_patch
-from .kernels.routing import route_kernels
-from .mesh import Topology, arrange, everyone, local_device, shared_errors
-from .offload.host import Host
-from .planning import derive_plan
-from .plans import Plan
-from .pretrained.reading import open_model
-from .settings import Offload, Precision, Zero, require_count
-from .sharding import lay_out, read_shards, shard_model
+from autotp.checkpoint.initialising import initial_values
+from autotp.checkpoint.stored import Stored
+from autotp.core.errors import UsageError
+from autotp.core.gpus import take_gpu
+from autotp.core.mesh import Topology, arrange, everyone, local_device, shared_errors
+from autotp.core.options import Offload, Precision, Zero, require_count
+from autotp.huggingface.reading import open_model
+from autotp.planner.choosing import choose_tp
+from autotp.planner.example_inputs import Inputs
+from autotp.planner.liger import refuse_later_patch
+from autotp.planner.planning import derive_plan
+from autotp.planner.plans import Plan
+from autotp.runtime.context import Context, context_of, require_context
+from autotp.runtime.graph_compiler import device_of
+from autotp.runtime.kernels.routing import route_kernels
+from autotp.sharding import lay_out, read_shards, shard_model
+from autotp.zero.offload.host import Host
 
 Model = TypeVar("Model", bound=nn.Module)
 

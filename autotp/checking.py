@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import api
-from .access import get_full_grad
-from .errors import UsageError
-from .example_inputs import Arguments, Inputs, as_arguments
-from .graph_compiler import device_of
-from .mesh import arrange
-from .passes.torch_internals import TorchDispatchMode, pytree
-from .settings import Precision
+from autotp import api
+from autotp.core.errors import UsageError
+from autotp.core.mesh import arrange
+from autotp.core.options import Precision
+from autotp.passes.torch_internals import TorchDispatchMode, pytree
+from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
+from autotp.runtime.access import get_full_grad
+from autotp.runtime.graph_compiler import device_of
 
 _TOLERANCE = 1e-4
 _MOST_ROUNDING = 1e-2  # that float32 is ever excused

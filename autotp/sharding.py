@@ -16,27 +16,29 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from . import adapters, optimizer_hooks, replicas
-from .access import keep_state_dict_whole
-from .calls import in_forward, intercept_calls
-from .checkpoint.stored import Stored
-from .clipping import make_stock_clipping_global
-from .context import Context
-from .kv_cache import generate_in_step
-from .layout import Layout, layout_of
-from .mesh import Ranks, shared_errors
-from .offload.cores import share_of_cores
-from .offload.host import Host
-from .offload.weight import OffloadedWeight
-from .passes import torch_internals as internals
-from .passes.boundary import UNSHARD, decode, encode
-from .plans import Plan
-from .pretrained.writing import replace_save_pretrained
-from .regions import find_regions
-from .settings import Precision, Zero
-from .split_tensor import wrap_weight
-from .zero.runtime import Runtime
-from .zero.weight import Weight
+from autotp.checkpoint.stored import Stored
+from autotp.core import replicas
+from autotp.core.layout import Layout, layout_of
+from autotp.core.mesh import Ranks, shared_errors
+from autotp.core.options import Precision, Zero
+from autotp.huggingface import adapters
+from autotp.huggingface.writing import replace_save_pretrained
+from autotp.optim import hooks as optimizer_hooks
+from autotp.passes import torch_internals as internals
+from autotp.passes.boundary import UNSHARD, decode, encode
+from autotp.planner.plans import Plan
+from autotp.runtime.access import keep_state_dict_whole
+from autotp.runtime.calls import in_forward, intercept_calls
+from autotp.runtime.clipping import make_stock_clipping_global
+from autotp.runtime.context import Context
+from autotp.runtime.kv_cache import generate_in_step
+from autotp.runtime.regions import find_regions
+from autotp.runtime.split_tensor import wrap_weight
+from autotp.zero.offload.cores import share_of_cores
+from autotp.zero.offload.host import Host
+from autotp.zero.offload.weight import OffloadedWeight
+from autotp.zero.runtime import Runtime
+from autotp.zero.weight import Weight
 
 # These take 16-bit activations with float32 weights, and not the reverse.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)

@@ -17,11 +17,11 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from autotp.logits import Logits
-from autotp.loss import chunks, kernels
-from autotp.loss.ledger import Habits
-from autotp.loss.product import Product
 from autotp.passes.redistribute import Group
+from autotp.runtime.logits import Logits
+from autotp.runtime.loss import chunks, kernels
+from autotp.runtime.loss.ledger import Habits
+from autotp.runtime.loss.product import Product
 
 HEADS = {"llama-3-8b": (4096, 128256, None), "gemma-2-9b": (3584, 256000, 30.0)}  # width, vocabulary, cap
 ON_GPU = torch.cuda.is_available()

@@ -26,7 +26,7 @@ from transformers.distributed import DistributedConfig
 from autotp import api
 from autotp.cli import measuring, timeline
 from autotp.cli.bench import random_values
-from autotp.mesh import local_device
+from autotp.core.mesh import local_device
 from autotp.passes.torch_internals import join_fake_group
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

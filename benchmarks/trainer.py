@@ -22,7 +22,7 @@ import transformers
 from ranks import Ranks, as_under_torchrun
 
 import autotp
-from autotp.batch_check import Batch
+from autotp.core.batch_check import Batch
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 QUIET = {"use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 2}

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from autotp.loss import kernels
+from autotp.runtime.loss import kernels
 from autotp.triton_kernels import loss, optimizer
 
 ADAM = {"GRAD": tl.bfloat16, "FIRST": tl.float32, "SECOND": tl.float32, "COPY": tl.bfloat16, "FOLLOW_COPY": True}

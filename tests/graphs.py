@@ -7,8 +7,8 @@ from unittest import mock
 import compare
 import torch
 
-from autotp import graph_compiler
 from autotp.passes import chunked
+from autotp.runtime import graph_compiler
 
 COPIES = {"constant_pad_nd", "index", "index_select", "cat", "clone", "copy"}
 

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 import autotp
-from autotp import NonFiniteError, Precision, SkippedStepWarning, UsageError, batch_check
+from autotp import NonFiniteError, Precision, SkippedStepWarning, UsageError
+from autotp.core import batch_check
 
 OPTIMIZERS = {
     "autotp's": lambda parameters: [autotp.AdamW(parameters)],

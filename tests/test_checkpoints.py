@@ -21,8 +21,8 @@ import autotp
 from autotp import Offload
 from autotp.checkpoint import boxes, rank_file
 from autotp.checkpoint.stored import Stored
-from autotp.layout import Layout
-from autotp.mesh import Ranks
+from autotp.core.layout import Layout
+from autotp.core.mesh import Ranks
 from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.runs import Runs
 

@@ -10,8 +10,9 @@ from compare import build
 from typer.testing import CliRunner
 
 import autotp
-from autotp import choosing, cli, planning
-from autotp.tracing import trace
+from autotp import cli
+from autotp.planner import choosing, planning
+from autotp.planner.tracing import trace
 
 
 def predicted_and_counted(tp, dp, stage, checkpointing):

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotp import cpu_attention, native
+from autotp.core import native
+from autotp.runtime import cpu_attention
 
 OURS = cpu_attention._forward, cpu_attention._backward
 TORCH = cpu_attention._FORWARD, cpu_attention._BACKWARD

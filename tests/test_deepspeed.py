@@ -14,10 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotp
-from autotp import Precision, UsageError, Zero, batch_check
-from autotp.context import runtime_of
-from autotp.deepspeed import keys
-from autotp.deepspeed.config import Config
+from autotp import Precision, UsageError, Zero
+from autotp.core import batch_check
+from autotp.frontends.deepspeed import keys
+from autotp.frontends.deepspeed.config import Config
+from autotp.runtime.context import runtime_of
 
 DATA = Path(__file__).with_name("data")
 

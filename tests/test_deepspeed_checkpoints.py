@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import autotp
 from autotp import UsageError
-from autotp.deepspeed.joining import Joiner
+from autotp.checkpoint.deepspeed.joining import Joiner
 
 DATA = Path(__file__).parent / "data" / "deepspeed"
 LLAMAS = ["llama-zero1-tp2", "llama-zero2-dp2", "llama-zero3-dp2"]

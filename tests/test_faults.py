@@ -18,8 +18,8 @@ from ranks import processes
 from torch import nn
 
 import autotp
-from autotp.batch_check import Batch
 from autotp.cli import launch
+from autotp.core.batch_check import Batch
 
 
 def different_batches():

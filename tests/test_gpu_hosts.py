@@ -11,8 +11,8 @@ import torch.distributed as dist
 import transformers
 
 import autotp
-from autotp.gpus import choose_gpu
-from autotp.mesh import everyone
+from autotp.core.gpus import choose_gpu
+from autotp.core.mesh import everyone
 
 
 def chosen(hosts, visible, wanted):

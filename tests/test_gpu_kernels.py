@@ -14,8 +14,8 @@ from kernel_models import Attention
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 import autotp
-from autotp import tracing
 from autotp.passes.call import name_of
+from autotp.planner import tracing
 
 pytestmark = pytest.mark.gpu
 DEVICE, HALF = "cuda", 0.05  # the second is the tolerance in bfloat16

@@ -15,7 +15,7 @@ import transformers
 from ranks import as_under_torchrun
 
 import autotp
-from autotp.mesh import local_device
+from autotp.core.mesh import local_device
 
 pytestmark = pytest.mark.gpu(rehearses=True)
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}

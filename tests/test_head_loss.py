@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autotp
-from autotp.logits import Logits
-from autotp.loss import chunks, trl_kernel
-from autotp.loss.ledger import Habits
-from autotp.loss.product import Product
+from autotp.runtime.logits import Logits
+from autotp.runtime.loss import chunks, trl_kernel
+from autotp.runtime.loss.ledger import Habits
+from autotp.runtime.loss.product import Product
 
 VOCABULARY, BATCH, LENGTH = 107, 3, 8
 CHUNKS = 6  # of 4 tokens, which is a quarter of the width

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulate import on_threads
 
-from autotp.loss import chunks, kernels
-from autotp.loss.chunks import Head, Needs, Vocabulary
-from autotp.loss.kernels import Plain, Transform, Triton
 from autotp.passes.placement import deal
+from autotp.runtime.loss import chunks, kernels
+from autotp.runtime.loss.chunks import Head, Needs, Vocabulary
+from autotp.runtime.loss.kernels import Plain, Transform, Triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRANSFORMS = st.sampled_from([Transform(), Transform(-0.3), Transform(30.0, 1 / 30), Transform(2.5, 0.7)])

@@ -17,10 +17,10 @@ from torch import nn
 
 import autotp
 from autotp import Offload, UsageError
-from autotp.deepspeed.config import Config
-from autotp.offload import swap
-from autotp.offload.host import Host
+from autotp.frontends.deepspeed.config import Config
 from autotp.optim import cpu
+from autotp.zero.offload import swap
+from autotp.zero.offload.host import Host
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 OPTIMIZERS = [

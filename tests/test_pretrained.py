@@ -40,7 +40,7 @@ def round_trip(folder, tp, stage):
         read.append(stock(*arguments))
         return read[-1].clone()
 
-    with mock.patch.object(files, "read", counted), mock.patch("autotp.pretrained.finding.BLOCK", 512):
+    with mock.patch.object(files, "read", counted), mock.patch("autotp.huggingface.finding.BLOCK", 512):
         model = autotp.from_pretrained(folder, tp, zero=stage, inductor=False)
     assert sum(x.numel() for x in read) < 0.75 * reference.num_parameters()
     assert_same_model(model, reference)

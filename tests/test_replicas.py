@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import autotp
-from autotp.layout import layout_of
+from autotp.core.layout import layout_of
 
 
 class Noise(nn.Module):

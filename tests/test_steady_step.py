@@ -18,10 +18,10 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autotp
-from autotp import agreement, batch_check
+from autotp.core import agreement, batch_check
+from autotp.core.readback import Readback
 from autotp.optim import gpu
 from autotp.passes import torch_internals
-from autotp.readback import Readback
 from autotp.zero import collectives
 from autotp.zero.lockstep import Lockstep
 from autotp.zero.runtime import Runtime

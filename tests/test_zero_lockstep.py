@@ -11,7 +11,7 @@ from torch import nn
 
 import autotp
 from autotp import UsageError, Zero
-from autotp.layout import layout_of
+from autotp.core.layout import layout_of
 
 
 class Routed(nn.Module):

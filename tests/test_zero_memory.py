@@ -17,8 +17,8 @@ from torch import nn
 
 import autotp
 from autotp import Zero
-from autotp.layout import Layout
-from autotp.mesh import Ranks, Topology
+from autotp.core.layout import Layout
+from autotp.core.mesh import Ranks, Topology
 from autotp.passes.placement import deal, place
 from autotp.passes.zero import buckets, lookahead
 from autotp.zero.transport import Gather, Reduce

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from autotp.layout import Layout
-from autotp.mesh import Ranks, Topology
+from autotp.core.layout import Layout
+from autotp.core.mesh import Ranks, Topology
 from autotp.passes.placement import WHOLE
 from autotp.zero import collectives
 from autotp.zero.transport import Gather, Reduce

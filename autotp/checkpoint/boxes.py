@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layout import Layout
-from ..passes.placement import owners
-from ..passes.runs import Runs
+from autotp.core.layout import Layout
+from autotp.passes.placement import owners
+from autotp.passes.runs import Runs
 
 BLOCK = 2**21  # the most elements that are read or written at a time
 

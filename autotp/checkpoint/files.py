@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import UsageError, first_line
+from autotp.core.errors import UsageError, first_line
 
 MAX_HEADER = 100 * 10**6  # the format's own limit
 _MAPPED = 2**18  # bytes

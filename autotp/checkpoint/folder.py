@@ -12,7 +12,8 @@ from typing import Literal
 
 import pydantic
 
-from ..errors import UsageError
+from autotp.core.errors import UsageError
+
 from . import files
 
 VERSION = 1

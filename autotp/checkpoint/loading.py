@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..access import settled_state
-from ..context import runtime_of
-from ..deepspeed import checkpoints as deepspeed
-from ..errors import UsageError
-from ..layout import layout_of
-from ..mesh import shared_errors
-from ..optim.optimizers import FusedOptimizer
-from ..optim.zenflow import ZenFlow
-from ..pretrained.reading import read_folder
+from autotp.core.errors import UsageError
+from autotp.core.layout import layout_of
+from autotp.core.mesh import shared_errors
+from autotp.huggingface.reading import read_folder
+from autotp.optim.optimizers import FusedOptimizer
+from autotp.optim.zenflow import ZenFlow
+from autotp.runtime.access import settled_state
+from autotp.runtime.context import runtime_of
+
 from . import files, folder, model_state, rank_file
+from .deepspeed import reading as deepspeed
 from .saving import wait_for_background
 from .stored import Contents, Stored
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..context import find_context
-from ..errors import UsageError
-from ..mesh import Ranks, everyone
-from ..zero.scaling import Scaler
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Ranks, everyone
+from autotp.runtime.context import find_context
+from autotp.zero.scaling import Scaler
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import UsageError
-from ..layout import Layout
-from ..mesh import Topology
-from ..offload.swap import unmap_pages
-from ..passes.runs import Runs
+from autotp.core.errors import UsageError
+from autotp.core.layout import Layout
+from autotp.core.mesh import Topology
+from autotp.passes.runs import Runs
+from autotp.zero.offload.swap import unmap_pages
+
 from . import files, folder, values
 from .boxes import BLOCK, Box, extract, owned_boxes
 from .stored import Contents, Part, Stored

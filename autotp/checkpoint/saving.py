@@ -17,13 +17,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..access import is_elementwise, settled_state
-from ..context import find_context
-from ..errors import UsageError
-from ..layout import Layout, layout_of
-from ..mesh import Ranks, for_background, shared_errors
-from ..passes.placement import WHOLE
-from ..settings import require_count
+from autotp.core.errors import UsageError
+from autotp.core.layout import Layout, layout_of
+from autotp.core.mesh import Ranks, for_background, shared_errors
+from autotp.core.options import require_count
+from autotp.passes.placement import WHOLE
+from autotp.runtime.access import is_elementwise, settled_state
+from autotp.runtime.context import find_context
+
 from . import files, folder, model_state, values
 from .rank_file import RankFile
 

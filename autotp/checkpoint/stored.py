@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
-from ..layout import Layout
-from ..mesh import Topology
-from ..offload.swap import unmap_pages
+from autotp.core.errors import UsageError
+from autotp.core.layout import Layout
+from autotp.core.mesh import Topology
+from autotp.zero.offload.swap import unmap_pages
+
 from .boxes import Box, held_boxes
 
 Part = tuple[Box, Callable[[], Tensor]]

@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from autotp.core.errors import UsageError
 
 MAX_DEPTH = 64
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}

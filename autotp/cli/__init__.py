@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from ..errors import NonFiniteError, UsageError
+from autotp.core.errors import NonFiniteError, UsageError
+
 from . import bench, checkpoints, jobs, launch, models, plans, train
 
 app = typer.Typer(

@@ -12,19 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import api
-from ..checkpoint import files
-from ..checkpoint.stored import Stored
-from ..choosing import Setting
-from ..context import require_context
-from ..costs import Costs
-from ..deepspeed.config import Config
-from ..deepspeed.engine import Engine, make_engine
-from ..errors import SlowPathWarning
-from ..initialising import initial_values
-from ..layout import Layout
-from ..mesh import everyone, shared_errors
-from ..pretrained import finding
+from autotp import api
+from autotp.checkpoint import files
+from autotp.checkpoint.initialising import initial_values
+from autotp.checkpoint.stored import Stored
+from autotp.core.errors import SlowPathWarning
+from autotp.core.layout import Layout
+from autotp.core.mesh import everyone, shared_errors
+from autotp.frontends.deepspeed.config import Config
+from autotp.frontends.deepspeed.engine import Engine, make_engine
+from autotp.huggingface import finding
+from autotp.planner.choosing import Setting
+from autotp.planner.costs import Costs
+from autotp.runtime.context import require_context
+
 from . import launch, measuring, models, timeline
 from .train import Recipe
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 import transformers
 
-from ..checkpoint.boxes import Box
-from ..checkpoint.loading import find, match_weights, open_checkpoint
-from ..checkpoint.stored import Stored
-from ..errors import UsageError
-from ..plans import table
-from ..pretrained import finding
-from ..pretrained.writing import write_folder
+from autotp.checkpoint.boxes import Box
+from autotp.checkpoint.loading import find, match_weights, open_checkpoint
+from autotp.checkpoint.stored import Stored
+from autotp.core.errors import UsageError
+from autotp.huggingface import finding
+from autotp.huggingface.writing import write_folder
+from autotp.planner.plans import table
+
 from . import models
 
 

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import torch
 from jinja2 import TemplateError
 
-from ..errors import UsageError
+from autotp.core.errors import UsageError
 
 SAMPLE = Path(str(resources.files(__package__) / "sample.txt"))
 MAX_LINE = 16 * 2**20  # characters

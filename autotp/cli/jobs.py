@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ..checking import check
-from ..example_inputs import guess_inputs
-from ..mesh import everyone, shared_errors
-from ..pretrained import finding
+from autotp.checking import check
+from autotp.core.mesh import everyone, shared_errors
+from autotp.huggingface import finding
+from autotp.planner.example_inputs import guess_inputs
+
 from . import launch, models
 
 

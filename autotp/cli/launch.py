@@ -19,9 +19,10 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from ..errors import NonFiniteError, UsageError
-from ..mesh import everyone, join_process_group, local_device, shared_errors
-from ..passes.torch_internals import join_fake_group
+from autotp.core.errors import NonFiniteError, UsageError
+from autotp.core.mesh import everyone, join_process_group, local_device, shared_errors
+from autotp.passes.torch_internals import join_fake_group
+
 from . import models
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)

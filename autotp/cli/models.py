@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from ..errors import UsageError
-from ..pretrained.finding import loading, model_class
+from autotp.core.errors import UsageError
+from autotp.huggingface.finding import loading, model_class
 
 
 def quiet_transformers() -> None:

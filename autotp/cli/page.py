@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
-from ..choosing import Setting
-from ..costs import BATCH, LENGTH, TP, Estimate
+from autotp.planner.choosing import Setting
+from autotp.planner.costs import BATCH, LENGTH, TP, Estimate
 
 _DRAWN = 64  # segments of a rank in one weight
 

@@ -9,14 +9,15 @@ from pathlib import Path
 import pydantic
 import torch
 
-from .. import choosing
-from ..checkpoint import files
-from ..choosing import Setting
-from ..costs import Costs
-from ..errors import UsageError
-from ..planning import plan
-from ..plans import table
-from ..pretrained import finding
+from autotp.checkpoint import files
+from autotp.core.errors import UsageError
+from autotp.huggingface import finding
+from autotp.planner import choosing
+from autotp.planner.choosing import Setting
+from autotp.planner.costs import Costs
+from autotp.planner.planning import plan
+from autotp.planner.plans import table
+
 from . import page
 
 _SHOWN = 10

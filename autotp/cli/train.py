@@ -18,16 +18,17 @@ import torch
 import torch.distributed as dist
 from rich import progress
 
-from .. import api
-from ..checkpoint import files, folder
-from ..checkpoint.loading import find
-from ..checkpoint.saving import save
-from ..deepspeed.config import Config
-from ..deepspeed.engine import Engine, make_engine
-from ..errors import UsageError
-from ..mesh import everyone, shared_errors
-from ..pretrained import finding
-from ..settings import Precision
+from autotp import api
+from autotp.checkpoint import files, folder
+from autotp.checkpoint.loading import find
+from autotp.checkpoint.saving import save
+from autotp.core.errors import UsageError
+from autotp.core.mesh import everyone, shared_errors
+from autotp.core.options import Precision
+from autotp.frontends.deepspeed.config import Config
+from autotp.frontends.deepspeed.engine import Engine, make_engine
+from autotp.huggingface import finding
+
 from . import data, launch, models
 from .data import Source
 from .measuring import peak_memory

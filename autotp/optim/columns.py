@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..layout import layout_of
+from autotp.core.layout import layout_of
 
 
 def _frame(parameter: Tensor) -> tuple[int, Tensor, int]:

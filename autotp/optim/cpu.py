@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import native
-from ..errors import UsageError
+from autotp.core import native
+from autotp.core.errors import UsageError
+
 from .update import FLOATS, Update
 
 PATHS = ("portable", "avx2", "avx512")

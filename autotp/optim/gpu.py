@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from autotp.core.errors import UsageError
+
 from .update import Update
 
 Row = tuple[int, ...]  # a tensor's size, and then addresses
@@ -20,7 +21,7 @@ Row = tuple[int, ...]  # a tensor's size, and then addresses
 @functools.cache
 def _kernels() -> Any:
     try:
-        from ..triton_kernels import optimizer
+        from autotp.triton_kernels import optimizer
     except ModuleNotFoundError as error:
         raise UsageError("autotp's optimizers need Triton for GPU tensors: pip install triton") from error
     return optimizer

@@ -10,8 +10,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .. import native
-from ..errors import SlowPathWarning, UsageError
+from autotp.core import native
+from autotp.core.errors import SlowPathWarning, UsageError
+
 from . import cpu, gpu, plain
 from .update import Update
 

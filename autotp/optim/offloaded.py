@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..offload.host import Host
+from autotp.zero.offload.host import Host
+
 from . import kernels
 from .update import Update
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..clipping import over_all_ranks, owned_parts
-from ..context import runtime_of
-from ..layout import layout_of
-from ..offload.host import Host
-from ..passes.torch_internals import named_range
+from autotp.core.layout import layout_of
+from autotp.passes.torch_internals import named_range
+from autotp.runtime.clipping import over_all_ranks, owned_parts
+from autotp.runtime.context import runtime_of
+from autotp.zero.offload.host import Host
+
 from . import kernels, offloaded
 from .update import FLOATS, Rates, Update, is_dense, same_order
 

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..context import runtime_of
-from ..errors import UsageError
-from ..offload.swap import is_swapped
+from autotp.core.errors import UsageError
+from autotp.runtime.context import runtime_of
+from autotp.zero.offload.swap import is_swapped
+
 from . import columns, kernels
 from .optimizers import AdamW
 from .update import Rates, Update

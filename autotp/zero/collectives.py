@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..passes.torch_internals import all_gather_flat, reduce_scatter_flat
+from autotp.passes.torch_internals import all_gather_flat, reduce_scatter_flat
 
 Pending = Callable[[], Tensor]
 

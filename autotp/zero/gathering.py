@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 import torch.distributed as dist
 
-from ..mesh import Ranks
-from ..passes.zero import buckets, lookahead
-from ..settings import Zero
+from autotp.core.mesh import Ranks
+from autotp.core.options import Zero
+from autotp.passes.zero import buckets, lookahead
+
 from .lockstep import Action, Lockstep
 from .transport import Fetch, Gather
 from .weight import Weight

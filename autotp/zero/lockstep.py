@@ -21,9 +21,10 @@ from typing import Literal, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from ..agreement import difference
-from ..errors import UsageError
-from ..mesh import Ranks
+from autotp.core.agreement import difference
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Ranks
+
 from .transport import Gather, Reduce
 from .weight import Weight
 

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import replicas
-from ..errors import UsageError
-from ..mesh import Ranks
-from ..passes.zero import buckets
-from ..settings import Precision, Zero
+from autotp.core import replicas
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Ranks
+from autotp.core.options import Precision, Zero
+from autotp.passes.zero import buckets
+
 from . import collectives
 from .gathering import Unit
 from .lockstep import Action, Lockstep

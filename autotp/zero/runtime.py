@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ..errors import UsageError
-from ..mesh import Ranks
-from ..offload.host import Host
-from ..passes import torch_internals as internals
-from ..settings import Precision, Zero
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Ranks
+from autotp.core.options import Precision, Zero
+from autotp.passes import torch_internals as internals
+from autotp.zero.offload.host import Host
+
 from .gathering import Gatherer, Unit, choose_lasting
 from .lockstep import Action, Lockstep
 from .reduction import Reducer

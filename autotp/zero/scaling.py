@@ -17,12 +17,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import batch_check
-from ..errors import NonFiniteError, SkippedStepWarning, UsageError
-from ..mesh import Ranks
-from ..passes import torch_internals as internals
-from ..readback import Readback
-from ..settings import Precision
+from autotp.core import batch_check
+from autotp.core.errors import NonFiniteError, SkippedStepWarning, UsageError
+from autotp.core.mesh import Ranks
+from autotp.core.options import Precision
+from autotp.core.readback import Readback
+from autotp.passes import torch_internals as internals
+
 from .seen import Seen
 
 

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..passes.torch_internals import named_range
+from autotp.passes.torch_internals import named_range
+
 from . import collectives
 from .weight import Weight, add_gradients
 from .zero_internals import copy_all, deal_into_rows

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layout import Layout
-from ..offload.host import Host
-from ..passes.torch_internals import allow_foreach
+from autotp.core.layout import Layout
+from autotp.passes.torch_internals import allow_foreach
+from autotp.zero.offload.host import Host
+
 from .zero_internals import copy_all
 
 _DATA: Any = Tensor.data

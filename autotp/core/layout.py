@@ -1,0 +1,121 @@
+"""Which elements of a parameter a rank holds.
+
+tp cuts the whole tensor into *pieces*. From ZeRO stage 1 on, dp cuts each piece into *shards*: consecutive runs of
+its elements. The parameter object holds the shard, or the piece where there are no shards.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autotp.passes.placement import WHOLE, Placement, owners
+from autotp.passes.redistribute import redistribute
+
+from .mesh import Ranks
+
+_ATTRIBUTE = "_autotp_layout"
+_UNEVEN_ROWS = 16  # with this many rows a rank, one more or less hardly matters
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The one description that the accessors, ZeRO and the gradient norm read. It fits gradients and moments too."""
+
+    name: str
+    shape: tuple[int, ...]
+    placement: Placement
+    ranks: Ranks
+    shards: int = 1
+    is_vocabulary: bool = False
+
+    def attach(self, parameter: Tensor) -> None:
+        setattr(parameter, _ATTRIBUTE, self)
+
+    @property
+    def is_split(self) -> bool:
+        return self.placement.cut is not None or self.shards > 1
+
+    @functools.cached_property
+    def piece_shape(self) -> tuple[int, ...]:
+        return tuple(self.placement.local_shape(self.shape, self.ranks.topology.tp_rank))
+
+    @functools.cached_property
+    def _row(self) -> tuple[int, ...]:
+        """A shard is whole rows where that is balanced. Either way it keeps the number of dimensions."""
+        rows, *rest = self.piece_shape or (1,)
+        balanced = rows % self.shards == 0 or rows >= _UNEVEN_ROWS * self.shards
+        return tuple(rest) if balanced and all(rest) else (1,) * len(rest)
+
+    @functools.cached_property
+    def stride(self) -> int:
+        """The elements of the longest shard."""
+        row = math.prod(self._row)
+        return -(-math.prod(self.piece_shape) // (row * self.shards)) * row
+
+    def span(self, dp_rank: int | None = None) -> slice:
+        """Where a shard lies in the flattened piece."""
+        index = (self.ranks.topology.dp_rank if dp_rank is None else dp_rank) % self.shards
+        start, stop = (min(k * self.stride, math.prod(self.piece_shape)) for k in (index, index + 1))
+        return slice(start, stop)
+
+    @functools.cached_property
+    def shards_are_rows(self) -> bool:
+        """Whether a shard is a run of the piece's first dimension."""
+        return bool(self.piece_shape) and self._row == self.piece_shape[1:]
+
+    @functools.cached_property
+    def local_strides(self) -> tuple[int, ...]:
+        """Those of a contiguous shard."""
+        return tuple(math.prod(self.local_shape[dim + 1 :]) for dim in range(len(self.local_shape)))
+
+    @functools.cached_property
+    def local_shape(self) -> tuple[int, ...]:
+        span = self.span()
+        return self.piece_shape if self.shards == 1 else ((span.stop - span.start) // math.prod(self._row), *self._row)
+
+    def shard_of(self, piece: Tensor) -> Tensor:
+        return piece if self.shards == 1 else piece.reshape(-1)[self.span()].view(self.local_shape)
+
+    def local_of(self, whole: Tensor) -> Tensor:
+        return self.shard_of(redistribute(whole, WHOLE, self.placement, self.ranks.tp))
+
+    def whole_from(self, local: Tensor) -> Tensor:
+        """Every rank must call this."""
+        ranks = self.ranks.near(local)
+        if self.shards > 1:
+            padded = local.new_empty(self.shards, self.stride)
+            mine = torch.nn.functional.pad(local.reshape(-1), (0, self.stride - local.numel()))
+            dist.all_gather(list(padded), mine, ranks.dp_group)
+            local = padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
+        return redistribute(local, self.placement, WHOLE, ranks.tp)
+
+    def owned(self, local: Tensor) -> list[Tensor]:
+        """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
+        along, dim, topology = self.placement.cut, self.placement.dim, self.ranks.topology
+        if (self.shards == 1 and topology.dp_rank > 0) or (along is None and topology.tp_rank > 0):
+            return []
+        if along is None or along.disjoint:
+            return [local]
+        if sum(length for _, length in self._owned_runs) in (0, self.piece_shape[dim]):
+            return [local] if self._owned_runs else []
+        mask = torch.zeros(self.piece_shape, dtype=torch.bool, device=local.device)
+        for start, length in self._owned_runs:
+            mask.narrow(dim, start, length).fill_(True)
+        return [local.where(self.shard_of(mask), 0)]
+
+    @functools.cached_property
+    def _owned_runs(self) -> list[tuple[int, int]]:
+        """Where pieces overlap: the start and length of each run of the cut dimension that this rank answers for."""
+        assert self.placement.cut is not None
+        held, tp_rank = self.placement.cut.over(self.shape[self.placement.dim]), self.ranks.topology.tp_rank
+        return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
+
+
+def layout_of(parameter: Tensor) -> Layout | None:
+    return getattr(parameter, _ATTRIBUTE, None)

@@ -1,0 +1,293 @@
+"""``autotp.initialize``: DeepSpeed's loop over the plain interface."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from autotp import api
+from autotp.checkpoint import files
+from autotp.checkpoint.loading import find, load
+from autotp.checkpoint.saving import save
+from autotp.core.errors import UsageError
+from autotp.core.mesh import everyone, local_device, shared_errors
+from autotp.huggingface.writing import on_first_rank, write_state_dict
+from autotp.optim.hooks import require_elementwise
+from autotp.optim.optimizers import FusedOptimizer
+from autotp.optim.zenflow import ZenFlow
+from autotp.runtime.clipping import clip_grad_norm_
+from autotp.runtime.context import runtime_of
+from autotp.runtime.data_parallel import no_sync, sampler, step_status
+
+from .config import Config, Source
+
+Folder = str | os.PathLike[str]
+
+
+class Engine(nn.Module):
+    """Accumulates, clips and steps as the config says. Other attributes are the model's."""
+
+    _wraps = "module"
+
+    def __init__(self, module: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any, config: Config) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler, self._config = module, optimizer, lr_scheduler, config
+        self._topology = api.topology(module)
+        self._rows, self._forwards = config.batch(self._topology.dp)
+        self._norm: Tensor | None = None
+        self._stepped = False  # whether the last call of ``step`` reached the optimizer
+        self._undo_schedule: Callable[[], None] | None = None
+        self.micro_steps = self.global_steps = 0
+        self.device = local_device()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.global_rank = self._topology.dp_rank * self._topology.tp + self._topology.tp_rank
+        self.world_size = self._topology.dp * self._topology.tp
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Returns the loss, divided by the number of micro-batches unless ``scale_wrt_gas`` is false."""
+        loss = loss / self._forwards if scale_wrt_gas else loss
+        with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else no_sync(self.module):
+            loss.backward(retain_graph=retain_graph)
+        return loss
+
+    def step(self) -> None:
+        """Call it after every ``backward``. It updates the weights after the last micro-batch."""
+        if self.optimizer is None:
+            raise UsageError("there is no optimizer: give the config an optimizer block, or pass optimizer=")
+        self._stepped = self.is_gradient_accumulation_boundary()
+        if self._stepped:
+            self._settle_schedule()
+            fused = self.optimizer if isinstance(self.optimizer, FusedOptimizer) else None
+            if fused:
+                fused.max_grad_norm = self._config.clipping or fused.max_grad_norm
+            elif self._config.clipping:
+                trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+                self._norm = clip_grad_norm_(trained, self._config.clipping)
+            self.optimizer.step()
+            self._norm = fused.grad_norm if fused else self._norm
+            self.module.zero_grad()
+            if self.lr_scheduler is not None:
+                self._advance_schedule(self.optimizer)
+            self.global_steps += 1
+        self.micro_steps += 1
+
+    def _advance_schedule(self, optimizer: Optimizer) -> None:
+        """A skipped update does not count. While only the device knows of that, advance, and undo it if need be."""
+        runtime, scheduler = runtime_of(self.module), self.lr_scheduler
+        if runtime and runtime.scaler.is_waiting and hasattr(scheduler, "load_state_dict"):
+            self._undo_schedule = _restorer(scheduler, optimizer)
+            scheduler.step()
+        elif self.was_step_applied():
+            scheduler.step()
+
+    def _settle_schedule(self) -> None:
+        undo, self._undo_schedule = self._undo_schedule, None
+        if undo and step_status(self.module).last_step_skipped:
+            undo()
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+    ) -> bool:
+        """Writes autotp's format, which opens on any topology. Every rank must call this."""
+        self._settle_schedule()
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        extra = {"global_steps": self.global_steps} | dict(client_state or {})
+        save(Path(save_dir, tag), self.module, self.optimizer, scheduler=self.lr_scheduler, extra=extra)
+        with shared_errors():
+            if save_latest and self.global_rank == 0:
+                files.replace(Path(save_dir, "latest"), tag)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Reads autotp's and DeepSpeed's. Returns the path and the client state, or ``None`` twice if there is none."""
+        self._settle_schedule()
+        path = Path(load_dir) if tag is None else Path(load_dir, str(tag))
+        is_empty = tag is None and not (path.exists() and any(path.iterdir()))
+        everyone().require_same(f"what {load_dir} holds", {"the folder": "empty" if is_empty else "not empty"})
+        if is_empty:
+            warnings.warn(f"autotp: {load_dir} holds no checkpoint, so nothing was loaded", stacklevel=2)
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
+        extra = load(path, self.module, optimizer, scheduler=scheduler, strict=load_module_strict)
+        state = extra if isinstance(extra, dict) else {}
+        if not load_module_only:
+            self.global_steps = state.get("global_steps", 0)
+            self.micro_steps = self.global_steps * self._forwards
+        return str(find(path)), state
+
+    def save_16bit_model(self, save_dir: Folder, save_filename: str = "pytorch_model.bin") -> bool:
+        """The whole weights in the compute type, in one file: safetensors if so named. Every rank calls this."""
+        path, dtype = Path(save_dir, save_filename), self._config.precision.dtype
+        with on_first_rank(self.module, "save_16bit_model") as weights, files.blaming("write", path):
+            if weights is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_state_dict(path, self.module, weights, dtype)
+        return True
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return no_sync(self.module)
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return (self.micro_steps + 1) % self._forwards == 0
+
+    def was_step_applied(self) -> bool:
+        self._settle_schedule()
+        return self._stepped and not step_status(self.module).last_step_skipped
+
+    @property
+    def skipped_steps(self) -> int:
+        self._settle_schedule()
+        return step_status(self.module).skipped_steps
+
+    def get_global_grad_norm(self) -> float | None:
+        """The norm before clipping at the last update; ``None`` if nothing needed it."""
+        return None if self._norm is None else self._norm.item()
+
+    def get_lr(self) -> list[float]:
+        self._settle_schedule()
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._forwards
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        if self._rows is None:
+            raise UsageError("the config gives no number for train_micro_batch_size_per_gpu or train_batch_size")
+        return self._rows
+
+    def train_batch_size(self) -> int:
+        return self.train_micro_batch_size_per_gpu() * self._forwards * self._topology.dp
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.zero.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._config.precision.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.precision.dtype == torch.bfloat16
+
+
+def _restorer(scheduler: Any, optimizer: Optimizer) -> Callable[[], None]:
+    """A function that puts the scheduler, and the rates that it sets, back as they are now."""
+    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    state, groups = copy.deepcopy((scheduler.state_dict(), groups))
+
+    def restore() -> None:
+        scheduler.load_state_dict(state)
+        for group, saved in zip(optimizer.param_groups, groups, strict=False):
+            group.update(saved)
+
+    return restore
+
+
+class _Loader(DataLoader[Any]):
+    """Shuffles anew for each epoch."""
+
+    def __iter__(self) -> Any:
+        assert isinstance(self.sampler, DistributedSampler)
+        batches: Iterator[Any] = super().__iter__()
+        yield from batches
+        self.sampler.set_epoch(self.sampler.epoch + 1)
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    *,
+    config: Source | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config_params: Source | None = None,
+    dist_init_required: bool | None = None,
+    auto: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
+    """As ``deepspeed.initialize``: returns the engine, the optimizer, a data loader and the scheduler.
+
+    Args:
+        config: A path or a dict. By default ``config_params``, or else ``args.deepspeed_config``.
+        optimizer, lr_scheduler: Objects, or functions that make them. They win over the config's.
+        dist_init_required: Has no effect: an existing process group is used, and otherwise one is made.
+        auto: Values, by dotted key, for what the config leaves out or sets to ``"auto"``.
+        options: Passed to :func:`autotp.compile`.
+    """
+    with shared_errors():
+        source = next(
+            (x for x in (config, config_params, getattr(args, "deepspeed_config", None)) if x is not None), None
+        )
+        if model is None or source is None:
+            raise UsageError("autotp.initialize needs model= and config=")
+        settings = Config(source, auto)
+    groups = list(model.parameters() if model_parameters is None else model_parameters)
+    offload = options.pop("offload", settings.offload)
+    api.compile(model, settings.tp, zero=settings.zero, dtype=settings.precision, offload=offload, **options)
+    if not offload:
+        model.to(local_device())
+    return make_engine(model, settings, groups, optimizer, lr_scheduler, training_data, collate_fn)
+
+
+def make_engine(
+    model: nn.Module,
+    settings: Config,
+    groups: Any,
+    optimizer: Any = None,
+    lr_scheduler: Any = None,
+    training_data: Any = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
+    """The rest of :func:`initialize`, for a model that is already compiled."""
+    topology = api.topology(model)
+    if not isinstance(optimizer, Optimizer):
+        with warnings.catch_warnings(action="ignore"):  # the engine gives them
+            rows, forwards = settings.batch(topology.dp)
+        epoch = rows and training_data is not None and -(-len(training_data) // (rows * forwards * topology.dp))
+        optimizer = optimizer(groups) if optimizer else settings.make_optimizer(groups, epoch or None)
+    if settings.uses_zenflow and not isinstance(optimizer, ZenFlow):
+        raise UsageError("zenflow needs the config's optimizer block, or optimizer=autotp.ZenFlow(...)")
+    if optimizer is not None:
+        require_elementwise(optimizer)
+    if not hasattr(lr_scheduler, "step"):
+        lr_scheduler = lr_scheduler(optimizer) if lr_scheduler else settings.make_scheduler(optimizer)
+    engine, loader = Engine(model, optimizer, lr_scheduler, settings), None
+    if training_data is not None:
+        rows, drop = engine.train_micro_batch_size_per_gpu(), settings.values.get("dataloader_drop_last", False)
+        loader = _Loader(
+            training_data, rows, sampler=sampler(model, training_data), collate_fn=collate_fn, drop_last=drop
+        )
+    return engine, optimizer, loader, lr_scheduler

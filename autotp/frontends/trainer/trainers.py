@@ -1,0 +1,161 @@
+"""``autotp.trainer``."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from autotp import api
+from autotp.checkpoint.loading import load
+from autotp.checkpoint.saving import save
+from autotp.core.errors import UsageError
+from autotp.core.mesh import shared_errors
+from autotp.frontends.deepspeed.config import Source
+from autotp.optim.optimizers import AdamW
+from autotp.runtime.access import load_whole_state
+from autotp.runtime.calls import adopt_forward
+from autotp.runtime.context import find_context, require_context
+
+from . import arguments
+
+Base = TypeVar("Base", bound=type)
+FOLDER = "autotp"  # inside each checkpoint-N
+
+
+def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = None, **options: Any) -> Base:
+    """A subclass of transformers' ``Trainer``, or of a class derived from it, that compiles its model.
+
+    Args:
+        config: A DeepSpeed config, whose ``"auto"`` values come from the training arguments.
+            By default, the arguments' own ``deepspeed``.
+        tp, options: Those of :func:`autotp.compile`. They win over the config's.
+    """
+    if not (isinstance(base, type) and hasattr(base, "create_accelerator_and_postprocess")):
+        raise UsageError(f"autotp.trainer takes a class such as transformers.Trainer, not {base!r:.80}")
+    if unknown := options.keys() - inspect.signature(api.compile).parameters.keys():
+        raise UsageError(f"autotp.trainer has no option {min(unknown)}")
+    options |= {} if tp is None else {"tp": tp}
+    return type(base.__name__, (_Parallel, base), {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
+
+
+def _keep_to_one_gpu(args: Any) -> None:
+    """A lone process that sees several GPUs would wrap the model in ``DataParallel``, which copies modules."""
+    if args.n_gpu > 1:
+        warnings.warn(
+            f"autotp: a process trains on one GPU, so {args.n_gpu - 1} stay idle and a batch is {args.n_gpu} times "
+            f"smaller than under DataParallel. To use all, run: torchrun --nproc-per-node {args.n_gpu}",
+            stacklevel=2,
+        )
+        args._n_gpu = 1
+
+
+_Trainer: Any = object  # the class that comes next in the subclass's order
+
+
+class _Parallel(_Trainer):
+    _autotp_options: dict[str, Any]
+    _autotp_config: Source | None
+    optimizer: Any
+    lr_scheduler: Any
+    place_model_on_device = property(lambda self: False, lambda self, _: None)  # only its shards would fit
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # a subclass may add adapters, or replace the model's forward
+        if self.model_init is not None:
+            raise UsageError("autotp compiles one model, so pass model= in place of model_init=")
+        with shared_errors():
+            if any(hasattr(parameter, "ds_id") for parameter in self.model.parameters()):
+                raise UsageError("DeepSpeed partitioned this model as it was loaded. Give the JSON to config= instead")
+            settings = arguments.settings(self._autotp_config, self.args)
+        if find_context(self.model) is None:
+            dtype = settings.precision if settings.precision.dtype else None
+            options: dict[str, Any] = {
+                "tp": settings.tp,
+                "zero": settings.zero,
+                "dtype": dtype,
+                "offload": settings.offload,
+            }
+            api.compile(self.model, **options | self._autotp_options)
+        elif self._autotp_options or self._autotp_config:
+            raise UsageError("the model is already compiled, so autotp.trainer takes no options")
+        context = require_context(self.model)
+        if settings.precision.dtype and not (context.runtime and context.runtime.precision.is_mixed):
+            raise UsageError(f"the arguments ask for {settings.precision.dtype}. Compile the model with that dtype")
+        if not self._offloads():
+            self.model.to(self.args.device)
+        for module in self.model.modules():
+            adopt_forward(module)
+        self.accelerator.model = self.model
+        if "train_batch_size" in settings.given:
+            sizes = {"train_micro_batch_size_per_gpu": self.args.per_device_train_batch_size}
+            settings.given |= sizes | {"gradient_accumulation_steps": self.args.gradient_accumulation_steps}
+            settings.batch(context.ranks.topology.dp)
+
+    def _offloads(self) -> bool:
+        runtime = require_context(self.model).runtime
+        return bool(runtime and runtime.host)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        from .accelerator import Accelerator
+
+        named = arguments.take_over(self.args)
+        self._autotp_config = self._autotp_config or named
+        _keep_to_one_gpu(self.args)
+        super().create_accelerator_and_postprocess()
+        Accelerator.adopt(self.accelerator)
+        self.gather_function = lambda x: self.accelerator.gather_for_metrics(x, self.args.eval_use_gather_object)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // api.topology(self.model).tp
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = self.optimizer or arguments.settings(self._autotp_config, self.args).make_optimizer(trained)
+        return super().create_optimizer(*args, **kwargs)
+
+    def get_optimizer_cls_and_kwargs(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        cls, options = super().get_optimizer_cls_and_kwargs(*args, **kwargs)
+        if cls is torch.optim.AdamW and self._offloads():  # ours overlaps the update with the copies
+            return AdamW, {key: value for key, value in options.items() if key != "fused"}
+        return cls, options
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
+        if self.lr_scheduler is None:
+            settings = arguments.settings(self._autotp_config, self.args, num_training_steps)
+            self.lr_scheduler = settings.make_scheduler(optimizer or self.optimizer)
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank must call this. The ranks that write nothing send their shards."""
+        if not self.args.should_save and hasattr(self.model, "save_pretrained"):
+            self.model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
+        elif not self.args.should_save:
+            self.model.state_dict()
+        super().save_model(output_dir, _internal_call)
+
+    # Trainer has no public hook for its optimizer's files, which would hold one rank's shards.
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        frozen = not hasattr(self.model, "peft_config")
+        save(Path(output_dir, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler, frozen=frozen)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not os.path.isdir(Path(resume_from_checkpoint, FOLDER)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and os.path.isdir(Path(checkpoint, FOLDER)):
+            load(Path(checkpoint, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler)
+        elif checkpoint and Path(checkpoint, "optimizer.pt").exists():  # a plain Trainer's: whole tensors
+            read = functools.partial(torch.load, map_location="cpu", weights_only=True)
+            load_whole_state(self.optimizer, read(Path(checkpoint, "optimizer.pt"), mmap=True))
+            self.lr_scheduler.load_state_dict(read(Path(checkpoint, "scheduler.pt")))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)

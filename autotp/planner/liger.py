@@ -1,0 +1,41 @@
+"""Refuse Liger's patches where they would be given shards, or could only be given gathered tensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from autotp.core.errors import UsageError
+
+REMEDY = "autotp already fuses the norms, the activations and the loss, and splits them"
+
+
+def refuse_liger(model: nn.Module) -> None:
+    """For a model that is about to be split."""
+    for name, module in model.named_modules():
+        if _is_ligers(type(module)) or _is_ligers(module.forward):
+            raise _refusal(f"{name or type(module).__name__} runs a kernel of Liger's, which cannot be split")
+    for source in {type(module).__module__ for module in model.modules()} & sys.modules.keys():
+        if _is_ligers(vars(sys.modules[source]).get("apply_rotary_pos_emb")):
+            raise _refusal(f"{source} has been patched with a kernel of Liger's, which cannot be split")
+
+
+def refuse_later_patch(model: nn.Module) -> None:
+    """A patch that is applied after compiling replaces the model's forward, which would then read bare shards."""
+    if _check_forward not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_check_forward)
+
+
+def _check_forward(model: nn.Module, args: Any) -> None:
+    if "_autotp" in vars(model) and _is_ligers(model.forward) and not _is_ligers(type(model).forward):
+        raise _refusal(f"Liger has replaced the forward of this {type(model).__name__}, which is sharded")
+
+
+def _is_ligers(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("liger_kernel.")
+
+
+def _refusal(problem: str) -> UsageError:
+    return UsageError(f"{problem}. Leave out apply_liger_kernel_to_* and AutoLigerKernelForCausalLM: {REMEDY}")

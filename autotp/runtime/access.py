@@ -1,0 +1,171 @@
+"""Read and write parameters, gradients and optimizer state in full precision.
+
+The ``full`` functions deal in the original model's shape and order, and every rank must call them, the setters
+with the same value. The ``local`` ones deal in what this rank holds and do not communicate.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotp.core.errors import UsageError
+from autotp.core.layout import layout_of
+
+from .context import runtime_of
+
+_COUNTERS = ("step", "eta", "mu", "mu_product")
+
+
+def get_full_param(parameter: Tensor) -> Tensor:
+    """A copy of the whole parameter."""
+    return _whole(parameter, parameter, "get_full_param")
+
+
+def get_full_grad(parameter: Tensor) -> Tensor | None:
+    """A copy of the whole gradient, averaged over dp and unscaled, or ``None`` if there is none."""
+    finish_reductions(parameter)
+    return None if parameter.grad is None else _whole(parameter, parameter.grad, "get_full_grad")
+
+
+def get_full_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    """A copy of the whole state ``key``, such as ``"exp_avg"``. A step count is returned as it is."""
+    value = _state(optimizer, parameter, key)
+    if is_elementwise(key, value, parameter):
+        return _whole(parameter, value, "get_full_state")
+    return get_local_state(optimizer, parameter, key)
+
+
+def set_full_param(parameter: Tensor, value: Tensor) -> None:
+    """It takes effect at the next forward."""
+    set_local_param(parameter, _local(parameter, value))
+
+
+def set_full_grad(parameter: Tensor, value: Tensor) -> None:
+    finish_reductions(parameter)
+    set_local_grad(parameter, _local(parameter, value))
+
+
+def set_full_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
+    elementwise = is_elementwise(key, _state(optimizer, parameter, key), parameter)
+    set_local_state(optimizer, parameter, key, _local(parameter, value) if elementwise else value)
+
+
+def get_local_param(parameter: Tensor) -> Tensor:
+    return parameter.detach().clone()
+
+
+def get_local_grad(parameter: Tensor) -> Tensor | None:
+    return None if parameter.grad is None else parameter.grad.clone()
+
+
+def get_local_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    value = _state(optimizer, parameter, key)
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def set_local_param(parameter: Tensor, value: Tensor) -> None:
+    _write(parameter.detach(), value, parameter)
+
+
+def set_local_grad(parameter: Tensor, value: Tensor) -> None:
+    parameter.grad = _write(torch.empty_like(parameter.detach()), value, parameter)
+    if runtime := runtime_of(parameter):
+        runtime.judged = False
+
+
+def set_local_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
+    if isinstance(current := _state(optimizer, parameter, key), Tensor):
+        _write(current, torch.as_tensor(value), parameter)
+    else:
+        optimizer.state[parameter][key] = value
+
+
+def finish_reductions(parameter: Tensor) -> None:
+    if runtime := runtime_of(parameter):
+        runtime.reducer.flush()
+
+
+def _name(parameter: Tensor) -> str:
+    layout = layout_of(parameter)
+    return layout.name if layout else "the parameter"
+
+
+def settled_state(optimizer: Any) -> Any:
+    """An optimizer that works in the background has a ``synchronize``."""
+    if hasattr(optimizer, "synchronize"):
+        optimizer.synchronize()
+    return optimizer.state
+
+
+def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    state = settled_state(optimizer).get(parameter, {})
+    if key not in state:
+        has = f"it has {', '.join(state)}" if state else "state appears at the first step in which it has a gradient"
+        raise UsageError(f"the optimizer has no {key!r} for {_name(parameter)}; {has}")
+    return state[key]
+
+
+def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
+    """The shape tells, except for a scalar parameter, where torch's counters go by name."""
+    return isinstance(value, Tensor) and value.shape == parameter.shape and (value.ndim > 0 or key not in _COUNTERS)
+
+
+def _whole(parameter: Tensor, local: Tensor, call: str) -> Tensor:
+    layout, local = layout_of(parameter), local.detach()
+    if layout and layout.is_split:
+        layout.ranks.meet(f"{call} of {layout.name}")
+    whole = layout.whole_from(local) if layout else local
+    return whole.clone(memory_format=torch.contiguous_format) if whole is local else whole.contiguous()
+
+
+def _local(parameter: Tensor, whole: Tensor) -> Tensor:
+    layout = layout_of(parameter)
+    if layout and whole.shape != layout.shape:
+        raise UsageError(f"{layout.name} has the whole shape {layout.shape}, not {tuple(whole.shape)}")
+    return layout.local_of(whole.detach()) if layout else whole
+
+
+def _write(target: Tensor, value: Tensor, parameter: Tensor) -> Tensor:
+    if value.shape != target.shape:
+        raise UsageError(f"this rank holds {tuple(target.shape)} of {_name(parameter)}, not {tuple(value.shape)}")
+    return target.copy_(value.detach())
+
+
+def load_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Load this rank's part of the ``state_dict`` of an optimizer in one plain process."""
+    ours, theirs = (
+        [x for group in each for x in group["params"]] for each in (optimizer.param_groups, saved["param_groups"])
+    )
+    for parameter, number in zip(ours, theirs, strict=False):
+        state = saved["state"].get(number, {})
+        tensors = {key: x for key, x in state.items() if isinstance(x, Tensor)}  # they may be mapped from a file
+        state |= {key: (_local(parameter, x) if x.ndim else x).clone() for key, x in tensors.items()}
+    optimizer.load_state_dict(saved)
+
+
+def keep_state_dict_whole(module: nn.Module) -> None:
+    """Make ``state_dict`` give, and ``load_state_dict`` take, the whole tensors of a module's own parameters."""
+    module.register_state_dict_post_hook(_gather_state)
+    module.register_load_state_dict_pre_hook(_cut_state)
+
+
+def _gather_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    gathered = getattr(state, "__dict__", {}).setdefault("_gathered", {})  # tied parameters stay one tensor
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        layout = layout_of(parameter)
+        if layout and layout.is_split and prefix + name in state:
+            if id(parameter) not in gathered:
+                gathered[id(parameter)] = _whole(parameter, parameter, "state_dict()")
+            state[prefix + name] = gathered[id(parameter)]
+
+
+def _cut_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+    if metadata.get("assign_to_params_buffers"):
+        raise UsageError("load_state_dict(assign=True) would replace sharded parameters. Leave assign out")
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if isinstance(value := state.get(prefix + name), Tensor):
+            state[prefix + name] = _local(parameter, value)

@@ -1,0 +1,56 @@
+"""What a training loop needs once ranks see different data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import Dataset, DistributedSampler
+
+from autotp.zero.scaling import StepStatus
+
+from .context import require_context
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """As DDP's: a backward inside does not communicate over dp, and the next one outside reduces the sum.
+
+    At stages 2 and 3 no rank keeps whole gradients, so each backward reduces as usual. The result is the same.
+    """
+    runtime = require_context(model).runtime
+    if runtime is None:
+        yield
+        return
+    before, runtime.reducer.sync = runtime.reducer.sync, False
+    try:
+        yield
+    finally:
+        runtime.reducer.sync = before
+
+
+def sampler(model: nn.Module, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
+    """The same rows for the ranks of a tp group, different ones across dp. Takes ``DistributedSampler``'s options."""
+    topology = require_context(model).ranks.topology
+    return DistributedSampler(dataset, num_replicas=topology.dp, rank=topology.dp_rank, **options)
+
+
+def loss_denominator(model: nn.Module, tokens: int | Tensor) -> float:
+    """What to divide each summed loss by, so that the step follows the mean over all ranks' tokens.
+
+    ``tokens`` counts this rank's labels over all micro-batches of the step. Every rank must call this.
+    """
+    ranks, total = require_context(model).ranks, torch.tensor(float(tokens), dtype=torch.float64)
+    if ranks.topology.dp > 1:
+        dist.all_reduce(total, group=ranks.dp_host)
+    return (total.item() or 1.0) / ranks.topology.dp
+
+
+def step_status(model: nn.Module) -> StepStatus:
+    """How many optimizer steps were skipped for gradients that were not finite, and the loss scale."""
+    runtime = require_context(model).runtime
+    return runtime.scaler.status if runtime else StepStatus()

@@ -1,0 +1,194 @@
+"""From a graph that Dynamo captured to the function that one rank runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autotp.passes import chunked, collectives, overlap_internals
+from autotp.passes import torch_internals as internals
+from autotp.passes.boundary import SHARD, UNSHARD, encode
+from autotp.passes.choices import agree_on_choices
+from autotp.passes.narrow_products import merge_narrow_products
+from autotp.passes.overlap import overlap
+from autotp.passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
+from autotp.passes.placement import Placement, place
+from autotp.passes.propagate import Propagation, value_of
+from autotp.passes.tensor_parallel import lower
+from autotp.passes.views import simplify_views
+from autotp.passes.zero import save_only_weights
+
+from . import cpu_attention
+from .async_tp import token_group, uses_async_tp
+from .context import Context
+from .split_tensor import SplitTensor, wrap
+
+Compiled = Callable[..., Any]
+
+
+class NotCapturable(Exception):
+    """The graph would not mean what the code means."""
+
+
+@dataclass
+class _Found(Exception):
+    """Stops AOTAutograd once its graph has shown what the caller wanted to know."""
+
+    value: Any = field(repr=False)
+
+
+def inspect_aten_graph(module: fx.GraphModule, inputs: Sequence[Any], look: Callable[[fx.GraphModule], Any]) -> Any:
+    """What ``look`` makes of the forward graph in ATen ops."""
+
+    def stop(graph: fx.GraphModule, *_: Any, **__: Any) -> Any:
+        raise _Found(look(graph))
+
+    try:
+        with torch.no_grad():
+            internals.aot_autograd(fw_compiler=stop, partition_fn=stop)(module, inputs)
+    except _Found as found:
+        return found.value
+    raise AssertionError("AOTAutograd compiles every graph")
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], context: Context, *, inductor: bool, split_outputs: bool = True
+) -> Compiled:
+    """With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``."""
+    _require_pure_pieces(module, inputs)
+    compiler = _Compiler(context, device_of(inputs), inductor)
+    try:
+        return compiler.run(module, inputs, split_outputs)
+    except _Found as found:
+        placements: Mapping[int, Placement] = found.value
+    # AOTAutograd fixes output shapes before the pass runs, so the pieces must be asked for in its input.
+    output = module.graph.output_node()
+    values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    with module.graph.inserting_before(output):
+        for index, placement in placements.items():
+            values[index] = module.graph.call_function(SHARD, (values[index], encode(placement, context.ranks.tp)))
+    output.args = (tuple(values),)
+    module.recompile()
+    compiled = compiler.run(module, inputs, False)
+
+    def run(*args: Any) -> list[Any]:
+        results = compiled(*args)
+        return [wrap(x, placements[k], context) if k in placements else x for k, x in enumerate(results)]
+
+    return run
+
+
+def _require_pure_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    if any(isinstance(value, SplitTensor) for value in inputs):
+        raise NotCapturable("a split tensor reaches it inside another object")
+    for graph in (child.graph for child in module.modules() if isinstance(child, fx.GraphModule)):
+        for node in graph.find_nodes(op="call_function", target=UNSHARD):
+            written = node.meta["example_value"]._version or any(_takes_data(user) for user in node.users)
+            if written:  # the write would land in a temporary, not in the piece
+                raise NotCapturable("it writes to a split weight or input")
+
+
+def _takes_data(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_get_data_attr"  # ``.data`` hides writes from the version
+
+
+class _Compiler:
+    def __init__(self, context: Context, device: torch.device, inductor: bool) -> None:
+        self.context = context
+        self.group, self.async_tp = token_group(context, device), uses_async_tp(context, device)
+        self.inductor = self._start_inductor(device) if inductor else None
+
+    def _start_inductor(self, device: torch.device) -> internals.Inductor:
+        if device.type != "cpu":
+            overlap_internals.start_compile_workers()
+        for op in chunked.COLLECTIVES:
+            overlap_internals.lower_as_collective(op)
+        options = {
+            "fallback_random": self.context.exact_rng,
+            "reorder_for_peak_memory": False,  # it would undo the overlap
+            "triton.cudagraphs": False,  # blocks share a graph, and each would overwrite what the last one saved
+        }
+        if self.async_tp:  # each rank pads by its own timings, and a padded product would be fused on some ranks only
+            options["shape_padding"] = False
+        return internals.Inductor(options)
+
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any], watch: bool) -> Compiled:
+        """With ``watch``, raises ``_Found`` if an output would have to be gathered."""
+
+        def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+            split = self.inductor.partition if self.inductor else internals.min_cut_rematerialization_partition
+            joint = self._lower(joint, watch)
+            released = [k for k, value in enumerate(inputs) if getattr(value, "_autotp_released", False)]
+            save_only_weights(joint.graph, [node for k, node in internals.user_inputs(joint).items() if k in released])
+            return split(joint, joint_inputs, **kwargs)
+
+        def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
+            return self._generate(self._lower(graph, watch), example, "inference")
+
+        with internals.autograd_settings():
+            return internals.aot_autograd(
+                partition_fn=partition,
+                fw_compiler=functools.partial(self._generate, stage="forward"),
+                bw_compiler=functools.partial(self._generate, stage="backward"),
+                inference_compiler=inference,
+            )(module, inputs)
+
+    def _lower(self, module: fx.GraphModule, watch: bool) -> fx.GraphModule:
+        module.graph.eliminate_dead_code()
+        propagation = Propagation(module.graph, self.context.settings)
+        if agree_on_choices(module, propagation, self.context.ranks.tp):
+            propagation = Propagation(module.graph, self.context.settings)
+        outputs = internals.user_outputs(module) if watch else {}
+        placements = {k: propagation.placement(value_of(x)) for k, x in outputs.items()}
+        split = {k: place(p.cut, p.dim) for k, p in placements.items() if p.cut and isinstance(p.cut.inner, int)}
+        if split:
+            raise _Found(split)
+        self.context.warn_of_gathers(propagation.gathering_ops())
+        decompositions = {**(self.inductor.decompositions() if self.inductor else {}), **cpu_attention.replacements()}
+        lowered = lower(module, propagation, self.group, decompositions)
+        if self.async_tp:
+            mark_for_async_tp(lowered.graph, self.group.size)
+        return lowered
+
+    def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
+        if stage == "forward":
+            overlap_internals.donate_no_buffers()
+        if self.inductor:
+            merge_narrow_products(module)
+        if stage == "backward":
+            collectives.drop_unused(module)
+            collectives.merge_small(module)
+            pipeline(module, self.context.chunks or 1)  # weight gradients hide a whole all-reduce
+            overlap(module)
+        else:
+            pipeline(module, self.context.chunks)
+        if self.inductor:
+            _name_kernels(module)
+            with overlap_internals.only_compilation():
+                return self.inductor.compile(module, inputs, stage)
+        simplify_views(module)
+        reduce_in_place(module)
+        return internals.boxed(module)
+
+
+def _name_kernels(module: fx.GraphModule) -> None:
+    """Inductor names each kernel after the ops that AOTAutograd saw, which lowering forgets. Profiles show them."""
+    for node in module.graph.nodes:
+        if isinstance(node.target, internals.OpOverload):
+            node.meta.setdefault("original_aten", node.target)
+
+
+def wants_inductor(context: Context, inputs: Sequence[Any]) -> bool:
+    if context.inductor is not None:
+        return context.inductor
+    return internals.inductor_can_run(device_of(inputs))
+
+
+def device_of(values: Sequence[Any]) -> torch.device:
+    devices = [value.device for value in values if isinstance(value, Tensor)]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,206 @@
+"""An output head over a rank's part of the vocabulary, a chunk of the tokens at a time.
+
+A chunk's logits are made by one product, reduced to statistics, and overwritten by their gradient, which two more
+products carry to the head's input and weight. CPUs and GPUs differ only in what ``kernels.py`` does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autotp.passes.redistribute import Group
+from autotp.passes.torch_internals import named_range
+
+from .kernels import Transform, ceil_div, kernels_for, padded_width
+
+CHUNK_BYTES = 64 * 2**20
+NARROW_SUMS = 8  # how many chunks' weight gradients may be added in bfloat16; that doubles the error of one rounding
+_TILE_ROWS = 128  # of a product on a GPU
+_FLOAT16_PEAK = 2.0**14  # the largest gradient of a logit that is written before the loss scale is known
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """This rank's part of the head's outputs, which starts at ``first``. Without a ``group`` it has them all."""
+
+    size: int
+    first: int
+    widest: int  # the largest part of any rank
+    group: Group | None = None
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted."""
+
+    x: bool
+    weight: bool
+    bias: bool
+
+
+def chunk_rows(tokens: int, width: int, row_bytes: int) -> int:
+    """How many tokens a chunk has, for a head that takes ``width`` inputs and gives ``row_bytes`` a token.
+
+    A chunk has ``CHUNK_BYTES``, and more in two cases. It is at least a quarter of the weight's size, or its products
+    would wait for the weight. And it grows, up to the weight's size, where that spares the sums in float32.
+    """
+    for_narrow_sums = min(ceil_div(tokens, NARROW_SUMS), width)
+    most = max(CHUNK_BYTES // row_bytes, width // 4, for_narrow_sums, 1)
+    rows = ceil_div(tokens, ceil_div(tokens, most))
+    return min(ceil_div(rows, _TILE_ROWS) * _TILE_ROWS, tokens) if rows > _TILE_ROWS else rows
+
+
+@dataclass
+class Gradients:
+    """Of a head's operands. They are ``boost`` times too large, may be in float32, and ``x``'s is a partial sum."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    boost: Tensor | None = None
+
+    def finish(self, head: Head, factor: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        """The true gradients times ``factor``, in the head's type. They may be the tensors that this object holds."""
+        dtype, group = head.x.dtype, head.vocabulary.group
+        if factor is not None and self.boost is not None:
+            factor = factor / self.boost
+
+        def one(grad: Tensor | None) -> Tensor | None:
+            if grad is None:
+                return None
+            return grad.to(dtype) if factor is None else kernels_for(head.x).rescale(grad, factor, dtype)
+
+        with head.running():
+            x, weight, bias = one(self.x), one(self.weight), one(self.bias)
+            return group.all_reduce(x) if group and x is not None else x, weight, bias
+
+
+@dataclass
+class Head:
+    """``x`` is whole, with a row for each token. The weight and the bias are this rank's pieces.
+
+    Statistics are as ``kernels.py`` describes them, over the whole vocabulary. Every rank computes them from the same
+    gathered numbers, so all get the same bits.
+    """
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    vocabulary: Vocabulary
+    transform: Transform
+
+    def statistics(self, targets: Tensor) -> Tensor:
+        """One product, and one collective a chunk."""
+        with self.running():
+            return _combined([self._gathered_statistics(logits, targets[span]) for span, logits in self._chunks()])
+
+    def gradients(self, targets: Tensor, log_sum_exp: Tensor, grads: Tensor, needs: Needs) -> Gradients:
+        """From the ``grads`` of the statistics. Three products, since the logits are made again."""
+        kernels, first = kernels_for(self.x), self.vocabulary.first
+        with self.running():
+            result = self._empty_gradients(needs, self.x.dtype)
+            for span, logits in self._chunks():
+                kernels.gradient(logits, targets[span], first, self.transform, log_sum_exp[None, span], grads[:, span])
+                self._add_gradients(result, span, logits)
+            return result
+
+    def statistics_and_gradients(self, targets: Tensor, grads: Tensor, needs: Needs) -> tuple[Tensor, Gradients]:
+        """Both at once, where ``grads`` are known in advance. Three products, and the collectives of ``statistics``."""
+        kernels, first, gathered = kernels_for(self.x), self.vocabulary.first, []
+        with self.running():
+            if self.x.dtype == torch.float16:
+                # The loss scale comes only in backward. So the logits' gradient is made to fill the type's range,
+                # and the products give float32, which cannot overflow.
+                result = self._empty_gradients(needs, torch.float32)
+                largest = grads.abs().amax() * self.transform.steepest_slope
+                result.boost = (_FLOAT16_PEAK / largest).nan_to_num(posinf=1)
+                grads = grads * result.boost
+            else:
+                result = self._empty_gradients(needs, self.x.dtype)
+            for span, logits in self._chunks():
+                chunk_targets = targets[span]
+                gathered.append(self._gathered_statistics(logits, chunk_targets))
+                kernels.gradient(logits, chunk_targets, first, self.transform, gathered[-1][:, 0], grads[:, span])
+                self._add_gradients(result, span, logits)
+            del logits  # the last view of the chunks' buffer
+            return _combined(gathered), result
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Triton launches on the current device. Autocast leaves products alone that are given their output."""
+        with named_range("autotp::loss"), torch.no_grad(), torch.cuda.device_of(self.x):
+            yield
+
+    @property
+    def _chunk_rows(self) -> int:
+        """The same on all ranks, however uneven their pieces."""
+        tokens, width = self.x.shape
+        return chunk_rows(tokens, width, self.vocabulary.widest * self.x.itemsize)
+
+    def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk's tokens and logits. All use one buffer."""
+        tokens, rows, outputs = self.x.shape[0], self._chunk_rows, self.weight.shape[0]
+        buffer = self.x.new_empty(rows, padded_width(outputs))[:, :outputs]
+        transposed = self.weight.T
+        for start in range(0, tokens, rows):
+            span = slice(start, start + rows)
+            logits = buffer if span.stop <= tokens else buffer[: tokens - start]
+            if self.bias is None:
+                torch.mm(self.x[span], transposed, out=logits)
+            else:
+                torch.addmm(self.bias, self.x[span], transposed, out=logits)
+            yield span, logits
+
+    def _gathered_statistics(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """A chunk's statistics on each rank."""
+        local, group = logits.new_empty(3, logits.shape[0], dtype=wide_type(logits.dtype)), self.vocabulary.group
+        kernels_for(logits).statistics(logits, targets, self.vocabulary.first, self.transform, local)
+        return group.all_gather(local) if group else local[None]
+
+    def _empty_gradients(self, needs: Needs, dtype: torch.dtype) -> Gradients:
+        wide, few_chunks = wide_type(dtype), self.x.shape[0] <= NARROW_SUMS * self._chunk_rows
+        return Gradients(
+            self.x.new_empty(self.x.shape, dtype=dtype) if needs.x else None,
+            self.x.new_empty(self.weight.shape, dtype=dtype if few_chunks else wide) if needs.weight else None,
+            self.x.new_zeros(self.weight.shape[0], dtype=wide) if needs.bias else None,
+        )
+
+    def _add_gradients(self, result: Gradients, span: slice, grad_logits: Tensor) -> None:
+        if result.x is not None:
+            _multiply(grad_logits, self.weight, result.x[span], add=False)
+        if result.weight is not None:
+            _multiply(grad_logits.T, self.x[span], result.weight, add=span.start > 0)
+        if result.bias is not None:
+            result.bias += grad_logits.sum(0, dtype=result.bias.dtype)
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    """Write or add the product to ``out``, which may be float32 where the factors have 16 bits."""
+    if out.dtype != left.dtype and out.is_cuda:
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+        return
+    if out.dtype != left.dtype:  # only GPUs have a product that widens
+        left, right = left.to(out.dtype), right.to(out.dtype)
+    if add:
+        torch.addmm(out, left, right, out=out)
+    else:
+        torch.mm(left, right, out=out)
+
+
+def _combined(chunks: list[Tensor]) -> Tensor:
+    """The statistics of the whole vocabulary, from each rank's."""
+    gathered = torch.cat(chunks, 2)
+    if gathered.shape[0] == 1:
+        return gathered[0]
+    result = gathered.sum(0)
+    torch.logsumexp(gathered[:, 0], 0, out=result[0])
+    return result

@@ -1,0 +1,168 @@
+"""The ops that keep logits within the fused loss's reach, and what each makes of them.
+
+A rule takes a ``Form`` and the op's other arguments. It gives the result's form, or ``None`` for a use that needs the
+logits themselves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autotp.passes.runs import Runs
+
+from .kernels import Transform
+
+
+@dataclass(frozen=True)
+class Form:
+    """A tensor as a function of a head's logits: some rows, transformed, and perhaps normalised."""
+
+    like: Tensor  # its shape, strides and type, on the meta device
+    device: torch.device
+    head_dtype: torch.dtype
+    rows: Runs  # no rule changes their order
+    transform: Transform = Transform()  # noqa: RUF009
+    log_factor: float | None = None  # if set, the tensor is this times the log-softmax
+    classes_second: bool = False  # (batch, vocabulary, length), as a cross-entropy takes it
+
+    def is_last(self, dim: Any) -> bool:
+        return dim in (-1, self.like.ndim - 1)
+
+    def computed(self, dtype: torch.dtype | None = None, **changes: Any) -> Form:
+        """For a result with memory of its own."""
+        return replace(
+            self, like=torch.empty(self.like.shape, dtype=dtype or self.like.dtype, device="meta"), **changes
+        )
+
+    def result_type(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> torch.dtype:
+        """torch's own answer, which depends on the device and on autocast. An empty tensor launches nothing."""
+        return function(torch.empty(0, 1, dtype=self.like.dtype, device=self.device), *args, **kwargs).dtype
+
+    def is_exact_in(self, dtype: torch.dtype) -> bool:
+        """Whether the kernels' float32 stands for this type, which must neither round the logits nor promise more."""
+        return dtype in (self.head_dtype, torch.float32)
+
+
+def _reshaped(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
+    like = function(form.like, *args, **kwargs)
+    if like.shape[-1:] != form.like.shape[-1:] or like.dtype != form.like.dtype:
+        return None
+    return form if like is form.like else replace(form, like=like)
+
+
+def _cast(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
+    if "memory_format" in kwargs:
+        return None
+    probe = torch.empty(0, dtype=form.like.dtype, device=form.device)
+    result = function(probe, *args, **kwargs)
+    if result is probe:
+        return form
+    return form.computed(result.dtype) if result.device == form.device and form.is_exact_in(result.dtype) else None
+
+
+def _row_numbers(form: Form) -> Tensor:
+    numbers = [torch.arange(start, stop, device="cpu") for start, stop in form.rows]
+    return torch.cat(numbers).view(form.like.shape[:-1])
+
+
+def _runs(numbers: Tensor) -> Runs:
+    numbers = numbers.flatten()
+    gap = numbers.diff() != 1
+    starts = torch.cat([numbers[:1], numbers[1:][gap]])
+    lasts = torch.cat([numbers[:-1][gap], numbers[-1:]])
+    return Runs(tuple(zip(starts.tolist(), (lasts + 1).tolist(), strict=True)))
+
+
+def _sliced(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | tuple[Form, ...] | None:
+    """Runs the op on row numbers that are broadcast over the vocabulary. It must leave that dimension as it is."""
+    if any(isinstance(argument, Tensor) for argument in (*args, *kwargs.values())):
+        return None
+    likes = function(form.like, *args, **kwargs)
+    numbers = function(_row_numbers(form)[..., None].expand(form.like.shape), *args, **kwargs)
+    forms = []
+    for like, part in [(likes, numbers)] if isinstance(likes, Tensor) else zip(likes, numbers, strict=True):
+        if part.shape[-1:] != form.like.shape[-1:] or part.stride(-1) != 0 or part.numel() == 0:
+            return None
+        forms.append(replace(form, like=like, rows=_runs(part[..., 0])))
+    return forms[0] if isinstance(likes, Tensor) else tuple(forms)
+
+
+def _indexed(form: Form, key: Any) -> Form | tuple[Form, ...] | None:
+    if type(key) is Tensor and key.dtype == torch.bool and 0 < key.ndim < form.like.ndim:
+        numbers = _row_numbers(form)[key.cpu()]  # one device would wait here too, for the result's shape
+        like = form.like.new_empty(*numbers.shape, form.like.shape[-1])
+        return replace(form, like=like, rows=_runs(numbers)) if numbers.numel() else None
+    parts = key if isinstance(key, tuple) else (key,)
+    is_basic = all(type(part) in (int, slice) or part is None or part is Ellipsis for part in parts)
+    return _sliced(Tensor.__getitem__, form, key) if is_basic else None
+
+
+def _transposed(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
+    if form.like.ndim != 3 or function(torch.empty(2, 3, 5, device="meta"), *args, **kwargs).shape != (2, 5, 3):
+        return None
+    return replace(form, like=form.like.transpose(1, 2), classes_second=True)
+
+
+def _is_factor(value: Any) -> bool:
+    return type(value) in (int, float) and value != 0 and math.isfinite(value)
+
+
+def _multiplied(form: Form, other: Any) -> Form | None:
+    if not _is_factor(other):
+        return None
+    if form.log_factor is not None:
+        return form.computed(log_factor=form.log_factor * other)
+    return form.computed(transform=replace(form.transform, outer=form.transform.outer * other))
+
+
+def _divided(form: Form, other: Any, rounding_mode: Any = None) -> Form | None:
+    return _multiplied(form, 1 / other) if _is_factor(other) and rounding_mode is None else None
+
+
+def _capped(form: Form) -> Form | None:
+    if form.log_factor is not None or form.transform.inner is not None:
+        return None
+    return form.computed(transform=Transform(inner=form.transform.outer))
+
+
+def _normalised(form: Form, dim: Any = None, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Form | None:
+    if form.log_factor is not None or not form.is_last(dim):
+        return None
+    dtype = form.result_type(torch.log_softmax, -1, dtype=dtype)
+    return form.computed(dtype, log_factor=1.0) if form.is_exact_in(dtype) else None
+
+
+def spellings(*names: str) -> list[Any]:
+    """The methods and functions with these names."""
+    owners = (Tensor, torch, torch.special, F)
+    return [getattr(owner, name) for name in names for owner in owners if callable(getattr(owner, name, None))]
+
+
+_RESHAPES = spellings("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
+_CASTS = spellings("to", "float", "half", "bfloat16", "type_as")
+_SLICES = spellings("narrow", "select", "unbind", "split", "chunk")
+_TRANSPOSES = spellings("transpose", "permute", "movedim", "swapaxes")
+
+WRITES = {Tensor.mul_, Tensor.div_, Tensor.__imul__, Tensor.__itruediv__}
+LOG_SOFTMAX = spellings("log_softmax")
+NONLINEAR = {*spellings("tanh"), *LOG_SOFTMAX}
+RULES: dict[Any, Callable[..., Form | tuple[Form, ...] | None]] = {
+    **{function: partial(_reshaped, function) for function in _RESHAPES},
+    **{function: partial(_cast, function) for function in _CASTS},
+    **{function: partial(_sliced, function) for function in _SLICES},
+    **{function: partial(_transposed, function) for function in _TRANSPOSES},
+    **dict.fromkeys(spellings("mul", "mul_", "__mul__", "__rmul__", "__imul__"), _multiplied),
+    **dict.fromkeys(spellings("div", "div_", "true_divide", "__truediv__", "__itruediv__"), _divided),
+    **dict.fromkeys(spellings("neg", "__neg__"), partial(_multiplied, other=-1)),
+    **dict.fromkeys(spellings("tanh"), _capped),
+    **dict.fromkeys(LOG_SOFTMAX, _normalised),
+    Tensor.__getitem__: _indexed,
+}

@@ -1,0 +1,110 @@
+"""One call of a head: its operands, kept until the logits are made or found not to be needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
+from autotp.passes.runs import Runs
+
+from .chunks import Vocabulary
+from .kernels import Transform
+from .ledger import Habits, Ledger
+from .loss_internals import before_any_step
+
+_unmade: weakref.WeakSet[Product] = weakref.WeakSet()  # those that still read the model's own weights
+
+
+class Product:
+    """``x`` has a row for each token. The weight and the bias are this rank's pieces, which ``as_whole`` wraps."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        vocabulary: Vocabulary,
+        habits: Habits,
+        as_whole: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.x, self.weight, self.bias = x, weight, bias
+        self.vocabulary, self.habits, self.as_whole = vocabulary, habits, as_whole
+        self.is_made = False
+        self.has_fused_gradient = False  # some gradient will reach the operands past the logits
+        self._is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad
+        self.writes = 0  # to the logits or to anything derived from them
+        self.saving_hook = internals.saved_tensor_hooks()[0]
+        self._versions = self._current_versions()
+        self._ledgers: dict[tuple[Transform, bool], Ledger] = {}
+        _watch_optimizers()
+        _unmade.add(self)
+
+    def make(self, shape: torch.Size) -> Tensor:
+        """The logits, split as the weight is."""
+        self._require_unchanged()
+        self.is_made = True
+        self._ledgers.clear()
+        _unmade.discard(self)
+        device = self.x.device
+        with torch.autocast(device.type, enabled=False) if autocasts(device) else contextlib.nullcontext():
+            bias = None if self.bias is None else self.as_whole(self.bias)
+            return F.linear(self.x.view(*shape[:-1], -1), self.as_whole(self.weight), bias)
+
+    def ledger(self, transform: Transform, targeted: Runs) -> Ledger:
+        """One that has room for the targets of these rows."""
+        self._require_unchanged()
+        self.has_fused_gradient |= torch.is_grad_enabled()
+        key = transform, torch.is_grad_enabled()
+        if key not in self._ledgers or not self._ledgers[key].has_room(targeted):
+            operands = self.x, self.weight, self.bias
+            on_backward = functools.partial(_keep_weights_after_backward, weakref.ref(self))
+            self._ledgers[key] = Ledger(operands, self.vocabulary, transform, self.habits, on_backward)
+        return self._ledgers[key]
+
+    def keep_weights(self) -> None:
+        """The weights are about to change, and the logits may still be read: go on with copies."""
+        if self in _unmade and self._versions == self._current_versions():
+            _unmade.discard(self)
+            self._ledgers.clear()
+            with torch.inference_mode(False), torch.enable_grad():
+                self.weight = self.weight if self._is_frozen else self.weight.clone()
+                self.bias = None if self.bias is None else self.bias.clone()
+            self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        return [each._version for each in (self.x, self.weight, self.bias) if each is not None]
+
+    def _require_unchanged(self) -> None:
+        if self._versions != self._current_versions():
+            raise UsageError(
+                "these logits were not computed before the head's weight or input changed. "
+                "Read them earlier, for example with logits.clone()"
+            )
+
+
+def autocasts(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _keep_weights_after_backward(reference: weakref.ref[Product]) -> None:
+    """For scripts that update weights by hand. By the end of backward, the activations have made room for the copy."""
+    if product := reference():
+        internals.after_backward(product.keep_weights)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def keep_all_weights(*_: Any) -> None:
+        for product in list(_unmade):
+            product.keep_weights()
+
+    before_any_step(keep_all_weights)

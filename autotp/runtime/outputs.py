@@ -1,0 +1,90 @@
+"""What a caller gets for an output that is split over the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotp.passes.torch_internals import pytree
+
+from .context import Context
+from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_leaf", "layout", "_base")
+_METHODS = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.__len__)
+_METADATA = {*_METHODS, Tensor.__hash__, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
+
+
+class Postponed(Tensor):
+    """It has a shape, and stands for what ``read`` gives as soon as more than that is asked of it."""
+
+    def read(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in _METADATA:
+            args, kwargs = pytree.tree_map_only(Postponed, lambda x: x.read(), (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.read().detach().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def data_ptr(self) -> int:
+        return self.read().data_ptr()
+
+
+class Deferred(Postponed, SplitTensor):
+    """An output that is gathered when it is first used, and from then on stands for the whole tensor."""
+
+    _whole: Tensor | None = None
+    __torch_dispatch__: Any = vars(SplitTensor)["__torch_dispatch__"]
+
+    def read(self) -> Tensor:
+        if self._whole is None:
+            with torch.inference_mode(False), torch.enable_grad():  # a later use may need the gradient
+                self._whole = gathered(self)
+        return self._whole
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return super().__repr__() if self._whole is None else repr(self._whole)
+
+
+def whole(x: Tensor) -> Tensor:
+    return gathered(x) if isinstance(x, SplitTensor) else x
+
+
+def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
+    """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use.
+
+    With ``lazy_logits``, logits always wait. ``leaving`` is applied to whatever is computed from them.
+    """
+    losses = [x.ndim for x in pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
+
+    def one(x: Any) -> Tensor:
+        can_wait = min(losses, default=x.ndim) < x.ndim
+        if isinstance(x, SplitTensor):
+            return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
+        if can_wait or context.lazy_logits:
+            return x.outside(leaving)
+        if x.is_large and x.requires_grad and context.ranks.topology.tp > 1:
+            context.warn_once("logits", "without lazy_logits=True, logits are gathered for a loss outside forward")
+        return leaving(whole(x.read()))
+
+    return map_tensors(one, outputs, (SplitTensor, Postponed))

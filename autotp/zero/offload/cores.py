@@ -1,0 +1,25 @@
+"""How many threads a rank may use for an update on the CPU."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Ranks
+
+
+def share_of_cores(ranks: Ranks) -> int:
+    """The cores that this process may run on, divided among the ranks that have the same. Every rank must call this.
+
+    torch's own thread count does not tell, because torchrun sets it to 1.
+    """
+    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    place = hashlib.sha256(f"{socket.gethostname()} {cores}".encode()).hexdigest()
+    sharers = ranks.exchange(place).count(place)
+    if (chosen := os.environ.get("AUTOTP_CPU_THREADS")) is None:
+        return max(len(cores) // sharers, 1)
+    if not chosen.isdecimal() or int(chosen) < 1:
+        raise UsageError(f"AUTOTP_CPU_THREADS must be a whole number of at least 1, not {chosen!r}")
+    return int(chosen)
