@@ -109,9 +109,9 @@ def _shard(
         tp = choose_tp(model, zero.stage, precision.dtype, bool(offload), example_inputs)
     is_empty, device = any(p.is_meta for p in model.parameters()), device_of(list(model.parameters()))
     device = local_device() if is_empty or (offload and device.type == "cpu") else device
-    ranks = arrange(tp, device)
+    mesh = arrange(tp, device)
     if is_empty and sources is None:
-        sources = initial_values(model, int(ranks.exchange(str(int(torch.randint(2**62, (), device="cpu"))))[0]))
+        sources = initial_values(model, int(mesh.exchange(str(int(torch.randint(2**62, (), device="cpu"))))[0]))
     with shared_errors():
         if plan is None:
             plan = derive_plan(model, tp, example_inputs, count_collectives=False)
@@ -120,14 +120,14 @@ def _shard(
         plan.require_fit(model, tp)
         route_kernels()
         refuse_later_patch(model)
-        layouts = lay_out(model, plan, ranks, zero)
+        layouts = lay_out(model, plan, mesh, zero)
         sizes = ([layouts[n].stride for n, p in model.named_parameters() if p.requires_grad == k] for k in (1, 0))
         host = Host(offload, device, *sizes) if offload else None
-    ranks.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
+    mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
     if sources:
         with shared_errors():
             read_shards(model, layouts, sources, device, host)
-    context = Context(ranks, exact_rng, inductor, sequence_parallel, chunks, async_tp, lazy_logits)
+    context = Context(mesh, exact_rng, inductor, sequence_parallel, chunks, async_tp, lazy_logits)
     shard_model(model, layouts, context, zero, precision, host)
     return model
 
@@ -217,7 +217,7 @@ def compile_from(model: Model, tp: int | Literal["auto"], sources: Mapping[str, 
 
 def topology(model: nn.Module) -> Topology:
     """Where this rank sits in the mesh of a compiled or sharded model."""
-    return require_context(model).ranks.topology
+    return require_context(model).mesh.topology
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:

@@ -98,16 +98,16 @@ def check(
     Elsewhere the check runs in eval mode.
     """
     device, precision = device_of(list(model.parameters())), Precision(dtype, loss_scale=_LOSS_SCALE)
-    ranks = arrange(tp, device)
+    mesh = arrange(tp, device)
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
-    same_masks = device.type == "cpu" and ranks.topology.dp == 1 and not precision.is_mixed
+    same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
     reference = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
     for tensor in [*reference.parameters(), *reference.buffers(), *pytree.tree_leaves(arguments)]:
         if isinstance(tensor, Tensor):
-            ranks.take_from_first(tensor)
+            mesh.take_from_first(tensor)
     options = {"example_inputs": inputs, "exact_rng": True} | options
     parallel = api.compile(copy.deepcopy(reference), tp, dtype=precision, **options)
-    parts = _parts(arguments, ranks.topology.dp)
+    parts = _parts(arguments, mesh["dp"].size)
 
     def step(module: nn.Module, batches: list[Arguments]) -> list[float]:
         losses = []
@@ -118,7 +118,7 @@ def check(
                 (losses[-1] / len(batches)).backward()
         return [loss.item() for loss in losses]
 
-    expected, [loss] = step(reference, parts)[ranks.topology.dp_rank], step(parallel, [parts[ranks.topology.dp_rank]])
+    expected, [loss] = step(reference, parts)[mesh["dp"].rank], step(parallel, [parts[mesh["dp"].rank]])
     wanted = {name: p.grad for name, p in reference.named_parameters() if p.requires_grad}
     floor = _FLOOR * max((float(grad.abs().max()) for grad in wanted.values() if grad is not None), default=0.0)
 
@@ -138,8 +138,8 @@ def check(
     share = sum(p.numel() for p in parallel.parameters()) / sum(p.numel() for p in reference.parameters())
     figures = [_TOLERANCE if tolerance is None else tolerance, share, abs(loss - expected) / max(abs(expected), 1.0)]
     worst = torch.tensor(figures + errors, dtype=torch.float64).nan_to_num(math.inf, math.inf)
-    if ranks.size > 1:
-        dist.all_reduce(worst, dist.ReduceOp.MAX, ranks.world_host)
+    if mesh.size > 1:
+        dist.all_reduce(worst, dist.ReduceOp.MAX, mesh.world_host)
     limit, share, loss_error, *errors = worst.tolist()
     if math.isinf(limit):
         raise UsageError(f"plain PyTorch gives no finite gradients for this model in {dtype}")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from autotp.checkpoint.stored import Stored
 from autotp.core import replicas
 from autotp.core.layout import Layout, layout_of
-from autotp.core.mesh import Ranks, shared_errors
+from autotp.core.mesh import Mesh, shared_errors
 from autotp.core.options import Precision, Zero
 from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
@@ -44,14 +44,14 @@ from autotp.zero.weight import Weight
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
-def lay_out(model: nn.Module, plan: Plan, ranks: Ranks, zero: Zero) -> dict[str, Layout]:
-    shards = ranks.topology.dp if zero.stage else 1
+def lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
+    shards = mesh["dp"].size if zero.stage else 1
     return {
         name: Layout(
             name,
             tuple(p.shape),
             plan[name].placement,
-            ranks,
+            mesh,
             shards if _is_differentiable(p) else 1,
             plan[name].style == "vocabulary",
         )
@@ -68,7 +68,7 @@ def read_shards(
 ) -> None:
     """Give the tensors on the meta device this rank's values, and bring the others to the device."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    shown = sys.stderr.isatty() and next(iter(layouts.values())).ranks.rank == 0
+    shown = sys.stderr.isatty() and next(iter(layouts.values())).mesh.rank == 0
     for name, tensor in track(tensors, "loading", console=Console(stderr=True), transient=True, disable=not shown):
         layout = layouts.get(name)
         if not tensor.is_meta:
@@ -95,37 +95,37 @@ def shard_model(
     precision: Precision,
     host: Host | None,
 ) -> None:
-    ranks = context.ranks
+    mesh = context.mesh
     if host:
         with shared_errors():
-            host.threads = share_of_cores(ranks)
+            host.threads = share_of_cores(mesh)
     for buffer in model.buffers():
-        ranks.take_from_first(buffer)
+        mesh.take_from_first(buffer)
         if host:
             buffer.data = buffer.data.to(host.device)
     for name, parameter in model.named_parameters():
         layout, parameter.grad = layouts[name], None
         if layout_of(parameter) is not layout:  # it is still whole
-            ranks.take_from_first(parameter)
+            mesh.take_from_first(parameter)
             if layout.is_split:
                 parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
         if host and not _is_differentiable(parameter):
             parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)
         vars(parameter)["_autotp_context"] = context
-    releases = (zero.stage > 1 and ranks.topology.dp > 1) or (host and host.offload.parameters)
+    releases = (zero.stage > 1 and mesh["dp"].size > 1) or (host and host.offload.parameters)
     regions = list(find_regions(model, zero.max_live_parameters if releases else None))
-    if ranks.topology.dp > 1 or precision.dtype or host or not zero.ignore_unused_parameters:
+    if mesh["dp"].size > 1 or precision.dtype or host or not zero.ignore_unused_parameters:
         context.runtime = _make_runtime(model, regions, context, zero, precision, host)
     else:
-        replicas.AfterBackward(model, ranks)
+        replicas.AfterBackward(model, mesh)
     for module in model.modules():
         vars(module)["_autotp_context"] = context
         _read_weights_whole(module, context)
     intercept_calls(model, regions, context)
     replace_save_pretrained(model)
     adapters.adapt(model)
-    if ranks.topology.dp > 1 and zero.stage:
+    if mesh["dp"].size > 1 and zero.stage:
         generate_in_step(model)
     make_stock_clipping_global(model.parameters())
     optimizer_hooks.install()
@@ -146,7 +146,7 @@ def _make_runtime(
         arguments = parameter, layout, dtype and torch.float32 if id(parameter) in wide else dtype
         weights[id(parameter)] = OffloadedWeight(*arguments, host) if host else Weight(*arguments)
     units = (tuple(weights[id(p)] for p in region.parameters() if id(p) in weights) for region in regions)
-    return Runtime(list(weights.values()), [unit for unit in units if unit], zero, precision, context.ranks, host)
+    return Runtime(list(weights.values()), [unit for unit in units if unit], zero, precision, context.mesh, host)
 
 
 def _read_weights_whole(module: nn.Module, context: Context) -> None:
@@ -154,7 +154,7 @@ def _read_weights_whole(module: nn.Module, context: Context) -> None:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layout = layout_of(parameter)
         if layout and layout.placement.cut:
-            where[name] = encode(layout.placement, context.ranks.tp)
+            where[name] = encode(layout.placement, context.tp_group)
         if runtime and id(parameter) in runtime.weights:
             slots[name] = runtime.slots[runtime.weights[id(parameter)]]
     if where or slots:

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import itertools
 import math
 import random
 from pathlib import Path
@@ -22,7 +21,7 @@ from autotp import Offload
 from autotp.checkpoint import boxes, rank_file
 from autotp.checkpoint.stored import Stored
 from autotp.core.layout import Layout
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.runs import Runs
 
@@ -37,8 +36,8 @@ def meshes(draw, shape):
         times = draw(st.sampled_from([k for k in range(1, shape[dim] + 1) if shape[dim] % k == 0]))
         if along := deal(period := shape[dim] // times, tp):
             placement = place(cut(shape[dim], tuple(p.tile(period, times) for p in along.over(period))), dim)
-    topologies = (autotp.Topology(tp, dp, t, d) for d, t in itertools.product(range(dp), range(tp)))
-    return [Layout("x", shape, placement, Ranks(each), dp if sharded else 1) for each in topologies]
+    meshes = (Mesh.seen_by(rank, dp=dp, tp=tp) for rank in range(dp * tp))
+    return [Layout("x", shape, placement, mesh, dp if sharded else 1) for mesh in meshes]
 
 
 @given(st.data(), st.lists(st.integers(1, 12), max_size=3).map(tuple), st.integers(1, 50))
@@ -57,7 +56,7 @@ def test_any_layout_opens_as_any_other(data, shape, limit):
 def test_a_rank_reads_only_the_parts_that_it_needs():
     read = []
     parts = [(boxes.Box((Runs.span(k, k + 2),)), lambda k=k: read.append(k) or torch.ones(2)) for k in range(0, 8, 2)]
-    layout = Layout("x", (8,), place(deal(8, 2)), Ranks(autotp.Topology(2, 1, 1, 0)))
+    layout = Layout("x", (8,), place(deal(8, 2)), Mesh.seen_by(1, tp=2))
     Stored((8,), torch.float32, parts).read_into(torch.empty(4), layout)
     assert read == [4, 6]
 

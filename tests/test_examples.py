@@ -23,7 +23,7 @@ def run(name, folder):
     quick = mock.patch.object(torch_internals, "inductor_can_run", return_value=False)
     with as_under_torchrun(), contextlib.chdir(folder), quick:
         exec(compile(source, name, "exec"), names)
-    return names["model"]._autotp_context.ranks.topology.tp
+    return names["model"]._autotp_context.mesh.topology.tp
 
 
 @pytest.mark.parametrize("name", SOURCES)

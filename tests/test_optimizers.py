@@ -36,7 +36,10 @@ def using(kernel):
         with mock.patch.object(kernels, "cpu", gpu):
             yield "cpu"
     elif kernel == "no compiler":
-        with mock.patch.object(autotp.native, "library", lambda: None), pytest.warns(match="without a C.. compiler"):
+        with (
+            mock.patch.object(autotp.core.native, "library", lambda: None),
+            pytest.warns(match="without a C.. compiler"),
+        ):
             yield "cpu"
     else:
         with mock.patch.dict(os.environ, {} if kernel == "cuda" else {"AUTOTP_CPU_PATH": kernel}):

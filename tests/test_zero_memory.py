@@ -18,7 +18,7 @@ from torch import nn
 import autotp
 from autotp import Zero
 from autotp.core.layout import Layout
-from autotp.core.mesh import Ranks, Topology
+from autotp.core.mesh import Mesh
 from autotp.passes.placement import deal, place
 from autotp.passes.zero import buckets, lookahead
 from autotp.zero.transport import Gather, Reduce
@@ -157,7 +157,9 @@ def test_a_layout_gives_each_element_one_owner(shape, tp, dp, dim, sharded):
     placement = place(deal(shape[dim], tp), dim) if dim < len(shape) else place(None)
     owned = []
     for tp_rank, dp_rank in itertools.product(range(tp), range(dp)):
-        layout = Layout("w", tuple(shape), placement, Ranks(Topology(tp, dp, tp_rank, dp_rank)), dp if sharded else 1)
+        layout = Layout(
+            "w", tuple(shape), placement, Mesh.seen_by(dp_rank * tp + tp_rank, dp=dp, tp=tp), dp if sharded else 1
+        )
         local = layout.local_of(whole)
         assert local.numel() <= layout.stride and local.ndim == (len(shape) or local.ndim)
         owned += [part[part != 0] for part in layout.owned(local)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from autotp.core.layout import Layout
-from autotp.core.mesh import Ranks, Topology
+from autotp.core.mesh import Mesh
 from autotp.passes.placement import WHOLE
 from autotp.zero import collectives
 from autotp.zero.transport import Gather, Reduce
@@ -28,7 +28,7 @@ def numbers(shape, dtype, device):
 
 
 def weight_of(whole, dp, rank, shards, dtype):
-    layout = Layout("w", tuple(whole.shape), WHOLE, Ranks(Topology(1, dp, 0, rank)), shards)
+    layout = Layout("w", tuple(whole.shape), WHOLE, Mesh.seen_by(rank, dp=dp), shards)
     return Weight(nn.Parameter(layout.local_of(whole).clone()), layout, dtype)
 
 

@@ -72,13 +72,13 @@ def held_boxes(layout: Layout, limit: float = math.inf) -> Iterator[tuple[Box, s
     """What a rank holds, each box with its place in the flattened local tensor."""
     piece, along, dim = Box.whole(layout.shape), layout.placement.cut, layout.placement.dim
     if along:
-        piece = piece.along(dim, along.over(layout.shape[dim])[layout.ranks.topology.tp_rank])
+        piece = piece.along(dim, along.over(layout.shape[dim])[layout.mesh["tp"].rank])
     return piece.cover(layout.span().start, layout.span().stop, limit)
 
 
 def owned_boxes(layout: Layout, limit: float = BLOCK) -> Iterator[tuple[Box, Box, slice]]:
     """What a rank answers for, each box with the held one that it lies in. Over all ranks, each element comes once."""
-    along, dim, topology = layout.placement.cut, layout.placement.dim, layout.ranks.topology
+    along, dim, topology = layout.placement.cut, layout.placement.dim, layout.mesh.topology
     if (layout.shards == 1 and topology.dp_rank > 0) or (along is None and topology.tp_rank > 0):
         return
     mine = owners(along.over(layout.shape[dim]))[topology.tp_rank] if along else None

@@ -72,8 +72,8 @@ def load(
     """
     wait_for_background()
     model = model_state.unwrapped(model)
-    ranks = model_state.ranks_of(model)
-    ranks.meet("autotp.load")
+    mesh = model_state.mesh_of(model)
+    mesh.meet("autotp.load")
     with shared_errors():
         contents = open_checkpoint(Path(path), model)
         try:
@@ -83,7 +83,7 @@ def load(
                 raise UsageError("it was saved without a scheduler")
         except UsageError as error:
             raise UsageError(f"cannot load {path}: {error}") from None
-        own = contents.of_rank(ranks.topology)
+        own = contents.of_rank(mesh.topology)
     with shared_errors(), torch.no_grad():
         if optimizer is not None:
             settled_state(optimizer)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
-from autotp.core.mesh import Ranks, everyone
+from autotp.core.mesh import Mesh, everyone
 from autotp.runtime.context import find_context
 from autotp.zero.scaling import Scaler
 
@@ -25,9 +25,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def ranks_of(model: nn.Module) -> Ranks:
+def mesh_of(model: nn.Module) -> Mesh:
     context = find_context(model)
-    return context.ranks if context else everyone()
+    return context.mesh if context else everyone()
 
 
 def scaler_of(model: nn.Module) -> Scaler | None:

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout, layout_of
-from autotp.core.mesh import Ranks, for_background, shared_errors
+from autotp.core.mesh import Mesh, for_background, shared_errors
 from autotp.core.options import require_count
 from autotp.passes.placement import WHOLE
 from autotp.runtime.access import is_elementwise, settled_state
@@ -53,9 +53,9 @@ def save(
     """
     wait_for_background()
     target, model = Path(path).absolute(), model_state.unwrapped(model)
-    ranks = model_state.ranks_of(model)
-    ranks.meet("autotp.save")
-    ranks.require_same("the checkpoint's path", {"it": path})
+    mesh = model_state.mesh_of(model)
+    mesh.meet("autotp.save")
+    mesh.require_same("the checkpoint's path", {"it": path})
     with shared_errors():
         if context := find_context(model):
             context.batch_check.finish()
@@ -65,20 +65,20 @@ def save(
                 raise UsageError(f"keep= needs a number in the checkpoint's name, as in step-100, not {target.name}")
         own = {"extra": extra, "buffers": _buffers(model)}
         digests = json.dumps([_digest(key, value) for key, value in own.items()])
-    first = json.loads(ranks.exchange(digests)[0])
-    data = ranks.exchange(f"data-{secrets.token_hex(8)}")[0]
+    first = json.loads(mesh.exchange(digests)[0])
+    data = mesh.exchange(f"data-{secrets.token_hex(8)}")[0]
     with shared_errors():
-        file = _collect(model, optimizer, scheduler, ranks, frozen)
+        file = _collect(model, optimizer, scheduler, mesh, frozen)
         for (key, value), mine, theirs in zip(own.items(), json.loads(digests), first, strict=True):
-            if mine != theirs or (ranks.rank == 0 and key == "extra"):
+            if mine != theirs or (mesh.rank == 0 and key == "extra"):
                 file.add_value(key, value)
     if not background:
-        _write(file, target, data, keep, ranks)
+        _write(file, target, data, keep, mesh)
         done: Future[None] = Future()
         done.set_result(None)
         return done
     file.snapshot()
-    _running.append(_writer.submit(_write, file, target, data, keep, for_background(ranks)))
+    _running.append(_writer.submit(_write, file, target, data, keep, for_background(mesh)))
     _running[-1].add_done_callback(_report)
     return _running[-1]
 
@@ -103,11 +103,11 @@ def _digest(key: str, value: Any) -> str:
     return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()
 
 
-def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, ranks: Ranks, frozen: bool) -> RankFile:
-    file, firsts = RankFile(ranks.rank), {}
+def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, mesh: Mesh, frozen: bool) -> RankFile:
+    file, firsts = RankFile(mesh.rank), {}
 
     def layout(tensor: Tensor) -> Layout:
-        return layout_of(tensor) or Layout("", tuple(tensor.shape), WHOLE, ranks)
+        return layout_of(tensor) or Layout("", tuple(tensor.shape), WHOLE, mesh)
 
     state = settled_state(optimizer) if optimizer else {}
     tensors = model_state.named_tensors(model)
@@ -148,7 +148,7 @@ def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, rank
             "state": plain,
             "elementwise": elementwise,
         }
-    if ranks.rank == 0:
+    if mesh.rank == 0:
         file.add_value("shared", shared)
     file.add_value("rng", model_state.random_state())
     return file
@@ -158,18 +158,18 @@ def _small(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
-def _write(file: RankFile, target: Path, data: str, keep: int | None, ranks: Ranks) -> None:
+def _write(file: RankFile, target: Path, data: str, keep: int | None, mesh: Mesh) -> None:
     try:
-        with shared_errors(ranks), files.blaming("write", target):
+        with shared_errors(mesh), files.blaming("write", target):
             (target / data).mkdir(parents=True, exist_ok=True)
-            written = file.write(target, f"{data}/rank-{ranks.rank}.safetensors")
+            written = file.write(target, f"{data}/rank-{mesh.rank}.safetensors")
     except UsageError:
         shutil.rmtree(target / data, ignore_errors=True)
         raise
-    listed = [folder.File.model_validate_json(text) for text in ranks.exchange(written.model_dump_json())]
-    with shared_errors(ranks), files.blaming("write", target):
-        if ranks.rank == 0:
-            topology = ranks.topology
+    listed = [folder.File.model_validate_json(text) for text in mesh.exchange(written.model_dump_json())]
+    with shared_errors(mesh), files.blaming("write", target):
+        if mesh.rank == 0:
+            topology = mesh.topology
             folder.commit(
                 target, folder.Manifest(saved_at=time.time_ns(), tp=topology.tp, dp=topology.dp, files=listed)
             )

@@ -142,7 +142,7 @@ class Bench:
 
     def _compare(self, engine: Engine, step: measuring.Step, device: torch.device) -> dict[str, Any]:
         context = require_context(engine)
-        if context.ranks.topology.tp == 1:
+        if context.mesh["tp"].size == 1:
             launch.say("\nThere is nothing to compare at tp=1.")
             return {}
         launch.say(f"\n{'Options':48}{'ms':>10}{'GiB':>8}")
@@ -189,7 +189,7 @@ class _Random(Stored):
     seed: int = 0
 
     def read_into(self, local: Tensor, layout: Layout | None) -> Tensor:
-        own = layout.ranks.rank if layout and layout.is_split else 0
+        own = layout.mesh.rank if layout and layout.is_split else 0
         return local.detach().normal_(0, 0.02, generator=torch.Generator(local.device).manual_seed(self.seed + own))
 
 

@@ -80,13 +80,13 @@ def run_one_rank(job: Job, ranks: int) -> None:
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
     """Ctrl-C and SIGTERM only ask to stop. The function, which every rank calls, gives the signal that any has had."""
-    asked, ranks = torch.zeros((), dtype=torch.int32), everyone()
+    asked, mesh = torch.zeros((), dtype=torch.int32), everyone()
     before = {number: signal.signal(number, lambda got, _: asked.fill_(got)) for number in _STOPS}
 
     def should_stop() -> int:
         anyone = asked.clone()
-        if ranks.size > 1:
-            dist.all_reduce(anyone, dist.ReduceOp.MAX, ranks.world_host)
+        if mesh.size > 1:
+            dist.all_reduce(anyone, dist.ReduceOp.MAX, mesh.world_host)
         return int(anyone)
 
     try:

@@ -21,7 +21,7 @@ from torch import Tensor
 from autotp.passes.torch_internals import all_gather_flat, pytree
 
 from .errors import UsageError
-from .mesh import Ranks
+from .mesh import Mesh
 from .readback import Readback
 
 _ROW = 512  # words that are summed with a factor each. The rows' sums get factors too
@@ -99,8 +99,8 @@ class _Comparison:
 class BatchCheck:
     """Every rank of a tp group reads a comparison at the same call, so all of them raise together."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
         self._unread: deque[_Comparison] = deque()
         self._differed: Tensor | None = None  # on the device: whether any comparison so far found a difference
         self._last_veto: Readback | None = None
@@ -113,8 +113,8 @@ class BatchCheck:
         self._read(keep=_IN_FLIGHT - 1)
         with torch.inference_mode(False):
             mine = torch.stack([checksum(x) for x in batch.on_device.values()])
-            everyone = mine.new_empty(self.ranks.topology.tp, len(mine))
-            all_gather_flat(everyone.view(-1), mine, self.ranks.tp_group)
+            everyone = mine.new_empty(self.mesh["tp"].size, len(mine))
+            all_gather_flat(everyone.view(-1), mine, self.mesh["tp"].group)
             differs = (everyone != mine).any()
             self._differed = differs if self._differed is None else self._differed | differs
         shapes = {name: x.shape for name, x in batch.on_device.items()}
@@ -130,10 +130,10 @@ class BatchCheck:
         """
         if self._last_veto and self._last_veto.read():
             self.stop()
-        veto, topology = self._differed, self.ranks.topology
-        if topology.tp > 1 and topology.dp > 1 and (veto is not None or device.type != "cpu"):
+        veto = self._differed
+        if self.mesh["tp"].size > 1 and self.mesh["dp"].size > 1 and (veto is not None or device.type != "cpu"):
             veto = torch.zeros((), dtype=torch.int32, device=device) if veto is None else veto.int()
-            dist.all_reduce(veto, dist.ReduceOp.MAX, self.ranks.dp_group)  # the gradients hold every group's batch
+            dist.all_reduce(veto, dist.ReduceOp.MAX, self.mesh["dp"].group)  # the gradients hold every group's batch
             veto = veto.bool()
         self._last_veto = None if veto is None else Readback(veto)
         return veto
@@ -157,7 +157,7 @@ class BatchCheck:
     def _difference(self, shapes: Mapping[str, torch.Size], rows: list[list[int]]) -> str | None:
         if rows.count(rows[0]) == len(rows):
             return None
-        first = self.ranks.rank - self.ranks.topology.tp_rank
+        first = self.mesh.rank - self.mesh["tp"].rank
         other = next(index for index, row in enumerate(rows) if row != rows[0])
         pairs = zip(shapes, rows[0], rows[other], strict=True)
         name, *totals = next(pair for pair in pairs if pair[1] != pair[2])

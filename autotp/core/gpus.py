@@ -8,10 +8,10 @@ import socket
 import torch
 from torch import nn
 
-from .mesh import Ranks
+from .mesh import Mesh
 
 
-def take_gpu(model: nn.Module, ranks: Ranks) -> None:
+def take_gpu(model: nn.Module, mesh: Mesh) -> None:
     """Make this rank's GPU the current one, and move the model there if it sits on a GPU that ranks crowd on.
 
     A script's own choice stands, unless it leaves two ranks on one GPU. Every rank must call this.
@@ -20,22 +20,22 @@ def take_gpu(model: nn.Module, ranks: Ranks) -> None:
         return
     placed = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     wanted = min(device.index for device in placed) if placed else torch.cuda.current_device()
-    index = choose_gpu(wanted, ranks)
+    index = choose_gpu(wanted, mesh)
     torch.cuda.set_device(index)
     if placed - {torch.device("cuda", index)}:
         model.to(torch.device("cuda", index))
 
 
-def choose_gpu(wanted: int, ranks: Ranks) -> int:
+def choose_gpu(wanted: int, mesh: Mesh) -> int:
     host = socket.gethostname()
-    hosts = ranks.exchange(host)
+    hosts = mesh.exchange(host)
     neighbours = [rank for rank, name in enumerate(hosts) if name == host]
 
     def is_crowded(index: int) -> bool:
-        gpus = ranks.exchange(str(torch.cuda.get_device_properties(index).uuid))  # an index depends on what is visible
+        gpus = mesh.exchange(str(torch.cuda.get_device_properties(index).uuid))  # an index depends on what is visible
         return len({gpus[rank] for rank in neighbours}) < len(neighbours)
 
-    index = neighbours.index(ranks.rank) % torch.cuda.device_count() if is_crowded(wanted) else wanted
+    index = neighbours.index(mesh.rank) % torch.cuda.device_count() if is_crowded(wanted) else wanted
     if is_crowded(index):  # NCCL refuses two ranks on one GPU of one host, and takes this for the host's name
-        os.environ.setdefault("NCCL_HOSTID", f"{host}-{ranks.rank}")
+        os.environ.setdefault("NCCL_HOSTID", f"{host}-{mesh.rank}")
     return index

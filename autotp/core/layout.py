@@ -17,7 +17,7 @@ from torch import Tensor
 from autotp.passes.placement import WHOLE, Placement, owners
 from autotp.passes.redistribute import redistribute
 
-from .mesh import Ranks
+from .mesh import Mesh
 
 _ATTRIBUTE = "_autotp_layout"
 _UNEVEN_ROWS = 16  # with this many rows a rank, one more or less hardly matters
@@ -30,7 +30,7 @@ class Layout:
     name: str
     shape: tuple[int, ...]
     placement: Placement
-    ranks: Ranks
+    mesh: Mesh
     shards: int = 1
     is_vocabulary: bool = False
 
@@ -43,7 +43,7 @@ class Layout:
 
     @functools.cached_property
     def piece_shape(self) -> tuple[int, ...]:
-        return tuple(self.placement.local_shape(self.shape, self.ranks.topology.tp_rank))
+        return tuple(self.placement.local_shape(self.shape, self.mesh["tp"].rank))
 
     @functools.cached_property
     def _row(self) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ class Layout:
 
     def span(self, dp_rank: int | None = None) -> slice:
         """Where a shard lies in the flattened piece."""
-        index = (self.ranks.topology.dp_rank if dp_rank is None else dp_rank) % self.shards
+        index = (self.mesh["dp"].rank if dp_rank is None else dp_rank) % self.shards
         start, stop = (min(k * self.stride, math.prod(self.piece_shape)) for k in (index, index + 1))
         return slice(start, stop)
 
@@ -83,22 +83,22 @@ class Layout:
         return piece if self.shards == 1 else piece.reshape(-1)[self.span()].view(self.local_shape)
 
     def local_of(self, whole: Tensor) -> Tensor:
-        return self.shard_of(redistribute(whole, WHOLE, self.placement, self.ranks.tp))
+        return self.shard_of(redistribute(whole, WHOLE, self.placement, self.mesh["tp"].for_passes))
 
     def whole_from(self, local: Tensor) -> Tensor:
         """Every rank must call this."""
-        ranks = self.ranks.near(local)
+        mesh = self.mesh.on_host() if local.is_cpu else self.mesh
         if self.shards > 1:
             padded = local.new_empty(self.shards, self.stride)
             mine = torch.nn.functional.pad(local.reshape(-1), (0, self.stride - local.numel()))
-            dist.all_gather(list(padded), mine, ranks.dp_group)
+            dist.all_gather(list(padded), mine, mesh["dp"].group)
             local = padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
-        return redistribute(local, self.placement, WHOLE, ranks.tp)
+        return redistribute(local, self.placement, WHOLE, mesh["tp"].for_passes)
 
     def owned(self, local: Tensor) -> list[Tensor]:
         """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
-        along, dim, topology = self.placement.cut, self.placement.dim, self.ranks.topology
-        if (self.shards == 1 and topology.dp_rank > 0) or (along is None and topology.tp_rank > 0):
+        along, dim = self.placement.cut, self.placement.dim
+        if (self.shards == 1 and self.mesh["dp"].rank > 0) or (along is None and self.mesh["tp"].rank > 0):
             return []
         if along is None or along.disjoint:
             return [local]
@@ -113,7 +113,7 @@ class Layout:
     def _owned_runs(self) -> list[tuple[int, int]]:
         """Where pieces overlap: the start and length of each run of the cut dimension that this rank answers for."""
         assert self.placement.cut is not None
-        held, tp_rank = self.placement.cut.over(self.shape[self.placement.dim]), self.ranks.topology.tp_rank
+        held, tp_rank = self.placement.cut.over(self.shape[self.placement.dim]), self.mesh["tp"].rank
         return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
 
 

@@ -1,14 +1,16 @@
-"""The ranks, arranged as a dp x tp mesh."""
+"""The ranks, arranged as a grid with named axes."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
+import math
 import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,8 @@ from . import agreement, meeting, watchdog
 from .errors import UsageError
 from .options import require_count
 
+AXES = ("dp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
+_WITH_SECOND_GROUP = ("dp",)  # ZeRO reduces gradients while it gathers weights
 _TEXT_BYTES = 2048
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 
@@ -36,32 +40,68 @@ class Topology:
 
 
 @dataclass(frozen=True)
-class Ranks:
-    """A topology with its process groups. The host groups carry small CPU tensors, even beside NCCL."""
+class Axis:
+    """One axis of the mesh as this rank sees it: the ranks that differ from it along that axis alone."""
 
-    topology: Topology = field(default_factory=Topology)
-    tp_group: dist.ProcessGroup | None = None
-    dp_group: dist.ProcessGroup | None = None
-    tp_host: dist.ProcessGroup | None = None
-    dp_host: dist.ProcessGroup | None = None
-    world_host: dist.ProcessGroup | None = None
-    dp_reductions: dist.ProcessGroup | None = None  # apart from the gathers, so neither waits for the other
+    size: int = 1
+    rank: int = 0
+    group: dist.ProcessGroup | None = None
+    host_group: dist.ProcessGroup | None = None  # carries small CPU tensors, even beside NCCL
+    second_group: dist.ProcessGroup | None = None  # for collectives that must not queue behind those of ``group``
+
+    def group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup | None:
+        return self.host_group if tensor.is_cpu else self.group
+
+    @functools.cached_property
+    def for_passes(self) -> Group:
+        """The axis as plain data, which a graph can hold."""
+        return Group(self.group.group_name if self.group else "", self.rank, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """All ranks as a grid with named axes, outermost first. ``mesh["tp"].size`` is the size of a tp group."""
+
+    axes: Mapping[str, Axis]
+    world_host: dist.ProcessGroup | None = None  # all ranks, for small CPU tensors
+    device_mesh: DeviceMesh | None = None
+
+    @staticmethod
+    def seen_by(rank: int, **sizes: int) -> Mesh:
+        """A rank's place in a grid, without process groups. An axis that is left out has one rank."""
+        axes = {}
+        for name in reversed(AXES):
+            size = sizes.get(name, 1)
+            rank, place = divmod(rank, size)
+            axes[name] = Axis(size, place)
+        return Mesh({name: axes[name] for name in AXES})
+
+    def __getitem__(self, name: str) -> Axis:
+        return self.axes[name]
 
     @property
-    def tp(self) -> Group:
-        return Group(self.tp_group.group_name if self.tp_group else "", self.topology.tp_rank, self.topology.tp)
+    def sizes(self) -> dict[str, int]:
+        return {name: axis.size for name, axis in self.axes.items()}
 
-    def near(self, tensor: torch.Tensor) -> Ranks:
-        """The same ranks, with groups that can carry this tensor."""
-        return replace(self, tp_group=self.tp_host, dp_group=self.dp_host) if tensor.is_cpu else self
-
-    @property
+    @functools.cached_property
     def size(self) -> int:
-        return self.topology.tp * self.topology.dp
+        return math.prod(self.sizes.values())
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
-        return self.topology.dp_rank * self.topology.tp + self.topology.tp_rank
+        rank = 0
+        for axis in self.axes.values():
+            rank = rank * axis.size + axis.rank
+        return rank
+
+    @functools.cached_property
+    def topology(self) -> Topology:
+        places = {f"{name}_rank": axis.rank for name, axis in self.axes.items()}
+        return Topology(**self.sizes, **places, mesh=self.device_mesh)
+
+    def on_host(self) -> Mesh:
+        """The same ranks, with groups that carry CPU tensors."""
+        return replace(self, axes={name: replace(axis, group=axis.host_group) for name, axis in self.axes.items()})
 
     def meet(self, call: str) -> None:
         """Before a collective that users tend to make on one rank alone: wait for all, or say who is missing."""
@@ -92,7 +132,9 @@ class Ranks:
             raise UsageError(f"{what} differs between the ranks: {found}. Every rank must pass the same")
 
 
-_made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Ranks]] = weakref.WeakKeyDictionary()
+# Both are kept by the world's process group, which a script may end and make anew.
+_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Mesh]] = weakref.WeakKeyDictionary()
+_background_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 def join_process_group(store: dist.Store | None = None) -> bool:
@@ -111,68 +153,78 @@ def local_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def arrange(tp: int, device: torch.device) -> Ranks:
+def arrange(tp: int, device: torch.device) -> Mesh:
+    """The mesh with tp groups of this size. Its process groups are made once. Every rank must call this."""
     require_count("tp", tp)
     if not join_process_group():
         if tp == 1:
-            return Ranks()
+            return Mesh.seen_by(0)
         script = os.path.basename(sys.argv[0]) if sys.argv[0].endswith(".py") else "your_script.py"
         raise UsageError(
             f"tp={tp} needs {tp} processes, and this one was not started by a launcher. "
             f"Run: torchrun --nproc-per-node {tp} {script}"
         )
-    world, rank = dist.get_world_size(), dist.get_rank()
+    world = dist.get_world_size()
     if world % tp:
         fits = ", ".join(str(size) for size in range(1, world + 1) if world % size == 0)
         raise UsageError(f"tp={tp} does not divide the world size {world}. Use one of {fits}, or start other ranks")
     assert dist.group.WORLD is not None
-    made = _made.setdefault(dist.group.WORLD, {})
-    if (tp, device.type) not in made:
-        if world > 1:
-            watchdog.start()
-        grid = torch.arange(world).view(-1, tp)
-        # gloo would carry a GPU's tensors through the host, and lacks some collectives for them.
-        backend = _WITH_NCCL if torch.cuda.is_available() and "cuda:gloo" in dist.get_backend_config() else None
-        mesh = DeviceMesh(device.type, grid, mesh_dim_names=("dp", "tp"), backend_override=((backend, None),) * 2)
-        tp_group, dp_group = mesh.get_group("tp"), mesh.get_group("dp")
-        hosts = tp_group, dp_group, dist.group.WORLD
-        if "cpu" not in dist.get_backend_config():
-            hosts = _group(grid, "gloo"), _group(grid.T, "gloo"), _group(grid.view(1, -1), "gloo")
-        topology = Topology(tp, world // tp, rank % tp, rank // tp, mesh)
-        reductions = _group(grid.T, backend) if world > tp else None
-        made[tp, device.type] = Ranks(topology, tp_group, dp_group, *hosts, reductions)
-    return made[tp, device.type]
+    meshes = _meshes.setdefault(dist.group.WORLD, {})
+    if (tp, device.type) not in meshes:
+        meshes[tp, device.type] = _connect(Mesh.seen_by(dist.get_rank(), dp=world // tp, tp=tp), device)
+    return meshes[tp, device.type]
 
 
-def _group(rows: torch.Tensor, backend: str | None = None) -> dist.ProcessGroup:
-    return dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend)[0]
+def _connect(mesh: Mesh, device: torch.device) -> Mesh:
+    """Give each axis its process groups."""
+    if mesh.size > 1:
+        watchdog.start()
+    grid = torch.arange(mesh.size).view(*mesh.sizes.values())
+    # gloo would carry a GPU's tensors through the host, and lacks some collectives for them.
+    backend = _WITH_NCCL if torch.cuda.is_available() and "cuda:gloo" in dist.get_backend_config() else None
+    overrides = ((backend, None),) * len(AXES)
+    device_mesh = DeviceMesh(device.type, grid, mesh_dim_names=AXES, backend_override=overrides)
+    carries_cpu = "cpu" in dist.get_backend_config()
+    axes = {}
+    for dim, (name, axis) in enumerate(mesh.axes.items()):
+        lines = grid.movedim(dim, -1).reshape(-1, axis.size)
+        group = device_mesh.get_group(name)
+        host_group = group if carries_cpu else _my_group(lines, "gloo")
+        second_group = _my_group(lines, backend) if name in _WITH_SECOND_GROUP and axis.size > 1 else None
+        axes[name] = replace(axis, group=group, host_group=host_group, second_group=second_group)
+    world_host = dist.group.WORLD if carries_cpu else _my_group(grid.view(1, -1), "gloo")
+    return Mesh(axes, world_host, device_mesh)
 
 
-def for_background(ranks: Ranks) -> Ranks:
+def _my_group(lines: torch.Tensor, backend: str | None) -> dist.ProcessGroup:
+    """Make a process group of each row of ranks, and return the one that this rank is in."""
+    return dist.new_subgroups_by_enumeration(lines.tolist(), backend=backend)[0]
+
+
+def for_background(mesh: Mesh) -> Mesh:
     """The same ranks on a host group of their own, so that a thread can use it. Every rank must call this."""
-    if ranks.size == 1:
-        return ranks
+    if mesh.size == 1:
+        return mesh
     assert dist.group.WORLD is not None
-    made = _made[dist.group.WORLD]
-    if (0, "background") not in made:
-        made[0, "background"] = Ranks(world_host=_group(torch.arange(ranks.size).view(1, -1), "gloo"))
-    return replace(ranks, world_host=made[0, "background"].world_host)
+    if dist.group.WORLD not in _background_groups:
+        _background_groups[dist.group.WORLD] = _my_group(torch.arange(mesh.size).view(1, -1), "gloo")
+    return replace(mesh, world_host=_background_groups[dist.group.WORLD])
 
 
-def everyone() -> Ranks:
+def everyone() -> Mesh:
     """All ranks, for exchanging messages before any of them is trusted to want the same mesh."""
     return arrange(1, torch.device("cpu"))
 
 
 @contextlib.contextmanager
-def shared_errors(ranks: Ranks | None = None) -> Iterator[None]:
+def shared_errors(mesh: Mesh | None = None) -> Iterator[None]:
     """A ``UsageError`` on any rank, such as a file missing on one host, is raised on all."""
-    ranks, mine = ranks or everyone(), None
+    mesh, mine = mesh or everyone(), None
     try:
         yield
     except UsageError as error:
         mine = error
-    messages = ranks.exchange(str(mine or ""))
+    messages = mesh.exchange(str(mine or ""))
     if mine:
         raise mine
     for rank, message in enumerate(messages):

@@ -21,31 +21,31 @@ from autotp.passes.placement import Placement, owners
 from autotp.passes.runs import Runs
 
 from .layout import Layout, layout_of
-from .mesh import Ranks
+from .mesh import Mesh
 
 _BUCKET_BYTES = 2**27
 
 
 def has_copies(layout: Layout) -> bool:
     cut = layout.placement.cut
-    return layout.ranks.topology.tp > 1 and (cut is None or not cut.disjoint)
+    return layout.mesh["tp"].size > 1 and (cut is None or not cut.disjoint)
 
 
-def _agree_on_whole(gradients: Sequence[Tensor], ranks: Ranks) -> None:
+def _agree_on_whole(gradients: Sequence[Tensor], mesh: Mesh) -> None:
     """For weights that tp does not split. ZeRO's shards of them line up across the group, so those will do too."""
     for bucket in _buckets(gradients):
         flat = internals.flatten(bucket)
-        dist.broadcast(flat, group=ranks.near(flat).tp_group, group_src=0)
+        dist.broadcast(flat, group=mesh["tp"].group_for(flat), group_src=0)
         torch._foreach_copy_(bucket, internals.unflatten(flat, bucket))
 
 
-def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], ranks: Ranks) -> None:
+def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], mesh: Mesh) -> None:
     """For pieces that overlap. The first holder of a row sends it and the others zeros, so the sum is exact."""
     by_dtype: dict[torch.dtype, list[tuple[Layout, Tensor]]] = defaultdict(list)
     for layout, gradient in gradients:
         by_dtype[gradient.dtype].append((layout, gradient))
     for pairs in by_dtype.values():
-        rows = [find_shared_rows(layout.placement, layout.shape, ranks.topology.tp_rank) for layout, _ in pairs]
+        rows = [find_shared_rows(layout.placement, layout.shape, mesh["tp"].rank) for layout, _ in pairs]
         flat = pairs[0][1].new_zeros(sum(each.numel for each in rows))
         sent, received = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
         for (layout, gradient), shared, part in zip(
@@ -55,7 +55,7 @@ def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], ranks: Rank
             for spans, views in ((shared.owned, sent), (shared.borrowed, received)):
                 views += [(gradient.narrow(dim, local, n), part.narrow(dim, common, n)) for local, common, n in spans]
         _copy([(slot, own) for own, slot in sent])
-        dist.all_reduce(flat, group=ranks.near(flat).tp_group)
+        dist.all_reduce(flat, group=mesh["tp"].group_for(flat))
         _copy(received)
 
 
@@ -105,7 +105,7 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @torch.no_grad()
-def agree_on_gradients(parameters: Iterable[Tensor], ranks: Ranks) -> None:
+def agree_on_gradients(parameters: Iterable[Tensor], mesh: Mesh) -> None:
     """Every rank of the group gives the same parameters, in one order. None is a shard of a piece that overlaps."""
     whole, overlapping = [], []
     for parameter in parameters:
@@ -117,15 +117,15 @@ def agree_on_gradients(parameters: Iterable[Tensor], ranks: Ranks) -> None:
         else:
             overlapping.append((layout, gradient))
     with internals.named_range("autotp::replicas"):
-        _agree_on_whole(whole, ranks)
-        agree_on_shared_rows(overlapping, ranks)
+        _agree_on_whole(whole, mesh)
+        agree_on_shared_rows(overlapping, mesh)
 
 
 class AfterBackward:
     """For a model whose gradients autograd accumulates by itself: agree at the end of each backward."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self.mesh = mesh
         self._touched: dict[int, Tensor] = {}
         self._backward = -1  # the one at whose end they will be agreed
         for number, parameter in enumerate(model.parameters()):
@@ -143,4 +143,4 @@ class AfterBackward:
 
     def _finish(self) -> None:
         touched, self._touched = self._touched, {}
-        agree_on_gradients((touched[number] for number in sorted(touched)), self.ranks)
+        agree_on_gradients((touched[number] for number in sorted(touched)), self.mesh)

@@ -32,16 +32,16 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     device = device_of(inputs)
     context = next(filter(None, map(context_of, inputs)), None)
     if context is None:
-        ranks = arrange(options.get("tp", 1), device)
-        context = Context(ranks, options.get("exact_rng", False), options.get("inductor"))
+        mesh = arrange(options.get("tp", 1), device)
+        context = Context(mesh, options.get("exact_rng", False), options.get("inductor"))
         if "tp" in options:
             _split_compute(module, inputs, context)
-    elif options.get("tp", context.ranks.topology.tp) != context.ranks.topology.tp:
-        raise UsageError(f"the model was sharded for tp={context.ranks.topology.tp}, not tp={options['tp']}")
+    elif options.get("tp", context.mesh["tp"].size) != context.mesh["tp"].size:
+        raise UsageError(f"the model was sharded for tp={context.mesh['tp'].size}, not tp={options['tp']}")
     last = not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
     inductor = options.get("inductor", wants_inductor(context, inputs))
     compiled = compile_graph(module, inputs, context, inductor=inductor, split_outputs=last)
-    if context.ranks.size == 1 or ("tp" not in options and not any(map(context_of, inputs))):
+    if context.mesh.size == 1 or ("tp" not in options and not any(map(context_of, inputs))):
         return compiled
 
     def run(*args: Any) -> Any:
@@ -57,15 +57,15 @@ def _adopt(parameters: list[nn.Parameter], context: Context) -> None:
     """At its first use, a parameter takes rank 0's values, and its gradient is from then on averaged over dp."""
 
     def average(grad: Tensor) -> Tensor:
-        grad = grad / context.ranks.topology.dp
-        dist.all_reduce(grad, group=context.ranks.dp_group)
+        grad = grad / context.mesh["dp"].size
+        dist.all_reduce(grad, group=context.mesh["dp"].group)
         return grad
 
     for parameter in parameters:
         if id(parameter) not in _adopted:
             _adopted[id(parameter)] = parameter
-            context.ranks.take_from_first(parameter.data)
-            if context.ranks.topology.dp > 1 and parameter.is_floating_point():
+            context.mesh.take_from_first(parameter.data)
+            if context.mesh["dp"].size > 1 and parameter.is_floating_point():
                 trainable = parameter.requires_grad
                 parameter.requires_grad_().register_hook(average)
                 parameter.requires_grad_(trainable)
@@ -78,7 +78,7 @@ def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
         nodes = user_inputs(aten)
         weights = {node: str(k) for k, node in nodes.items() if isinstance(inputs[k], nn.Parameter)}
         data = {node for k, node in nodes.items() if isinstance(inputs[k], Tensor) and node not in weights}
-        return find_splits(aten.graph, weights, data, context.ranks.topology.tp)
+        return find_splits(aten.graph, weights, data, context.mesh["tp"].size)
 
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
@@ -86,7 +86,7 @@ def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
     for position, choice in inspect_aten_graph(module, inputs, choose).items():
         weight = placeholders[int(position)]
         if choice.placement.cut and not _is_written(weight, inputs[int(position)]):
-            where = encode(choice.placement, context.ranks.tp)
+            where = encode(choice.placement, context.tp_group)
             with graph.inserting_before(first):
                 piece = graph.call_function(SHARD, (weight, where))
                 whole = graph.call_function(UNSHARD, (piece, where))

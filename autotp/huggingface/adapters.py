@@ -80,8 +80,8 @@ def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) 
     """As PEFT's, without gathering the base model's matrices. Without a ``state_dict``, every rank calls it."""
     if options.get("state_dict") is not None:
         return type(model).save_pretrained(model, save_directory, *args, **options)
-    ranks = require_context(model).ranks
-    ranks.meet("save_pretrained")
+    mesh = require_context(model).mesh
+    mesh.meet("save_pretrained")
     ends = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output"))
     tables = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
     options["state_dict"] = dict(model.named_buffers()) | {
@@ -91,7 +91,7 @@ def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) 
     }
     with shared_errors():
         try:
-            if ranks.rank == 0:
+            if mesh.rank == 0:
                 type(model).save_pretrained(model, save_directory, *args, **options)
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot save the adapter in {save_directory}: {error}") from error

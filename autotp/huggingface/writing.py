@@ -21,11 +21,11 @@ from torch import Tensor, nn
 
 from autotp.checkpoint import files
 from autotp.checkpoint.boxes import Box, extract, owned_boxes
-from autotp.checkpoint.model_state import named_tensors, ranks_of
+from autotp.checkpoint.model_state import mesh_of, named_tensors
 from autotp.checkpoint.stored import Stored
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
-from autotp.core.mesh import Ranks, Topology, shared_errors
+from autotp.core.mesh import Mesh, shared_errors
 from autotp.zero.offload.swap import unmap_pages
 
 from .lazy import Lazy, stored_of
@@ -113,22 +113,22 @@ def _remembered(stored: Stored) -> Stored:
 @contextlib.contextmanager
 def on_first_rank(model: nn.Module, call: str) -> Iterator[dict[str, Stored] | None]:
     """On rank 0, the model's whole tensors, each fetched when it is read. The other ranks serve them, and get None."""
-    ranks = ranks_of(model)
-    ranks.meet(call)
+    mesh = mesh_of(model)
+    mesh.meet(call)
     unique = list({id(x): (name, x) for name, x in reversed(named_tensors(model).items())}.values())[::-1]
 
     def ask(number: int) -> int:
         message = torch.tensor(number)
-        if ranks.size > 1:
-            dist.broadcast(message, 0, ranks.world_host)
+        if mesh.size > 1:
+            dist.broadcast(message, 0, mesh.world_host)
         return int(message)
 
     def fetch(number: int) -> Tensor:
-        return _collect(unique[ask(number)][1], ranks)
+        return _collect(unique[ask(number)][1], mesh)
 
-    if ranks.rank:
+    if mesh.rank:
         while (number := ask(0)) >= 0:
-            _collect(unique[number][1], ranks)
+            _collect(unique[number][1], mesh)
         with shared_errors():
             yield None
         return
@@ -144,20 +144,20 @@ def on_first_rank(model: nn.Module, call: str) -> Iterator[dict[str, Stored] | N
             ask(-1)
 
 
-def _collect(local: Tensor, ranks: Ranks) -> Tensor:
+def _collect(local: Tensor, mesh: Mesh) -> Tensor:
     """Each rank sends rank 0 the blocks that it owns."""
-    layout, tp, dp = layout_of(local), ranks.topology.tp, ranks.topology.dp
+    layout = layout_of(local)
     assert layout is not None
-    whole = files.scratch(() if ranks.rank else layout.shape, local.dtype)
-    for rank in [ranks.rank] if ranks.rank else range(ranks.size):
-        theirs = dataclasses.replace(layout, ranks=Ranks(Topology(tp, dp, rank % tp, rank // tp)))
+    whole = files.scratch(() if mesh.rank else layout.shape, local.dtype)
+    for rank in [mesh.rank] if mesh.rank else range(mesh.size):
+        theirs = dataclasses.replace(layout, mesh=Mesh.seen_by(rank, **mesh.sizes))
         for owned, held, span in owned_boxes(theirs):
-            if rank == ranks.rank:
+            if rank == mesh.rank:
                 block = extract(local, owned, held, span).cpu().contiguous()
             else:
-                dist.recv(block := files.scratch(owned.shape, local.dtype), rank, ranks.world_host)
-            if ranks.rank:
-                dist.send(block, 0, ranks.world_host)
+                dist.recv(block := files.scratch(owned.shape, local.dtype), rank, mesh.world_host)
+            if mesh.rank:
+                dist.send(block, 0, mesh.world_host)
             else:
                 whole[Box.whole(layout.shape).selector(owned)] = block
     unmap_pages()

@@ -17,7 +17,7 @@ def _frame(parameter: Tensor) -> tuple[int, Tensor, int]:
     shape = (layout.shape if layout else parameter.shape) or (1,)
     held = torch.arange(shape[-1])
     if layout and layout.placement.cut and layout.placement.dim == len(shape) - 1:
-        spans = layout.placement.cut.over(shape[-1])[layout.ranks.topology.tp_rank]
+        spans = layout.placement.cut.over(shape[-1])[layout.mesh["tp"].rank]
         held = torch.cat([held[start:stop] for start, stop in spans])
     return shape[-1], held, layout.span().start % max(len(held), 1) if layout else 0
 
@@ -31,10 +31,10 @@ def scores(grads: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         for part in filter(Tensor.numel, layout.owned(grad) if layout else [grad]):
             rows = torch.nn.functional.pad(part.reshape(-1), (offset, -(offset + part.numel()) % len(held)))
             sums[parameter].index_add_(0, held, rows.abs_().view(-1, len(held)).sum(0).double())
-    spread = {p: layout for p in grads if (layout := layout_of(p)) and layout.ranks.size > 1}
+    spread = {p: layout for p in grads if (layout := layout_of(p)) and layout.mesh.size > 1}
     if spread:
         packed = torch.cat([sums[p] for p in spread])
-        dist.all_reduce(packed, group=next(iter(spread.values())).ranks.world_host)
+        dist.all_reduce(packed, group=next(iter(spread.values())).mesh.world_host)
         sums |= zip(spread, packed.split([len(sums[p]) for p in spread]), strict=True)
     return sums
 

@@ -71,13 +71,13 @@ def choose_tp(
     model: nn.Module, stage: int, dtype: torch.dtype | None, offloads: bool, example_inputs: Inputs | None
 ) -> int:
     """The fastest tp that fits the smallest rank's memory. Every rank must call this."""
-    ranks, config = everyone(), getattr(model, "config", None)
-    if ranks.size == 1:
+    mesh, config = everyone(), getattr(model, "config", None)
+    if mesh.size == 1:
         return 1
-    memory = min(map(int, ranks.exchange(str(_device_memory()))))
+    memory = min(map(int, mesh.exchange(str(_device_memory()))))
     length = min(getattr(config, "max_position_embeddings", None) or _LENGTH, _LENGTH)
     recomputes = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
-    ranked = settings(Costs(model, dtype, example_inputs), ranks.size, 1, length, [stage], [recomputes])
+    ranked = settings(Costs(model, dtype, example_inputs), mesh.size, 1, length, [stage], [recomputes])
     needs = [setting.cost.memory - setting.cost.state * 8 // 9 * offloads for setting in ranked]  # of 18 bytes, 2 stay
     if min(needs) > HEADROOM * memory:
         raise UsageError(

@@ -117,7 +117,7 @@ def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
 def _whole(parameter: Tensor, local: Tensor, call: str) -> Tensor:
     layout, local = layout_of(parameter), local.detach()
     if layout and layout.is_split:
-        layout.ranks.meet(f"{call} of {layout.name}")
+        layout.mesh.meet(f"{call} of {layout.name}")
     whole = layout.whole_from(local) if layout else local
     return whole.clone(memory_format=torch.contiguous_format) if whole is local else whole.contiguous()
 

@@ -21,7 +21,7 @@ _decided: weakref.WeakKeyDictionary[Context, bool] = weakref.WeakKeyDictionary()
 
 def uses_async_tp(context: Context, device: torch.device) -> bool:
     """The first call is made by all ranks of a tp group, which then all warn if they cannot do as they were asked."""
-    if not context.async_tp or context.ranks.topology.tp == 1:
+    if not context.async_tp or context.mesh["tp"].size == 1:
         return False
     if context not in _decided:
         obstacle = _obstacle(context, device)
@@ -33,7 +33,7 @@ def uses_async_tp(context: Context, device: torch.device) -> bool:
 
 def token_group(context: Context, device: torch.device) -> Group:
     """The tp group, with the number of chunks in which it deals tokens. torch's fused ops deal them in one."""
-    return replace(context.ranks.tp, chunks=1 if uses_async_tp(context, device) else context.chunks)
+    return replace(context.tp_group, chunks=1 if uses_async_tp(context, device) else context.chunks)
 
 
 def _obstacle(context: Context, device: torch.device) -> str | None:
@@ -41,10 +41,10 @@ def _obstacle(context: Context, device: torch.device) -> str | None:
         return "it fuses the collectives of sequence parallelism. Pass sequence_parallel=True as well"
     instead = "Leave it out; chunks= overlaps collectives on any backend"
     is_mocked = symmetric_memory_is_mocked()
-    if not is_mocked and (device.type != "cuda" or "nccl" not in dist.get_backend_config(context.ranks.tp_group)):
+    if not is_mocked and (device.type != "cuda" or "nccl" not in dist.get_backend_config(context.mesh["tp"].group)):
         return f"symmetric memory needs GPUs and NCCL. {instead}"
-    places: list[Any] = [None] * context.ranks.topology.tp
-    dist.all_gather_object(places, (socket.gethostname(), device.index), context.ranks.tp_host)
+    places: list[Any] = [None] * context.mesh["tp"].size
+    dist.all_gather_object(places, (socket.gethostname(), device.index), context.mesh["tp"].host_group)
     hosts, gpus = zip(*places, strict=True)
     if len(set(hosts)) > 1:
         return "the tp group spans several hosts, and symmetric memory does not. Choose a tp that fits one host"

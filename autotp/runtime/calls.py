@@ -161,9 +161,9 @@ def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
 
 
 def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    if state.context.ranks.topology.tp == 1:
+    if state.context.mesh["tp"].size == 1:
         return _original(module, args, kwargs)
-    with AgreeOnChoices(state.context.ranks.tp, state.context.device):
+    with AgreeOnChoices(state.context.tp_group, state.context.device):
         return _original(module, args, kwargs)
 
 
@@ -174,7 +174,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
         device = runtime.host.device
         args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs), Tensor)
     state.context.device = device
-    batch = Batch.of(args, kwargs) if state.context.ranks.topology.tp > 1 else Batch()
+    batch = Batch.of(args, kwargs) if state.context.mesh["tp"].size > 1 else Batch()
     if runtime is None:
         with state.context.in_step(device, batch):
             return release(_run(module, state, args, kwargs), state.context)

@@ -44,7 +44,7 @@ Pieces = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is 
 
 
 def _is_spread(pieces: Pieces) -> bool:
-    return any(layout and layout.ranks.size > 1 for _, layout in pieces)
+    return any(layout and layout.mesh.size > 1 for _, layout in pieces)
 
 
 def owned_parts(pieces: Pieces) -> list[Tensor]:
@@ -59,7 +59,7 @@ def over_all_ranks(mine: Tensor, pieces: Pieces, order: float) -> Tensor:
         return mine
     everyone = mine.new_zeros(dist.get_world_size())  # a place for each rank, so that the sum rounds nothing
     everyone[dist.get_rank()].copy_(mine)
-    host = next(layout.ranks.world_host for _, layout in pieces if layout)
+    host = next(layout.mesh.world_host for _, layout in pieces if layout)
     dist.all_reduce(everyone, group=host if mine.is_cpu else None)
     return torch.linalg.vector_norm(everyone, order)
 

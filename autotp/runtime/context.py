@@ -14,7 +14,8 @@ from torch import nn
 from autotp.core import agreement
 from autotp.core.batch_check import Batch, BatchCheck, different_batches
 from autotp.core.errors import SlowPathWarning, UsageError
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
+from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
 from autotp.zero.runtime import Runtime
@@ -22,7 +23,7 @@ from autotp.zero.runtime import Runtime
 
 @dataclass(eq=False)
 class Context:
-    ranks: Ranks
+    mesh: Mesh
     exact_rng: bool = False
     inductor: bool | None = None
     sequence_parallel: bool = False
@@ -35,14 +36,18 @@ class Context:
     _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.batch_check = BatchCheck(self.ranks)
+        self.batch_check = BatchCheck(self.mesh)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("a sharded model cannot be copied or pickled. Copy it before sharding, or use state_dict()")
 
     @property
+    def tp_group(self) -> Group:
+        return self.mesh["tp"].for_passes
+
+    @property
     def settings(self) -> Settings:
-        return Settings(self.ranks.topology.tp, self.exact_rng)
+        return Settings(self.mesh["tp"].size, self.exact_rng)
 
     def warn_once(self, cause: str, message: str) -> None:
         if cause not in self._warned:
@@ -65,7 +70,7 @@ class Context:
         generators: list[Any] = [torch.default_generator]
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index or 0])
-        topology, group = self.ranks.topology, self.ranks.tp_host
+        topology, group = self.mesh.topology, self.mesh["tp"].host_group
         if topology.tp > 1 and group:
             mark, *states = parts = [agreement.digest(batch.description), *(each.get_state() for each in generators)]
             with named_range("autotp::agree"):

@@ -35,7 +35,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 def sampler(model: nn.Module, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
     """The same rows for the ranks of a tp group, different ones across dp. Takes ``DistributedSampler``'s options."""
-    topology = require_context(model).ranks.topology
+    topology = require_context(model).mesh.topology
     return DistributedSampler(dataset, num_replicas=topology.dp, rank=topology.dp_rank, **options)
 
 
@@ -44,10 +44,10 @@ def loss_denominator(model: nn.Module, tokens: int | Tensor) -> float:
 
     ``tokens`` counts this rank's labels over all micro-batches of the step. Every rank must call this.
     """
-    ranks, total = require_context(model).ranks, torch.tensor(float(tokens), dtype=torch.float64)
-    if ranks.topology.dp > 1:
-        dist.all_reduce(total, group=ranks.dp_host)
-    return (total.item() or 1.0) / ranks.topology.dp
+    mesh, total = require_context(model).mesh, torch.tensor(float(tokens), dtype=torch.float64)
+    if mesh["dp"].size > 1:
+        dist.all_reduce(total, group=mesh["dp"].host_group)
+    return (total.item() or 1.0) / mesh["dp"].size
 
 
 def step_status(model: nn.Module) -> StepStatus:

@@ -71,7 +71,7 @@ def compile_graph(
     values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     with module.graph.inserting_before(output):
         for index, placement in placements.items():
-            values[index] = module.graph.call_function(SHARD, (values[index], encode(placement, context.ranks.tp)))
+            values[index] = module.graph.call_function(SHARD, (values[index], encode(placement, context.tp_group)))
     output.args = (tuple(values),)
     module.recompile()
     compiled = compiler.run(module, inputs, False)
@@ -141,7 +141,7 @@ class _Compiler:
     def _lower(self, module: fx.GraphModule, watch: bool) -> fx.GraphModule:
         module.graph.eliminate_dead_code()
         propagation = Propagation(module.graph, self.context.settings)
-        if agree_on_choices(module, propagation, self.context.ranks.tp):
+        if agree_on_choices(module, propagation, self.context.tp_group):
             propagation = Propagation(module.graph, self.context.settings)
         outputs = internals.user_outputs(module) if watch else {}
         placements = {k: propagation.placement(value_of(x)) for k, x in outputs.items()}

@@ -83,7 +83,7 @@ def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] 
             return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
         if can_wait or context.lazy_logits:
             return x.outside(leaving)
-        if x.is_large and x.requires_grad and context.ranks.topology.tp > 1:
+        if x.is_large and x.requires_grad and context.mesh["tp"].size > 1:
             context.warn_once("logits", "without lazy_logits=True, logits are gathered for a loss outside forward")
         return leaving(whole(x.read()))
 

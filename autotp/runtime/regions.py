@@ -112,7 +112,7 @@ def _pack(value: Any) -> Any:
     if tokens := TokenSlice.of(value):
         return tokens
     piece = unwrap(value)
-    return _Piece(piece, encode(value.placement, value.context.ranks.tp)) if value.placement.cut else piece
+    return _Piece(piece, encode(value.placement, value.context.tp_group)) if value.placement.cut else piece
 
 
 def _unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:

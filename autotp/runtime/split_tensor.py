@@ -66,7 +66,7 @@ class SplitTensor(Tensor):
     def of(cls, piece: Tensor, placement: Placement, context: Context, like: Tensor | None = None) -> Any:
         """``like`` gives the strides, which otherwise follow the piece's."""
         if like is None:
-            shape = placement.whole_shape(piece.shape, context.ranks.tp.rank)
+            shape = placement.whole_shape(piece.shape, context.mesh["tp"].rank)
             order = list(range(piece.ndim)) if piece.is_contiguous() else _dim_order(piece)
             like = torch.empty_permuted(shape, order, device="meta")
         tensor = wrapper_tensor(cls, like.shape, like.stride(), int(like.storage_offset()), piece)
@@ -85,13 +85,13 @@ class SplitTensor(Tensor):
         return self._piece if whole is None else whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def placed(self, placement: Placement) -> Tensor:
-        return redistribute(self.piece, self.placement, placement, self.context.ranks.tp)
+        return redistribute(self.piece, self.placement, placement, self.context.tp_group)
 
     def gather_memory(self) -> None:
         """For a view or a write that pieces cannot express: from now on, this tensor and its views are whole."""
         memory = self._memory
         if memory.whole is None:
-            whole = redistribute(memory.piece, memory.placement, WHOLE, self.context.ranks.tp)
+            whole = redistribute(memory.piece, memory.placement, WHOLE, self.context.tp_group)
             memory.whole = whole.new_empty_strided(memory.shape, memory.strides).copy_(whole)
 
     # These read memory without going through an op.
@@ -160,7 +160,7 @@ class _Dispatch:
         if planned is None:
             return self._run_whole()
         call, strategy, likes = planned
-        group = self.context.ranks.tp
+        group = self.context.tp_group
         pieces = {
             name: x.placed(strategy.operands[name])
             if isinstance(x, SplitTensor)
@@ -185,12 +185,12 @@ class _Dispatch:
             target = self.operands[name]
             memory, wanted = (target.piece, target.placement) if isinstance(target, SplitTensor) else (target, WHOLE)
             if pieces[name] is not memory or placement != wanted:
-                memory.copy_(redistribute(pieces[name], placement, wanted, self.context.ranks.tp))
+                memory.copy_(redistribute(pieces[name], placement, wanted, self.context.tp_group))
         outputs = self._outputs(results[:own], strategy.results[:own], likes[:own])
         return tuple(outputs) if own > 1 else outputs[0]
 
     def _outputs(self, pieces: Sequence[Any], placements: Sequence[Placement], likes: Sequence[Any]) -> list[Any]:
-        outputs, group = [], self.context.ranks.tp
+        outputs, group = [], self.context.tp_group
         for piece, placement, like in zip(pieces, placements, likes, strict=True):
             if isinstance(piece, Tensor) and self.viewed:
                 piece = self._view(piece, placement, like)
@@ -229,7 +229,7 @@ class _Dispatch:
         if not (unmoved and in_place) or (partial and (written or self.viewed)):
             self._gathering(True)
             return None
-        tp = self.context.ranks.tp.size
+        tp = self.context.mesh["tp"].size
         if any("all_gather" in routes(placements[name], wanted, tp) for name, wanted in strategy.operands.items()):
             self._gathering(True)
         return call, strategy, likes
@@ -308,7 +308,7 @@ def _decide(
 
 
 def _piece_of(x: Tensor, placement: Placement, context: Context) -> Tensor:
-    return x.placed(placement) if isinstance(x, SplitTensor) else redistribute(x, WHOLE, placement, context.ranks.tp)
+    return x.placed(placement) if isinstance(x, SplitTensor) else redistribute(x, WHOLE, placement, context.tp_group)
 
 
 class _Wrap(torch.autograd.Function):
@@ -336,7 +336,7 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        piece = redistribute(grad, ctx.target, ctx.source, ctx.context.ranks.tp).contiguous()
+        piece = redistribute(grad, ctx.target, ctx.source, ctx.context.tp_group).contiguous()
         return SplitTensor.of(piece, ctx.source, ctx.context) if ctx.source.cut else piece, None
 
 

@@ -95,19 +95,19 @@ class TokenSlice:
 
     piece: Tensor
     ruler: Tensor
-    ranks: int
+    mesh: int
 
     @staticmethod
     def of(x: SplitTensor) -> TokenSlice | None:
         if not (isinstance(x, SlicedTokens) and x.ndim == 3):
             return None
         piece = _Unwrap.apply(x)
-        return TokenSlice(piece, piece.new_empty(*x.shape[:2], 0), x.context.ranks.topology.tp)
+        return TokenSlice(piece, piece.new_empty(*x.shape[:2], 0), x.context.mesh["tp"].size)
 
     def gathered(self) -> Tensor:
         batch, length, _ = self.ruler.shape
-        torch._check(self.piece.shape[0] == piece_rows(batch * length, self.ranks))
-        return GATHER_TOKENS(self.piece, self.ruler, self.ranks)
+        torch._check(self.piece.shape[0] == piece_rows(batch * length, self.mesh))
+        return GATHER_TOKENS(self.piece, self.ruler, self.mesh)
 
 
 def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence[Any]], list[Any]]:
@@ -115,7 +115,7 @@ def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence
 
     The returned function turns the graph's outputs into those that its caller expects.
     """
-    graph, tp = module.graph, context.ranks.tp.size
+    graph, tp = module.graph, context.mesh["tp"].size
     output = graph.output_node()
     values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     taken = {_shape(node) for node in graph.nodes if node.op == "placeholder" or node.target is GATHER_TOKENS}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 import torch.distributed as dist
 
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 from autotp.core.options import Zero
 from autotp.passes.zero import buckets, lookahead
 
@@ -57,9 +57,9 @@ class Gatherer:
     """Every decision depends only on the order of uses, so the ranks of a dp group make the same ones."""
 
     def __init__(
-        self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, ranks: Ranks, lockstep: Lockstep
+        self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, mesh: Mesh, lockstep: Lockstep
     ) -> None:
-        self.weights, self.zero, self.ranks, self.lockstep = weights, zero, ranks, lockstep
+        self.weights, self.zero, self.mesh, self.lockstep = weights, zero, mesh, lockstep
         self.sharded = any(weight.layout.shards > 1 for weight in weights)
         self.in_use: list[Unit] = []
         self.upcoming: list[Unit] = []
@@ -105,8 +105,8 @@ class Gatherer:
             weight.mark_read()
             weight.stepped = weight.is_cast = False
         if self.sharded and lasting:
-            assert self.ranks.dp_group is not None
-            self._renewal = _Renewal(lasting, self.limit, self.ranks.dp_group)
+            assert self.mesh["dp"].group is not None
+            self._renewal = _Renewal(lasting, self.limit, self.mesh["dp"].group)
             if self.lockstep.checks:  # they are in no script, so they must come before it
                 self.finish_renewal()
 
@@ -151,9 +151,9 @@ class Gatherer:
     def _transfer(self, bucket: list[Weight]) -> Gather | Fetch:
         if not self.sharded:
             return Fetch(bucket)
-        assert self.ranks.dp_group is not None
+        assert self.mesh["dp"].group is not None
         self.lockstep.announce(Action("gather", tuple(bucket)))
-        return Gather(bucket, self.ranks.dp_group)
+        return Gather(bucket, self.mesh["dp"].group)
 
     def _finish(self, weights: Iterable[Weight]) -> None:
         for weight in weights:

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from autotp.core.agreement import difference
 from autotp.core.errors import UsageError
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 
 from .transport import Gather, Reduce
 from .weight import Weight
@@ -57,9 +57,9 @@ class _Guess:
 class Lockstep:
     """Every choice here follows from actions that the ranks have compared, so all of them make the same."""
 
-    def __init__(self, weights: Sequence[Weight], ranks: Ranks, checks: bool, abandon: Callable[[], None]) -> None:
+    def __init__(self, weights: Sequence[Weight], mesh: Mesh, checks: bool, abandon: Callable[[], None]) -> None:
         """Without ``checks`` there are only meetings. ``abandon`` is called before a disagreement is raised."""
-        self.weights, self.ranks, self.checks, self._abandon = weights, ranks, checks, abandon
+        self.weights, self.mesh, self.checks, self._abandon = weights, mesh, checks, abandon
         self.done: list[Action] = []  # since the last meeting
         self._script: Script | None = None
         self._history: tuple[Script, ...] = ()
@@ -87,7 +87,7 @@ class Lockstep:
         mark = zlib.crc32(f"{position} {action.describe()} {action.dtype}".encode()) >> 1
         flags = [weight in each for each in sets for weight in self.weights] + [False] * (count * (_SETS - len(sets)))
         message = torch.tensor([mark, -mark, -position, *flags], dtype=torch.int32)
-        dist.all_reduce(message, dist.ReduceOp.MAX, self.ranks.dp_host)
+        dist.all_reduce(message, dist.ReduceOp.MAX, self.mesh["dp"].host_group)
         highest, minus_lowest, minus_earliest, *found = message.tolist()
         if highest != -minus_lowest:
             self._disagree([*self.done, action][-minus_earliest])
@@ -96,18 +96,18 @@ class Lockstep:
 
     def _stand_in(self, action: Action) -> None:
         """Take part in a collective of the script, and discard the result."""
-        assert self.ranks.dp_group is not None and self.ranks.dp_reductions is not None
+        assert self.mesh["dp"].group is not None and self.mesh["dp"].second_group is not None
         with torch.no_grad():
             if action.kind == "gather":
-                Gather(action.weights, self.ranks.dp_group).wait()
+                Gather(action.weights, self.mesh["dp"].group).wait()
             elif action.kind == "reduce":
                 assert action.dtype is not None
-                Reduce(dict.fromkeys(action.weights), action.dtype, 1.0, self.ranks.dp_reductions).wait()
+                Reduce(dict.fromkeys(action.weights), action.dtype, 1.0, self.mesh["dp"].second_group).wait()
 
     def _disagree(self, action: Action) -> NoReturn:
         """``action`` is this rank's, at the first place where the ranks differ."""
-        assert self.ranks.dp_host is not None
-        found = difference(action.describe(), self.ranks.dp_host) or "their gradients have different types"
+        assert self.mesh["dp"].host_group is not None
+        found = difference(action.describe(), self.mesh["dp"].host_group) or "their gradients have different types"
         self.done, self._history = [], ()
         self._guesses.clear()
         self._abandon()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autotp.core import replicas
 from autotp.core.errors import UsageError
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
 from autotp.passes.zero import buckets
 
@@ -33,10 +33,10 @@ class Reducer:
         units: Sequence[Unit],
         zero: Zero,
         precision: Precision,
-        ranks: Ranks,
+        mesh: Mesh,
         lockstep: Lockstep,
     ) -> None:
-        self.weights, self.zero, self.precision, self.ranks = weights, zero, precision, ranks
+        self.weights, self.zero, self.precision, self.mesh = weights, zero, precision, mesh
         self.lockstep = lockstep
         self.sync = True
         self.expected: Counter[Weight] = Counter()  # uses in forward whose gradient is still to come
@@ -65,14 +65,14 @@ class Reducer:
         self._had_none = {weight for weight in trained if weight.parameter.grad is None}
         if trained != self._planned[0]:
             self._planned = trained, self._buckets(trained)
-        self._waiting = deque(() if self._holding or self.ranks.topology.dp == 1 else self._planned[1])
+        self._waiting = deque(() if self._holding or self.mesh["dp"].size == 1 else self._planned[1])
 
     @torch.no_grad()
     def deposit(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
         self.expected.subtract(unit)
         given = {weight: grad for weight, grad in zip(unit, grads, strict=True) if grad is not None}
         self._used.update(given)
-        if self.ranks.topology.dp == 1:
+        if self.mesh["dp"].size == 1:
             add_local_gradients(given, self.factor)
             return
         for weight, grad in given.items():
@@ -85,7 +85,7 @@ class Reducer:
     @torch.no_grad()
     def end(self) -> None:
         self.expected.clear()
-        if self._holding and self.ranks.topology.dp > 1:
+        if self._holding and self.mesh["dp"].size > 1:
             for weight in self._grads:
                 if weight.parameter.grad is None:
                     weight.parameter.grad = torch.zeros_like(weight.parameter)
@@ -95,7 +95,7 @@ class Reducer:
             self._send(self._waiting.popleft())
         # A gradient is late if it came after its bucket left, as with a weight shared by reentrant checkpoints.
         used, late = list(self._used), list[Weight]()
-        if self.ranks.topology.dp > 1:
+        if self.mesh["dp"].size > 1:
             used, late = self.lockstep.meet(Action("meet after backward"), self._used, self._grads)
         for bucket in self._buckets(late):
             self._send(bucket, is_agreed=True)
@@ -106,9 +106,9 @@ class Reducer:
         unused = set(self.weights).difference(used)
         for weight in unused & self._had_none:
             weight.parameter.grad = None
-        if self.ranks.topology.tp > 1:
+        if self.mesh["tp"].size > 1:
             unused_or_done = unused.union(self._overlapping_shards)
-            replicas.agree_on_gradients([w.parameter for w in self._copied if w not in unused_or_done], self.ranks)
+            replicas.agree_on_gradients([w.parameter for w in self._copied if w not in unused_or_done], self.mesh)
         missing = [weight.layout.name for weight in self.weights if weight in unused and weight.parameter.requires_grad]
         if missing and not self.zero.ignore_unused_parameters:
             raise UsageError(f"{missing[0]} got no gradient on any rank, and ignore_unused_parameters is false")
@@ -155,12 +155,12 @@ class Reducer:
         if not is_agreed:
             self.lockstep.announce(Action("reduce", bucket, dtype))
         self._wait()
-        assert self.ranks.dp_reductions is not None
+        assert self.mesh["dp"].second_group is not None
         grads = {weight: self._grads.pop(weight, None) for weight in bucket}
         shared = {w: x.contiguous() for w, x in grads.items() if x is not None and w in self._overlapping_shards}
-        replicas.agree_on_shared_rows([(weight.layout, x) for weight, x in shared.items()], self.ranks)
+        replicas.agree_on_shared_rows([(weight.layout, x) for weight, x in shared.items()], self.mesh)
         grads |= shared
-        self._running = Reduce(grads, dtype, self.factor, self.ranks.dp_reductions)
+        self._running = Reduce(grads, dtype, self.factor, self.mesh["dp"].second_group)
         if not self.zero.overlap_comm:
             self._wait()
 

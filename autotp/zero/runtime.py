@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from autotp.core.errors import UsageError
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 from autotp.zero.offload.host import Host
@@ -50,7 +50,7 @@ class Runtime:
         units: Sequence[Unit],
         zero: Zero,
         precision: Precision,
-        ranks: Ranks,
+        mesh: Mesh,
         host: Host | None,
     ) -> None:
         self.precision, self.host = precision, host
@@ -60,11 +60,11 @@ class Runtime:
         if zero.stage == 3 and (sharded or (host and host.offload.parameters)):
             choose_lasting(weights, zero)
         self.releases = not all(weight.persistent for weight in weights)
-        self.lockstep = Lockstep(weights, ranks, sharded and self.releases, self._abandon)
-        self.gatherer = Gatherer(weights, units, zero, ranks, self.lockstep)
-        self.reducer = Reducer(weights, units, zero, precision, ranks, self.lockstep)
-        self.scaler = Scaler(precision, ranks)
-        self._has_tp = ranks.topology.tp > 1
+        self.lockstep = Lockstep(weights, mesh, sharded and self.releases, self._abandon)
+        self.gatherer = Gatherer(weights, units, zero, mesh, self.lockstep)
+        self.reducer = Reducer(weights, units, zero, precision, mesh, self.lockstep)
+        self.scaler = Scaler(precision, mesh)
+        self._has_tp = mesh["tp"].size > 1
         self.steps = 0  # of any optimizer; fused ones do not advance version counters
         self.judged = self.awaits_verdict = False
         self.overflow: Tensor | None = None  # this step's flag, while optimizers have to heed it

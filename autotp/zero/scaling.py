@@ -19,7 +19,7 @@ from torch import Tensor
 
 from autotp.core import batch_check
 from autotp.core.errors import NonFiniteError, SkippedStepWarning, UsageError
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 from autotp.core.options import Precision
 from autotp.core.readback import Readback
 from autotp.passes import torch_internals as internals
@@ -58,8 +58,8 @@ def _watch_roots() -> None:
 
 
 class Scaler:
-    def __init__(self, precision: Precision, ranks: Ranks) -> None:
-        self.precision, self.ranks = precision, ranks
+    def __init__(self, precision: Precision, mesh: Mesh) -> None:
+        self.precision, self.mesh = precision, mesh
         self.scales = precision.dtype == torch.float16
         self.scale = (precision.loss_scale or precision.initial_scale) if self.scales else 1.0
         self.skipped_steps, self.last_step_skipped = 0, False
@@ -136,8 +136,8 @@ class Scaler:
         overflow = torch.zeros((), dtype=torch.int32, device=device)
         if grads:
             overflow += ~torch.stack(torch._foreach_norm(grads)).isfinite().all()
-        if self.ranks.size > 1:
-            dist.all_reduce(overflow, dist.ReduceOp.MAX, self.ranks.world_host if overflow.is_cpu else None)
+        if self.mesh.size > 1:
+            dist.all_reduce(overflow, dist.ReduceOp.MAX, self.mesh.world_host if overflow.is_cpu else None)
         return overflow.bool()
 
     def note(self, overflow: Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.context import require_context
 from autotp.runtime.data_parallel import no_sync, step_status
@@ -26,16 +26,16 @@ class Accelerator(accelerate.Accelerator):
         stock.dataloader_config.dispatch_batches = False  # it would deal rows to all ranks
 
     @property
-    def _ranks(self) -> Ranks:
-        return require_context(self.model).ranks
+    def _mesh(self) -> Mesh:
+        return require_context(self.model).mesh
 
     @property
     def num_processes(self) -> int:
-        return self._ranks.topology.dp if "model" in vars(self) else self.state.num_processes
+        return self._mesh["dp"].size if "model" in vars(self) else self.state.num_processes
 
     @property
     def process_index(self) -> int:
-        return self._ranks.topology.dp_rank if "model" in vars(self) else self.state.process_index
+        return self._mesh["dp"].rank if "model" in vars(self) else self.state.process_index
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         return model
@@ -62,7 +62,7 @@ class Accelerator(accelerate.Accelerator):
         def over_dp(x: Tensor) -> Tensor:
             x = torch.atleast_1d(x).contiguous()
             parts = [torch.empty_like(x) for _ in range(self.num_processes)]
-            dist.all_gather(parts, x, self._ranks.near(x).dp_group)
+            dist.all_gather(parts, x, self._mesh["dp"].group_for(x))
             return torch.cat(parts)
 
         if self.num_processes == 1:
@@ -70,5 +70,5 @@ class Accelerator(accelerate.Accelerator):
         return accelerate.utils.recursively_apply(over_dp, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        repeats = use_gather_object and self._ranks.topology.tp_rank > 0  # objects are gathered from all ranks
+        repeats = use_gather_object and self._mesh["tp"].rank > 0  # objects are gathered from all ranks
         return super().gather_for_metrics([] if repeats else input_data, use_gather_object)

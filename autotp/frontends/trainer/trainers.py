@@ -96,7 +96,7 @@ class _Parallel(_Trainer):
         if "train_batch_size" in settings.given:
             sizes = {"train_micro_batch_size_per_gpu": self.args.per_device_train_batch_size}
             settings.given |= sizes | {"gradient_accumulation_steps": self.args.gradient_accumulation_steps}
-            settings.batch(context.ranks.topology.dp)
+            settings.batch(context.mesh["dp"].size)
 
     def _offloads(self) -> bool:
         runtime = require_context(self.model).runtime

@@ -60,7 +60,7 @@ def on_split_tensors(original: Function) -> Function:
 
 
 def _place(x: Tensor) -> str:
-    return encode(x.placement, x.context.ranks.tp) if isinstance(x, SplitTensor) and x.placement.cut else ""
+    return encode(x.placement, x.context.tp_group) if isinstance(x, SplitTensor) and x.placement.cut else ""
 
 
 def _compiled(function: Function, context: Context) -> Function:

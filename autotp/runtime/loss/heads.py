@@ -36,7 +36,7 @@ def _find_vocabulary(linear: Any) -> Vocabulary | None:
     if layout.placement == WHOLE:
         is_in_block = any(part.isdigit() for part in layout.name.split(".")[:-2])
         return Vocabulary(size, 0, size) if size > width and not is_in_block else None
-    cut, group = layout.placement.cut, layout.ranks.tp
+    cut, group = layout.placement.cut, layout.mesh["tp"].for_passes
     if not (layout.is_vocabulary and layout.placement.dim == 0 and cut and cut.disjoint):
         return None
     pieces = cut.over(size)

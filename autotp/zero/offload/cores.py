@@ -7,17 +7,17 @@ import os
 import socket
 
 from autotp.core.errors import UsageError
-from autotp.core.mesh import Ranks
+from autotp.core.mesh import Mesh
 
 
-def share_of_cores(ranks: Ranks) -> int:
+def share_of_cores(mesh: Mesh) -> int:
     """The cores that this process may run on, divided among the ranks that have the same. Every rank must call this.
 
     torch's own thread count does not tell, because torchrun sets it to 1.
     """
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     place = hashlib.sha256(f"{socket.gethostname()} {cores}".encode()).hexdigest()
-    sharers = ranks.exchange(place).count(place)
+    sharers = mesh.exchange(place).count(place)
     if (chosen := os.environ.get("AUTOTP_CPU_THREADS")) is None:
         return max(len(cores) // sharers, 1)
     if not chosen.isdecimal() or int(chosen) < 1:
