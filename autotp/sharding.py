@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,21 +16,29 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
+from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
 from autotp.core import replicas
+from autotp.core.errors import UsageError
+from autotp.core.gpus import take_gpu
 from autotp.core.layout import Layout, layout_of
-from autotp.core.mesh import Mesh, shared_errors
-from autotp.core.options import Precision, Zero
+from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors
+from autotp.core.options import Options, Precision, Zero
 from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
 from autotp.optim import hooks as optimizer_hooks
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, decode, encode
+from autotp.planner.choosing import choose_tp, device_memory
+from autotp.planner.liger import refuse_later_patch
+from autotp.planner.planning import derive_plan
 from autotp.planner.plans import Plan
 from autotp.runtime.access import keep_state_dict_whole
 from autotp.runtime.calls import in_forward, intercept_calls
 from autotp.runtime.clipping import make_stock_clipping_global
-from autotp.runtime.context import Context
+from autotp.runtime.context import Context, context_of
+from autotp.runtime.graph_compiler import device_of
+from autotp.runtime.kernels.routing import route_kernels
 from autotp.runtime.kv_cache import generate_in_step
 from autotp.runtime.regions import find_regions
 from autotp.runtime.split_tensor import wrap_weight
@@ -44,19 +52,98 @@ from autotp.zero.weight import Weight
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
-def lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
-    shards = mesh["dp"].size if zero.stage else 1
-    return {
-        name: Layout(
-            name,
-            tuple(p.shape),
-            plan[name].placement,
-            mesh,
-            shards if _is_differentiable(p) else 1,
-            plan[name].style == "vocabulary",
-        )
-        for name, p in model.named_parameters()
-    }
+def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None) -> Context:
+    """Every rank must call this. ``sources`` has the values of the tensors that are on the meta device."""
+    with shared_errors():
+        _require_shardable(model, sources or ())
+    everyone().require_same("an option", options.shared_by_ranks())
+    everyone().require_same("the model", _describe(model))
+    take_gpu(model, everyone())
+    tp = _choose_tp(model, options) if options.tp == "auto" else options.tp
+    is_empty = any(parameter.is_meta for parameter in model.parameters())
+    device = device_of(list(model.parameters()))
+    if is_empty or (options.offload_settings and device.type == "cpu"):
+        device = local_device()
+    mesh = arrange(tp, device)
+    if is_empty and sources is None:
+        seeds = mesh.exchange(str(int(torch.randint(2**62, (), device="cpu"))))
+        sources = initial_values(model, int(seeds[0]))
+    with shared_errors():
+        plan = _plan_for(model, tp, options)
+        route_kernels()
+        refuse_later_patch(model)
+        layouts = _lay_out(model, plan, mesh, options.zero_settings)
+        host = _make_host(model, layouts, options, device)
+    mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
+    if sources:
+        with shared_errors():
+            read_shards(model, layouts, sources, device, host)
+    context = Context(mesh, options)
+    _install(model, layouts, context, options.zero_settings, options.precision, host)
+    return context
+
+
+def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
+    if any(map(context_of, model.modules())):
+        raise UsageError("this model, or a part of it, is already sharded")
+    empty = [name for name, parameter in model.named_parameters() if parameter.is_meta and name not in known]
+    if empty and not all(parameter.is_meta for parameter in model.parameters()):
+        raise UsageError(f"{empty[0]} is on the meta device and has no values, while other parameters have")
+
+
+def _describe(model: nn.Module) -> dict[str, Any]:
+    """What must be the same on every rank for their models to be one model."""
+    description: dict[str, Any] = {}
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        description[name] = f"{tuple(tensor.shape)} {tensor.dtype}"
+        if tensor.requires_grad:
+            description[name] += ", trained"
+        if tensor.is_meta:
+            description[name] += ", without values"
+    config = getattr(model, "config", None)
+    if config is not None and hasattr(config, "to_dict"):
+        for key, value in sorted(config.to_dict().items()):
+            if not key.startswith("_") and isinstance(value, (int, float, dict)):
+                description[f"config.{key}"] = value
+    return description
+
+
+def _choose_tp(model: nn.Module, options: Options) -> int:
+    mesh = everyone()
+    if mesh.size == 1:
+        return 1
+    least_memory = min(map(int, mesh.exchange(str(device_memory()))))
+    return choose_tp(model, options, mesh.size, least_memory)
+
+
+def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
+    if options.plan is None:
+        plan = derive_plan(model, tp, options.example_inputs, count_collectives=False)
+    elif isinstance(options.plan, Plan):
+        plan = options.plan
+    else:
+        plan = Plan.load(options.plan)
+    plan.require_fit(model, tp)
+    return plan
+
+
+def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
+    layouts = {}
+    for name, parameter in model.named_parameters():
+        shards = mesh["dp"].size if zero.stage and _is_differentiable(parameter) else 1
+        is_vocabulary = plan[name].style == "vocabulary"
+        layouts[name] = Layout(name, tuple(parameter.shape), plan[name].placement, mesh, shards, is_vocabulary)
+    return layouts
+
+
+def _make_host(model: nn.Module, layouts: Mapping[str, Layout], options: Options, device: torch.device) -> Host | None:
+    if options.offload_settings is None:
+        return None
+    trained = [layouts[name].stride for name, parameter in model.named_parameters() if parameter.requires_grad]
+    frozen = [layouts[name].stride for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    return Host(options.offload_settings, device, trained, frozen)
 
 
 def read_shards(
@@ -87,7 +174,7 @@ def read_shards(
             layout.attach(tensor)
 
 
-def shard_model(
+def _install(
     model: nn.Module,
     layouts: Mapping[str, Layout],
     context: Context,

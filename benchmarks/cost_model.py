@@ -79,7 +79,7 @@ def simulate(name, config):
     collectives, planned = sum(plan.collectives.values()), time.perf_counter()
     total = sum(parameter.numel() for parameter in model.parameters())
     dist.init_process_group("fake", rank=0, world_size=512, store=FakeStore())
-    with mock.patch("autotp.api.initial_values", return_value={}):
+    with mock.patch("autotp.sharding.initial_values", return_value={}):
         autotp.compile(model, 8, zero=3, plan=plan, inductor=False)
     ids = torch.ones(1, 8192, dtype=torch.long, device="meta")
     model.model(

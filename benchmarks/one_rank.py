@@ -27,6 +27,7 @@ from autotp import api
 from autotp.cli import measuring, timeline
 from autotp.cli.bench import random_values
 from autotp.core.mesh import local_device
+from autotp.core.options import Options
 from autotp.passes.torch_internals import join_fake_group
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -60,7 +61,7 @@ def with_labels(model):
 def ours(name, tp, **options):
     model = make_model(name, torch.float32 if "zero" in options else torch.bfloat16)
     options |= {"dtype": torch.bfloat16} if "zero" in options else {}
-    return with_labels(api.compile_from(model, tp, random_values(model, 0), **options))
+    return with_labels(api.compile_with(model, Options(tp, **options), random_values(model, 0)))
 
 
 def transformers_tp(name, tp):

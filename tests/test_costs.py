@@ -64,7 +64,10 @@ def automatic():
     needs = [autotp.cost(build("llama")[0], tp).at(1, 32, 2 // tp) for tp in (1, 2)]
     for memory, tp in ((10**12, None), (int(needs[1].memory / 0.89), 2), (10**5, 0)):
         reference, batch = build("llama")
-        with mock.patch.multiple(choosing, _device_memory=lambda memory=memory: memory, _LENGTH=32):
+        with (
+            mock.patch.multiple(choosing, _LENGTH=32),
+            mock.patch("autotp.sharding.device_memory", return_value=memory),
+        ):
             if tp == 0:
                 with pytest.raises(autotp.UsageError, match="no tp that fits"):
                     autotp.shard(reference, "auto")

@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import autotp
+from autotp.core import native
 from autotp.optim import cpu, gpu, kernels
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -37,7 +38,7 @@ def using(kernel):
             yield "cpu"
     elif kernel == "no compiler":
         with (
-            mock.patch.object(autotp.core.native, "library", lambda: None),
+            mock.patch.object(native, "library", lambda: None),
             pytest.warns(match="without a C.. compiler"),
         ):
             yield "cpu"

@@ -98,7 +98,7 @@ class Bench:
         torch.manual_seed(self.seed)
         model = finding.empty_model(config, models.causal_class(config)).float().train()
         options = {"zero": settings.zero, "dtype": settings.precision, "offload": settings.offload, **self.options}
-        api.compile_from(model, settings.tp, random_values(model, self.seed), **options)
+        api.compile_with(model, api.checked_options(tp=settings.tp, **options), random_values(model, self.seed))
         return make_engine(model, settings, list(model.parameters()))[0]
 
     def _batch(self, engine: Engine, config: Any) -> Tensor:
@@ -149,7 +149,7 @@ class Bench:
         results = {}
         for choice in _CHOICES:
             # These options decide only what the compiler makes, so the weights and the optimizer can stay.
-            context.sequence_parallel, context.chunks, context.async_tp = dataclasses.astuple(choice)
+            context.options = dataclasses.replace(context.options, **dataclasses.asdict(choice))
             torch.compiler.reset()
             with warnings.catch_warnings(record=True, action="always", category=SlowPathWarning) as caught:
                 result = self._measure(step, device)

@@ -1,9 +1,11 @@
-"""The long forms of ``zero=``, ``dtype=`` and ``offload=``."""
+"""What a user can ask for: ``Options``, and the long forms of its ``zero``, ``dtype`` and ``offload``."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 
@@ -83,6 +85,77 @@ class Offload:
                 raise UsageError("offload to nvme needs nvme_path, a folder for its files")
         for name in ("sub_group_size", "buffer_count"):
             require_count(name, getattr(self, name))
+
+
+@dataclass(frozen=True)
+class Options:
+    """Args:
+    tp: How many ranks share each layer. It must divide the world size; the quotient is dp.
+        ``"auto"`` takes the one that the cost model expects to be fastest, among those that fit.
+    zero: What to shard over dp: 1 optimizer state, 2 also gradients, 3 also weights. Or a :class:`Zero`.
+    dtype: The compute type; parameters become float32 masters. Or a :class:`Precision`.
+    offload: ``"cpu"`` keeps masters and optimizer state in host memory. Or an :class:`Offload`.
+    plan: A :class:`Plan`, or the path of a saved one, in place of the derived plan.
+    example_inputs: Arguments for one forward, as a tuple or a dict. Needed only if none can be derived.
+    inductor: Whether to generate fused kernels. By default, wherever Inductor can run.
+    exact_rng: Draw the same dropout masks at every tp, at the cost of each rank drawing whole masks.
+    sequence_parallel: In training, run what lies between split products on a slice of the tokens.
+    chunks: Into how many parts to cut a product, so that one part's collective runs behind the next part.
+        1 leaves products whole. By default, long products on a GPU are halved.
+    async_tp: With ``sequence_parallel``, use torch's fused products and collectives, which need symmetric memory.
+    lazy_logits: Return logits uncomputed even without a loss, so that the script's own loss or log-probabilities
+        are taken without them. Their first use is then a collective, which every tp rank must make.
+    """
+
+    # Every entry point builds one of these, and a new option is a new field. The docstring is shown in their help.
+    tp: int | Literal["auto"] = 1
+    _: KW_ONLY
+    zero: int | Zero = 0
+    dtype: torch.dtype | Precision | None = None
+    offload: str | Offload | None = None
+    plan: Any = None
+    example_inputs: Any = None
+    inductor: bool | None = None
+    exact_rng: bool = False
+    sequence_parallel: bool = False
+    chunks: int | None = None
+    async_tp: bool | None = None
+    lazy_logits: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tp != "auto":
+            require_count("tp", self.tp)
+        if self.chunks is not None:
+            require_count("chunks", self.chunks)
+        stage, _, offload = self.zero_settings.stage, self.precision, self.offload_settings  # each checks itself
+        if offload and offload.parameters and stage < 3:
+            raise UsageError(f"parameters can be offloaded only at ZeRO stage 3, not {stage}")
+
+    @cached_property
+    def zero_settings(self) -> Zero:
+        return self.zero if isinstance(self.zero, Zero) else Zero(self.zero)
+
+    @cached_property
+    def precision(self) -> Precision:
+        return self.dtype if isinstance(self.dtype, Precision) else Precision(self.dtype)
+
+    @cached_property
+    def offload_settings(self) -> Offload | None:
+        if self.offload is None or isinstance(self.offload, Offload):
+            return self.offload
+        return Offload(self.offload)
+
+    def shared_by_ranks(self) -> dict[str, object]:
+        """The values that must be the same on every rank, by name."""
+        values = {name: getattr(self, name) for name in OPTION_NAMES if name not in _MAY_DIFFER}
+        del values["zero"]
+        offload = self.offload_settings
+        values["offload"] = offload and (offload.optimizer, offload.parameters)  # folders and buffers are a host's own
+        return values | vars(self.zero_settings) | vars(self.precision)
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+_MAY_DIFFER = ("plan", "example_inputs", "inductor")  # the ranks compare the plans that they end up with
 
 
 def require_count(name: str, count: object) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from autotp.core.batch_check import Batch
 from autotp.core.errors import UsageError
 from autotp.core.mesh import arrange
+from autotp.core.options import Options
 from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.find_splits import Choice, find_splits
 from autotp.passes.torch_internals import user_inputs
@@ -33,7 +34,7 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     context = next(filter(None, map(context_of, inputs)), None)
     if context is None:
         mesh = arrange(options.get("tp", 1), device)
-        context = Context(mesh, options.get("exact_rng", False), options.get("inductor"))
+        context = Context(mesh, Options(**options))
         if "tp" in options:
             _split_compute(module, inputs, context)
     elif options.get("tp", context.mesh["tp"].size) != context.mesh["tp"].size:

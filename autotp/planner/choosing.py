@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from autotp.core.errors import UsageError
-from autotp.core.mesh import everyone
+from autotp.core.options import Options
 
 from .costs import Cost, Costs
-from .example_inputs import Inputs
 
 # Nominal figures for hosts of eight H100s. Only their ratios decide the order.
 _HOST, _FLOPS, _LINK, _NETWORK = 8, 500e12, 200e9, 40e9
@@ -67,17 +66,20 @@ def settings(
     return sorted(found, key=lambda setting: (setting.seconds, setting.cost.memory))
 
 
-def choose_tp(
-    model: nn.Module, stage: int, dtype: torch.dtype | None, offloads: bool, example_inputs: Inputs | None
-) -> int:
-    """The fastest tp that fits the smallest rank's memory. Every rank must call this."""
-    mesh, config = everyone(), getattr(model, "config", None)
-    if mesh.size == 1:
-        return 1
-    memory = min(map(int, mesh.exchange(str(_device_memory()))))
+def choose_tp(model: nn.Module, options: Options, ranks: int, memory: int) -> int:
+    """The fastest tp for that many ranks, among those that fit ``memory`` bytes a rank."""
+    config, offloads = getattr(model, "config", None), options.offload is not None
     length = min(getattr(config, "max_position_embeddings", None) or _LENGTH, _LENGTH)
     recomputes = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
-    ranked = settings(Costs(model, dtype, example_inputs), mesh.size, 1, length, [stage], [recomputes])
+    costs = Costs(model, options.precision.dtype, options.example_inputs)
+    ranked = settings(
+        costs,
+        ranks,
+        1,
+        length,
+        [options.zero_settings.stage],
+        [recomputes],
+    )
     needs = [setting.cost.memory - setting.cost.state * 8 // 9 * offloads for setting in ranked]  # of 18 bytes, 2 stay
     if min(needs) > HEADROOM * memory:
         raise UsageError(
@@ -87,7 +89,7 @@ def choose_tp(
     return next(setting.tp for setting, need in zip(ranked, needs, strict=True) if need <= HEADROOM * memory)
 
 
-def _device_memory() -> int:
+def device_memory() -> int:
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties().total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

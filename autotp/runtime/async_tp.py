@@ -21,7 +21,7 @@ _decided: weakref.WeakKeyDictionary[Context, bool] = weakref.WeakKeyDictionary()
 
 def uses_async_tp(context: Context, device: torch.device) -> bool:
     """The first call is made by all ranks of a tp group, which then all warn if they cannot do as they were asked."""
-    if not context.async_tp or context.mesh["tp"].size == 1:
+    if not context.options.async_tp or context.mesh["tp"].size == 1:
         return False
     if context not in _decided:
         obstacle = _obstacle(context, device)
@@ -33,11 +33,11 @@ def uses_async_tp(context: Context, device: torch.device) -> bool:
 
 def token_group(context: Context, device: torch.device) -> Group:
     """The tp group, with the number of chunks in which it deals tokens. torch's fused ops deal them in one."""
-    return replace(context.tp_group, chunks=1 if uses_async_tp(context, device) else context.chunks)
+    return replace(context.tp_group, chunks=1 if uses_async_tp(context, device) else context.options.chunks)
 
 
 def _obstacle(context: Context, device: torch.device) -> str | None:
-    if not context.sequence_parallel:
+    if not context.options.sequence_parallel:
         return "it fuses the collectives of sequence parallelism. Pass sequence_parallel=True as well"
     instead = "Leave it out; chunks= overlaps collectives on any backend"
     is_mocked = symmetric_memory_is_mocked()

@@ -15,6 +15,7 @@ from autotp.core import agreement
 from autotp.core.batch_check import Batch, BatchCheck, different_batches
 from autotp.core.errors import SlowPathWarning, UsageError
 from autotp.core.mesh import Mesh
+from autotp.core.options import Options
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
@@ -24,12 +25,7 @@ from autotp.zero.runtime import Runtime
 @dataclass(eq=False)
 class Context:
     mesh: Mesh
-    exact_rng: bool = False
-    inductor: bool | None = None
-    sequence_parallel: bool = False
-    chunks: int | None = None
-    async_tp: bool | None = None
-    lazy_logits: bool = False
+    options: Options
     compiled: bool = False
     runtime: Runtime | None = None  # with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on
@@ -47,7 +43,7 @@ class Context:
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.mesh["tp"].size, self.exact_rng)
+        return Settings(self.mesh["tp"].size, self.options.exact_rng)
 
     def warn_once(self, cause: str, message: str) -> None:
         if cause not in self._warned:

@@ -109,7 +109,7 @@ class _Compiler:
         for op in chunked.COLLECTIVES:
             overlap_internals.lower_as_collective(op)
         options = {
-            "fallback_random": self.context.exact_rng,
+            "fallback_random": self.context.options.exact_rng,
             "reorder_for_peak_memory": False,  # it would undo the overlap
             "triton.cudagraphs": False,  # blocks share a graph, and each would overwrite what the last one saved
         }
@@ -163,10 +163,10 @@ class _Compiler:
         if stage == "backward":
             collectives.drop_unused(module)
             collectives.merge_small(module)
-            pipeline(module, self.context.chunks or 1)  # weight gradients hide a whole all-reduce
+            pipeline(module, self.context.options.chunks or 1)  # weight gradients hide a whole all-reduce
             overlap(module)
         else:
-            pipeline(module, self.context.chunks)
+            pipeline(module, self.context.options.chunks)
         if self.inductor:
             _name_kernels(module)
             with overlap_internals.only_compilation():
@@ -184,8 +184,8 @@ def _name_kernels(module: fx.GraphModule) -> None:
 
 
 def wants_inductor(context: Context, inputs: Sequence[Any]) -> bool:
-    if context.inductor is not None:
-        return context.inductor
+    if context.options.inductor is not None:
+        return context.options.inductor
     return internals.inductor_can_run(device_of(inputs))
 
 

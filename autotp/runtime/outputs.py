@@ -81,7 +81,7 @@ def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] 
         can_wait = min(losses, default=x.ndim) < x.ndim
         if isinstance(x, SplitTensor):
             return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
-        if can_wait or context.lazy_logits:
+        if can_wait or context.options.lazy_logits:
             return x.outside(leaving)
         if x.is_large and x.requires_grad and context.mesh["tp"].size > 1:
             context.warn_once("logits", "without lazy_logits=True, logits are gathered for a loss outside forward")

@@ -171,7 +171,7 @@ class Region:
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         self.compilations += 1
         inductor = self.fuses and wants_inductor(self.context, inputs)
-        if not (self.context.sequence_parallel and torch.is_grad_enabled()):
+        if not (self.context.options.sequence_parallel and torch.is_grad_enabled()):
             return compile_graph(module, inputs, self.context, inductor=inductor)
         finish = slice_output(module, self.context)
         compiled = compile_graph(module, inputs, self.context, inductor=inductor)

@@ -167,7 +167,7 @@ class _Dispatch:
             else redistribute(x, WHOLE, strategy.operands[name], group)
             for name, x in self.operands.items()
         }
-        result = run_op(Site(call, strategy, group, self.context.exact_rng), replaced(self.arguments, pieces))
+        result = run_op(Site(call, strategy, group, self.context.options.exact_rng), replaced(self.arguments, pieces))
         if self.fills:
             return self._finish_filling(result, pieces, strategy, likes)
         if self.written:
