@@ -269,10 +269,6 @@ class Inductor:
             )
 
 
-def has_amx() -> bool:
-    return bool(torch.cpu._is_amx_tile_supported())
-
-
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

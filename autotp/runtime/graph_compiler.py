@@ -23,7 +23,6 @@ from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
 
-from . import cpu_attention
 from .async_tp import token_group, uses_async_tp
 from .context import Context
 from .split_tensor import SplitTensor, wrap
@@ -149,7 +148,7 @@ class _Compiler:
         if split:
             raise _Found(split)
         self.context.warn_of_gathers(propagation.gathering_ops())
-        decompositions = {**(self.inductor.decompositions() if self.inductor else {}), **cpu_attention.replacements()}
+        decompositions = self.inductor.decompositions() if self.inductor else {}
         lowered = lower(module, propagation, self.group, decompositions)
         if self.async_tp:
             mark_for_async_tp(lowered.graph, self.group.size)

@@ -95,7 +95,7 @@ class TokenSlice:
 
     piece: Tensor
     ruler: Tensor
-    mesh: int
+    ranks: int
 
     @staticmethod
     def of(x: SplitTensor) -> TokenSlice | None:
@@ -106,8 +106,8 @@ class TokenSlice:
 
     def gathered(self) -> Tensor:
         batch, length, _ = self.ruler.shape
-        torch._check(self.piece.shape[0] == piece_rows(batch * length, self.mesh))
-        return GATHER_TOKENS(self.piece, self.ruler, self.mesh)
+        torch._check(self.piece.shape[0] == piece_rows(batch * length, self.ranks))
+        return GATHER_TOKENS(self.piece, self.ruler, self.ranks)
 
 
 def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence[Any]], list[Any]]:
