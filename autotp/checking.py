@@ -16,7 +16,7 @@ from autotp import api
 from autotp.core.errors import UsageError
 from autotp.core.mesh import arrange
 from autotp.core.options import Precision
-from autotp.passes.torch_internals import TorchDispatchMode, pytree
+from autotp.passes import torch_internals as internals
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
 from autotp.runtime.access import get_full_grad
 from autotp.runtime.graph_compiler import device_of
@@ -61,16 +61,16 @@ class CheckResult:
         ])  # fmt: skip
 
 
-class InFloat64(TorchDispatchMode):
+class InFloat64(internals.TorchDispatchMode):
     """Models cast to float32 for their norms and their loss. Under this, such a cast keeps float64."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(x: Any) -> Any:
-            if isinstance(x, Tensor) and x.dtype == torch.float32 and not op._schema.is_mutable:
+            if isinstance(x, Tensor) and x.dtype == torch.float32 and not internals.schema_of(op).is_mutable:
                 return x.double()
             return torch.float64 if x is torch.float32 else x
 
-        args, kwargs = pytree.tree_map(widened, (args, kwargs or {}))
+        args, kwargs = internals.pytree.tree_map(widened, (args, kwargs or {}))
         return op(*args, **kwargs)
 
 
@@ -99,10 +99,10 @@ def check(
     """
     device, precision = device_of(list(model.parameters())), Precision(dtype, loss_scale=_LOSS_SCALE)
     mesh = arrange(tp, device)
-    arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
+    arguments = internals.pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
     same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
     reference = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
-    for tensor in [*reference.parameters(), *reference.buffers(), *pytree.tree_leaves(arguments)]:
+    for tensor in [*reference.parameters(), *reference.buffers(), *internals.pytree.tree_leaves(arguments)]:
         if isinstance(tensor, Tensor):
             mesh.take_from_first(tensor)
     options = {"example_inputs": inputs, "exact_rng": True} | options
@@ -127,13 +127,18 @@ def check(
 
     if tolerance is None and precision.is_mixed:
         plain = copy.deepcopy(reference).to(dtype)
-        step(plain, pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts))
+        step(
+            plain, internals.pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts)
+        )
         tolerance = 3 * max(errors_of(plain))
     errors = errors_of(parallel)
     if tolerance is None and _TOLERANCE < max(errors, default=0) < _MOST_ROUNDING:
         wide = copy.deepcopy(reference).double()
         with InFloat64():
-            step(wide, pytree.tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, parts))
+            step(
+                wide,
+                internals.pytree.tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, parts),
+            )
         tolerance = min(max(_TOLERANCE, 3 * max(errors_of(wide))), _MOST_ROUNDING)
     share = sum(p.numel() for p in parallel.parameters()) / sum(p.numel() for p in reference.parameters())
     figures = [_TOLERANCE if tolerance is None else tolerance, share, abs(loss - expected) / max(abs(expected), 1.0)]
@@ -147,16 +152,21 @@ def check(
 
 
 def _parts(arguments: Arguments, dp: int) -> list[Arguments]:
-    rows = {len(x) for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim}
+    """Each dp rank's rows of the inputs, or all of them for each where they cannot be divided."""
+    rows = {len(x) for x in internals.pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim}
     if len(rows) != 1 or rows.pop() % dp:
         return [arguments] * dp
-    return [pytree.tree_map_only(Tensor, lambda x, k=k: x.chunk(dp)[k] if x.ndim else x, arguments) for k in range(dp)]  # type: ignore[misc]
+
+    def part(dp_rank: int) -> Arguments:
+        return internals.pytree.tree_map_only(Tensor, lambda x: x.chunk(dp)[dp_rank] if x.ndim else x, arguments)
+
+    return [part(dp_rank) for dp_rank in range(dp)]
 
 
 def _default_loss(output: Any) -> Tensor:
     if isinstance(loss := getattr(output, "loss", None), Tensor):
         return loss
-    tensors = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    tensors = [x for x in internals.pytree.tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
     if not tensors:
         raise UsageError("the model's output has no tensor with a gradient. Pass loss_fn=")
     first = min(tensors, key=lambda x: x.ndim > 0)

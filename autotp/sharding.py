@@ -49,7 +49,7 @@ from autotp.zero.runtime import Runtime
 from autotp.zero.weight import Weight
 
 # These take 16-bit activations with float32 weights, and not the reverse.
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, internals.BatchOrInstanceNorm)
 
 
 def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None) -> Context:
@@ -260,8 +260,12 @@ def _weight_property(name: str) -> property:
     def read(module: Any) -> Tensor:
         traced = torch.compiler.is_dynamo_compiling()
         if not (internals.tracing_one_graph() if traced else in_forward() or internals.recomputing()):
-            return module._parameters[name]
-        piece = module._autotp_slots[name].tensor if name in module._autotp_slots else module._parameters[name]
+            return internals.parameter_table(module)[name]
+        piece = (
+            module._autotp_slots[name].tensor
+            if name in module._autotp_slots
+            else internals.parameter_table(module)[name]
+        )
         if piece is None:  # read from outside the region that it belongs to
             piece = _borrow(module, name)
         if name not in module._autotp_where:
@@ -281,4 +285,4 @@ def _weight_property(name: str) -> property:
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")
 def _borrow(module: Any, name: str) -> Tensor:
     runtime = module._autotp_context.runtime
-    return runtime.borrow((runtime.weights[id(module._parameters[name])],))[0]
+    return runtime.borrow((runtime.weights[id(internals.parameter_table(module)[name])],))[0]

@@ -1,1 +1,4 @@
-"""The compiler: graph in, graph out. Nothing here imports the runtime."""
+"""The compiler: sharding rules, and the passes that turn a graph into the graph of one rank.
+
+It imports nothing from the rest of autotp.
+"""

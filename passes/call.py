@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from . import torch_internals as internals
 from .extents import Shape, estimate, extent
 from .operations import Op, operation_of
 
@@ -80,7 +81,7 @@ class Call:
 
 def op_name(op: Op) -> str:
     """The name that rules go by: an in-place op shares its functional twin's."""
-    return _common_name(op._schema.name)
+    return _common_name(internals.schema_of(op).name)
 
 
 def name_of(node: fx.Node) -> str:
@@ -100,14 +101,14 @@ def named(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """Every argument of the op's schema by name, with defaults filled in."""
     return {
         formal.name: args[index] if index < len(args) else kwargs.get(formal.name, _default(formal))
-        for index, formal in enumerate(op._schema.arguments)
+        for index, formal in enumerate(internals.schema_of(op).arguments)
     }
 
 
 def unnamed(op: Op, arguments: Arguments) -> tuple[list[Any], Arguments]:
     """The inverse of :func:`named`. Keywords left at their default are dropped."""
-    args = [arguments[formal.name] for formal in op._schema.arguments if not formal.kwarg_only]
-    keywords = [formal for formal in op._schema.arguments if formal.kwarg_only]
+    args = [arguments[formal.name] for formal in internals.schema_of(op).arguments if not formal.kwarg_only]
+    keywords = [formal for formal in internals.schema_of(op).arguments if formal.kwarg_only]
     return args, {f.name: arguments[f.name] for f in keywords if arguments[f.name] is not _default(f)}
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from . import torch_internals as internals
 from .call import Arguments, named, op_name
 from .placement import WHOLE
 from .propagate import Propagation
 from .redistribute import Group
-from .torch_internals import OpOverload, add_traced
 
 _collectives = torch.ops._c10d_functional
 
@@ -28,9 +28,9 @@ DECISIONS = {"argmax", "argmin", "argsort", "bucketize", "searchsorted", "multin
 EQUALITIES = {"eq", "ne"}
 
 
-def is_choice(op: OpOverload, arguments: Arguments) -> bool:
+def is_choice(op: internals.OpOverload, arguments: Arguments) -> bool:
     tensors = [x for x in arguments.values() if isinstance(x, Tensor)]
-    if not any(x.is_floating_point() for x in tensors) or op._schema.is_mutable:
+    if not any(x.is_floating_point() for x in tensors) or internals.schema_of(op).is_mutable:
         return False
     name = op_name(op)
     if name == "_to_copy":
@@ -38,7 +38,7 @@ def is_choice(op: OpOverload, arguments: Arguments) -> bool:
         stays = arguments["device"] in (None, tensors[0].device)
         return stays and not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
     if name in SELECTIONS:
-        return len(op._schema.returns) == 2
+        return len(internals.schema_of(op).returns) == 2
     return name in DECISIONS or (name in EQUALITIES and len(tensors) == 2)
 
 
@@ -82,7 +82,7 @@ def _reached_by_rounding(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _is_open_choice(node: fx.Node, propagation: Propagation) -> bool:
-    if not isinstance(node.target, OpOverload) or propagation.placement((node, 0)) != WHOLE:
+    if not isinstance(node.target, internals.OpOverload) or propagation.placement((node, 0)) != WHOLE:
         return False
     if not is_choice(node.target, named(node.target, *_values((node.args, node.kwargs)))):
         return False
@@ -90,11 +90,11 @@ def _is_open_choice(node: fx.Node, propagation: Propagation) -> bool:
 
 
 def _agree(node: fx.Node, group: Group) -> None:
-    assert isinstance(node.target, OpOverload)
+    assert isinstance(node.target, internals.OpOverload)
     arguments, users = named(node.target, node.args, node.kwargs), list(node.users)
     if isinstance(node.meta["val"], Tensor):
         with node.graph.inserting_before(node.next):
-            agreed = add_traced(lambda result: agreed_result({}, result, group), [node], like=node)
+            agreed = internals.add_traced(lambda result: agreed_result({}, result, group), [node], like=node)
         node.replace_all_uses_with(agreed, users.__contains__)
         return
 
@@ -104,7 +104,7 @@ def _agree(node: fx.Node, group: Group) -> None:
     with node.graph.inserting_before(node.next):
         indices = node.graph.call_function(operator.getitem, (node, 1))
         indices.meta.update(node.meta, val=node.meta["val"][1])
-        agreed = add_traced(select, [arguments["self"], indices], like=node)
+        agreed = internals.add_traced(select, [arguments["self"], indices], like=node)
     for user in users:
         user.replace_all_uses_with(agreed[user.args[1]])
         node.graph.erase_node(user)

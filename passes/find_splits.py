@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 import sympy
 from torch import fx
 
+from . import torch_internals as internals
 from .call import name_of
 from .placement import Cut, Placement, cut, deal, place, reshaped
 from .product_rules import GROUPED, SCALED, SCALED_GROUPED
 from .propagate import Ops, Value, value_of
 from .rule import Reshape
 from .runs import Runs
-from .torch_internals import OpOverload
 
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", *GROUPED, *SCALED, *SCALED_GROUPED)
 LOOKUPS = ("embedding", "index", "index_select")
@@ -85,7 +85,7 @@ class _Finder:
 
     def _classify(self, node: fx.Node, weighted: set[fx.Node]) -> None:
         name, operands = name_of(node), self.ops.operands[node]
-        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable and operands:
+        if isinstance(node.target, internals.OpOverload) and internals.schema_of(node.target).is_mutable and operands:
             target = next(iter(operands.values()))[0]
             while getattr(target.target, "is_view", False):
                 target = self.ops.operands[target]["self"][0]

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from . import kernel_internals as internals
-from .torch_internals import OpOverload
+from . import torch_internals as internals
 
 
 class Adapter:
@@ -25,7 +24,7 @@ class Adapter:
         return str(self.op)
 
 
-Op = OpOverload | Adapter
+Op = internals.OpOverload | Adapter
 
 
 class Flex(Adapter):
@@ -51,9 +50,9 @@ FLEX_BACKWARD = Flex(
 class Writing(Adapter):
     """An op that writes to the arguments ``written``. Those that are given follow its own results."""
 
-    def __init__(self, op: OpOverload, written: Sequence[str]) -> None:
+    def __init__(self, op: internals.OpOverload, written: Sequence[str]) -> None:
         self.op, self.written = op, written
-        self._schema, self.tags = op._schema, op.tags
+        self._schema, self.tags = internals.schema_of(op), op.tags
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = (formal.name for formal in self._schema.arguments)
@@ -82,8 +81,10 @@ class Functional(Writing):
         return internals.auto_functionalized_v2(self.op, **self.keywords(args, kwargs))
 
 
-def written_by(op: OpOverload) -> list[str]:
-    return [formal.name for formal in op._schema.arguments if formal.alias_info and formal.alias_info.is_write]
+def written_by(op: internals.OpOverload) -> list[str]:
+    return [
+        formal.name for formal in internals.schema_of(op).arguments if formal.alias_info and formal.alias_info.is_write
+    ]
 
 
 class Operation(NamedTuple):
@@ -94,16 +95,16 @@ class Operation(NamedTuple):
 
 def operation_of(node: fx.Node) -> Operation | None:
     """What a node computes, if a rule could describe it."""
-    if isinstance(node.target, OpOverload):
+    if isinstance(node.target, internals.OpOverload):
         return Operation(node.target, node.args, node.kwargs)
     if node.target is FLEX.op or node.target is FLEX_BACKWARD.op:
         return Operation(FLEX if node.target is FLEX.op else FLEX_BACKWARD, node.args, node.kwargs)
-    if node.target is internals.auto_functionalized_v2 and isinstance(node.args[0], OpOverload):
+    if node.target is internals.auto_functionalized_v2 and isinstance(node.args[0], internals.OpOverload):
         return _unwrapped(node.args[0], dict(node.kwargs))
     return None
 
 
-def _unwrapped(op: OpOverload, keywords: dict[str, Any]) -> Operation | None:
+def _unwrapped(op: internals.OpOverload, keywords: dict[str, Any]) -> Operation | None:
     """``None`` unless each argument that the op writes is a tensor of its own, not a view of one."""
     bases, written = keywords.pop("_all_bases"), written_by(op)
     positions = {name: keywords.pop(f"_{name}_base_index", None) for name in written}

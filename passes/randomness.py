@@ -14,17 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import torch_internals as internals
 from .attention_rules import ATTENTION
 from .call import Arguments, named, unnamed
 from .extents import extent
-from .kernel_internals import is_tracing, untraced
 from .local_ops import run_local
 from .operations import Adapter
 from .placement import WHOLE
 from .redistribute import Group, redistribute
 from .site import Site
 from .strategy import is_random
-from .torch_internals import run_with_rng_state
 
 SEED = torch.ops.aten.randint.default
 _TENSOR, _SIZE = "<tensor>", "<size>"
@@ -48,13 +47,13 @@ def run_op(site: Site, arguments: Arguments) -> Any:
         return run_local(site, arguments)
     if site.exact_rng or not along.disjoint:  # ranks that hold copies must agree on them
         return _slice_of_whole_draw(site, arguments)
-    if site.call.name in ATTENTION and is_tracing():
+    if site.call.name in ATTENTION and internals.is_tracing():
         return run_local(replace(site, call=replace(site.call, op=_TracedAttention(site))), arguments)
     return run_on_own_stream(site.call.op, *unnamed(site.call.op, arguments), site.group)
 
 
 def run_on_own_stream(op: Any, args: list[Any], kwargs: Arguments, group: Group) -> Any:
-    return run_with_rng_state(_own_state(args[0], group), op, *args, **kwargs)
+    return internals.run_with_rng_state(_own_state(args[0], group), op, *args, **kwargs)
 
 
 def _own_state(x: Tensor, group: Group) -> Tensor:
@@ -69,7 +68,7 @@ class _TracedAttention(Adapter):
     """
 
     def __init__(self, site: Site) -> None:
-        self.op, self.site, self._schema = site.call.op, site, site.call.op._schema
+        self.op, self.site, self._schema = site.call.op, site, internals.schema_of(site.call.op)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = list(named(self.op, args, kwargs).values())
@@ -77,7 +76,7 @@ class _TracedAttention(Adapter):
         sizes = [x for x in values if isinstance(x, torch.SymInt)]
         marked = [_TENSOR if isinstance(x, Tensor) else _SIZE if isinstance(x, torch.SymInt) else x for x in values]
         results = with_state(tensors, sizes, json.dumps([str(self.op), marked]), _own_state(args[0], self.site.group))
-        with untraced():
+        with internals.untraced():
             likes = self.op(*args, **kwargs)
         return tuple(
             x if isinstance(like, Tensor) else self._other(like) for x, like in zip(results, likes, strict=True)
@@ -91,7 +90,7 @@ class _TracedAttention(Adapter):
 def with_state(tensors: list[Tensor], sizes: list[int], call: str, state: Tensor) -> list[Tensor]:
     """Run the op that ``call`` describes with the generator in this state. Results that are not tensors are empty."""
     op, args, kwargs = _unpacked(call, tensors, sizes)
-    return _as_tensors(run_with_rng_state(state, op, *args, **kwargs), state)
+    return _as_tensors(internals.run_with_rng_state(state, op, *args, **kwargs), state)
 
 
 @with_state.register_fake

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from . import attention_rules, fused_kernels, product_rules  # noqa: F401  they add their rules
+from . import torch_internals as internals
 from .call import Call, Spec, op_name
 from .operations import Op
 from .rule import Dims, Part, Reshape, Rule
@@ -23,7 +24,7 @@ def has_rule(op: Op) -> bool:
 
 
 def rule_for(call: Call) -> Rule | None:
-    if not has_rule(call.op) or not any(call.results) or "out" in call.op._schema.overload_name.split("_"):
+    if not has_rule(call.op) or not any(call.results) or internals.is_out_variant(call.op):
         return None
     return RULES.get(call.name, _pointwise)(call)
 

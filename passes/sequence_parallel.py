@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
+from . import torch_internals as internals
 from .call import Arguments, Call, as_list, replaced, unnamed
 from .chunked import OWN_ROWS, START_GATHER, START_REDUCE_SCATTER, piece_rows
 from .extents import Shape, extent
@@ -25,7 +26,6 @@ from .redistribute import Group
 from .rule import Rule
 from .rules import RESHAPES
 from .strategy import is_random
-from .torch_internals import new_nodes
 
 _ROWWISE = """_to_copy alias clone detach expand empty_like bernoulli native_dropout native_dropout_backward sum mean
 var var_mean native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"""
@@ -109,7 +109,7 @@ class Tokens:
 
     def whole(self, x: Any) -> Any:
         if isinstance(x, Sliced) and x.whole is None:
-            with new_nodes() as made:
+            with internals.new_nodes() as made:
                 x.whole = all_tokens(x.piece, x.shape, self.group)
             for node in made:  # backward keeps the slice, and gathers again
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
@@ -122,7 +122,10 @@ class Tokens:
         call = rule.call
         if call.name in RESHAPES:
             return self.has(call.first.shape) and self.has(call.result.shape)
-        if not (torch.Tag.pointwise in call.op.tags or call.name in _ROWWISE.split()) or call.op._schema.is_mutable:
+        if (
+            not (torch.Tag.pointwise in call.op.tags or call.name in _ROWWISE.split())
+            or internals.schema_of(call.op).is_mutable
+        ):
             return False
         if self.exact_rng and (is_random(call) or call.name == "empty_like"):
             return False

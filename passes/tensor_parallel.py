@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import collectives
+from . import torch_internals as internals
 from .boundary import SHARD, UNSHARD
 from .call import as_list, named, replaced
 from .extents import Extent, extent
@@ -24,7 +25,6 @@ from .redistribute import Group, redistribute
 from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, Tokens
 from .site import Site
 from .strategy import Strategy, on_whole_tensors
-from .torch_internals import evaluate_expression, new_nodes, retrace
 
 # What the partitioner reads to tell forward from backward, and what to recompute.
 _KEPT_META = ("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "stack_trace", "seq_nr", "custom")
@@ -38,11 +38,11 @@ def lower(
 ) -> fx.GraphModule:
     """The graph of one rank, with the inputs and outputs of ``module``."""
     inputs = module.graph.find_nodes(op="placeholder")
-    lowered = retrace(
+    lowered = internals.retrace(
         _Lowering(module, propagation, group).run, [node.meta.get("val") for node in inputs], decompositions
     )
     for old, new in zip(inputs, lowered.graph.find_nodes(op="placeholder"), strict=True):
-        new._rename(old.name)
+        internals.rename_node(new, old.name)
         new.target = old.target
         new.meta.update(old.meta)
     lowered.graph.output_node().meta.update(
@@ -124,7 +124,7 @@ class _Lowering:
             return None
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.results.__getitem__)
         operands = {name: self._sliced(value, tokens) for name, value in values.items()}
-        with new_nodes() as made:
+        with internals.new_nodes() as made:
             result = tokens.run(call, named(call.op, args, kwargs), operands)
         parts = node.users if len(call.results) > 1 else [node]
         sums = (part for part in parts if not isinstance(as_list(result)[value_of(part)[1]], Sliced))
@@ -158,7 +158,7 @@ class _Lowering:
 
     def _output(self, node: fx.Node) -> Any:
         """The partitioner would repeat in backward, unused, any collective whose operands backward happens to have."""
-        with new_nodes() as made:
+        with internals.new_nodes() as made:
             whole = self._whole(node)
         if node.meta.get("partitioner_tag") == "is_forward":
             for new in made:
@@ -185,18 +185,18 @@ class _Lowering:
         if wanted is None or wanted == current:
             return local
         if (value, wanted) not in self.moved:
-            with new_nodes() as made:
+            with internals.new_nodes() as made:
                 self.moved[value, wanted] = redistribute(local, current, wanted, self.group, self._evaluate)
             if (current, wanted) == (PARTIAL, WHOLE):
                 collectives.mark(made, collectives.is_final(value[0]), value[0])
         return self.moved[value, wanted]
 
     def _evaluate(self, size: Extent) -> Any:
-        return size if isinstance(size, int) else evaluate_expression(size, self.symbols)
+        return size if isinstance(size, int) else internals.evaluate_expression(size, self.symbols)
 
     def _tagged(self, node: fx.Node, emit: Callable[[], Any]) -> Any:
         """Give the nodes that ``emit`` adds the tags of the node they come from."""
-        with new_nodes() as made:
+        with internals.new_nodes() as made:
             result = emit()
         for new in made:
             new.meta.update({key: node.meta[key] for key in _KEPT_META if key in node.meta})

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autotp
 from autotp.runtime.logits import Logits
-from autotp.runtime.loss import chunks, trl_kernel
+from autotp.runtime.loss import chunks, trl_internals
 from autotp.runtime.loss.ledger import Habits
 from autotp.runtime.loss.product import Product
 
@@ -475,7 +475,7 @@ def test_the_kernel_of_trl_is_not_given_logits_for_log_probabilities():
     with mock.patch.multiple(
         utils, _supports_trl_loss_kernel=lambda logits, *_: logits.stride(-1) == 1, _fused_logprob_entropy=kernel
     ):
-        trl_kernel.go_before(Logits)
+        trl_internals.go_before(Logits)
         with never_made():
             found = utils.selective_log_softmax(postponed(x, weight)[:, :-1], labels, **options)
         assert utils.selective_log_softmax_and_entropy(postponed(x, weight)[:, :-1], labels)[1] == "entropy"

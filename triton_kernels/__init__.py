@@ -1,1 +1,4 @@
-"""GPU kernels. Importing this package does not import Triton."""
+"""The Triton kernels of the optimizers and of the fused loss. Triton is optional, and only they need it.
+
+It imports nothing from the rest of autotp.
+"""

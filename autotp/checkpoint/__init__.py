@@ -1,1 +1,4 @@
-"""Checkpoints that open on any topology. docs/checkpoints.md describes the format."""
+"""Checkpoints that open on any topology, in autotp's format and DeepSpeed's.
+
+It may import optim and the layers below it.
+"""

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
 
 from .stored import Stored
 
@@ -42,11 +44,13 @@ def _make(twin: nn.Module, name: str, seed: int) -> Tensor:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         for depth, module in enumerate(lineage):  # an outer module has the last word, as when the model is built
-            owner = next((outer for outer in lineage[depth:] if hasattr(outer, "_init_weights")), None)
-            if reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
+            owner = next(
+                (outer for outer in lineage[depth:] if transformers_internals.is_model_class(type(outer))), None
+            )
+            if reset := internals.initialiser_of(module):
                 reset()
             if owner is not None:
-                owner._init_weights(module)
+                transformers_internals.initialise_part(owner, module)
     value = getattr(lineage[0], key).detach()
     setattr(lineage[0], key, empty)
     if value.is_meta or (value.dtype != torch.bool and (value.isnan() | (value == unset)).any()):

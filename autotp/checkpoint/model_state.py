@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh, everyone
+from autotp.passes import torch_internals as internals
 from autotp.runtime.context import find_context
 from autotp.zero.scaling import Scaler
 
@@ -21,8 +22,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Without ``torch.compile``'s wrapper or the engine, whose prefixes are no part of the names."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    inner = model._modules.get("_orig_mod") or model._modules.get(getattr(type(model), "_wraps", ""))
-    return model if inner is None else unwrapped(inner)
+    inner = internals.module_under_compile(model)
+    if wrapped := getattr(type(inner), "_autotp_wraps", None):
+        inner = inner.get_submodule(wrapped)
+    return model if inner is model else unwrapped(inner)
 
 
 def mesh_of(model: nn.Module) -> Mesh:
@@ -39,8 +42,8 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers, under every name that they have."""
     found: dict[str, Tensor] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            if tensor is not None and name not in module._non_persistent_buffers_set:
+        for name, tensor in [*internals.parameter_table(module).items(), *internals.buffer_table(module).items()]:
+            if tensor is not None and name not in internals.unsaved_buffers(module):
                 found[f"{prefix}.{name}" if prefix else name] = tensor
     return found
 

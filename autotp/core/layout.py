@@ -117,5 +117,5 @@ class Layout:
         return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
 
 
-def layout_of(parameter: Tensor) -> Layout | None:
+def layout_of(parameter: Tensor | None) -> Layout | None:
     return getattr(parameter, _ATTRIBUTE, None)

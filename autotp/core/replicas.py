@@ -36,7 +36,7 @@ def _agree_on_whole(gradients: Sequence[Tensor], mesh: Mesh) -> None:
     for bucket in _buckets(gradients):
         flat = internals.flatten(bucket)
         dist.broadcast(flat, group=mesh["tp"].group_for(flat), group_src=0)
-        torch._foreach_copy_(bucket, internals.unflatten(flat, bucket))
+        internals.copy_each_(bucket, internals.unflatten(flat, bucket))
 
 
 def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], mesh: Mesh) -> None:
@@ -61,7 +61,7 @@ def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], mesh: Mesh)
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     if pairs:
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        internals.copy_each_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 @dataclass(frozen=True)

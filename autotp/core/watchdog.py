@@ -1,6 +1,6 @@
 """End a job in which every rank waits in a collective that will never finish, and say where each one waits.
 
-A rank that is busy, or that waits for anything else, is never taken for stuck. Nothing is sent while ranks make
+A rank counts as waiting while it is idle and has a collective that is unfinished. Nothing is sent while ranks make
 progress, and the training thread does none of the work.
 """
 
@@ -8,26 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import linecache
+import inspect
 import os
-import re
 import sys
-import sysconfig
 import threading
 import time
-import traceback
-from types import FrameType
 
-import torch
 import torch.distributed as dist
 
-from autotp.passes.torch_internals import default_store
+from autotp.passes.torch_internals import default_store, unfinished_host_collectives
 
 from .meeting import patience
+from .places import users_line
 
-_OURS = os.path.dirname(os.path.dirname(__file__))
-_COLLECTIVE_CODE = (os.path.dirname(dist.__file__), *(os.path.join(_OURS, x) for x in ("core/agreement.py", "zero")))
-_LIBRARIES = (_OURS, os.path.dirname(torch.__file__), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+_UNRECORDED = (inspect.unwrap(dist.send).__code__, inspect.unwrap(dist.recv).__code__)  # by the flight recorder
 _IDLE = 0.1  # of a core. A long transfer keeps the process busier than this
 _TICK = 1.0  # seconds
 
@@ -37,21 +31,15 @@ def start() -> None:
     threading.Thread(target=_watch, args=(threading.get_ident(),), name="autotp watchdog", daemon=True).start()
 
 
-def _wait_of(thread: int) -> tuple[int, str] | None:
-    """Which call the thread is in and the user's line that led to it, if it waits for a collective."""
+def _wait_of(thread: int) -> tuple[object, str] | None:
+    """If the idle thread waits for other ranks: something that tells this wait from the next, and the user's line."""
     top = sys._current_frames().get(thread)
-    stack = list(traceback.walk_stack(top)) if top else []
-    if not any(_is_wait(*entry) for entry in stack[:2]):
+    if top is None:
         return None
-    frame, line = next(((f, n) for f, n in stack if not f.f_code.co_filename.startswith(_LIBRARIES)), stack[-1])
-    path = frame.f_code.co_filename
-    return id(top), f"{path}:{line} (`{linecache.getline(path, line).strip()}`)"
-
-
-def _is_wait(frame: FrameType, line: int) -> bool:
-    path = frame.f_code.co_filename
-    pattern = r"wait_tensor|\.wait\(" if path.startswith(_COLLECTIVE_CODE) else "wait_tensor"
-    return bool(line and re.search(pattern, linecache.getline(path, line)))
+    unfinished = unfinished_host_collectives()
+    if not unfinished and top.f_code not in _UNRECORDED:
+        return None
+    return (id(top), unfinished), users_line(top)
 
 
 def _watch(thread: int) -> None:
@@ -60,7 +48,9 @@ def _watch(thread: int) -> None:
         time.sleep(_TICK)
         now, busy = time.monotonic(), time.process_time() - worked > _IDLE * _TICK
         wait = None if busy else _wait_of(thread)  # to walk the frames of a thread that runs can crash the process
-        since, last, worked = now if wait is None or wait != last else since, wait, time.process_time()
+        if wait is None or wait != last:
+            since = now
+        last, worked = wait, time.process_time()
         stuck = now - since > patience()
         if stuck or posted:
             with contextlib.suppress(RuntimeError, ValueError):  # the process group has ended

@@ -14,9 +14,9 @@ from autotp.core.batch_check import Batch
 from autotp.core.errors import UsageError
 from autotp.core.mesh import arrange
 from autotp.core.options import Options
+from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.find_splits import Choice, find_splits
-from autotp.passes.torch_internals import user_inputs
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
 from autotp.runtime.outputs import release
@@ -76,7 +76,7 @@ def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
     """Read each weight that is worth splitting as ``unshard(shard(weight))``."""
 
     def choose(aten: fx.GraphModule) -> dict[str, Choice]:
-        nodes = user_inputs(aten)
+        nodes = internals.user_inputs(aten)
         weights = {node: str(k) for k, node in nodes.items() if isinstance(inputs[k], nn.Parameter)}
         data = {node for k, node in nodes.items() if isinstance(inputs[k], Tensor) and node not in weights}
         return find_splits(aten.graph, weights, data, context.mesh["tp"].size)
@@ -97,4 +97,4 @@ def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
 
 
 def _is_written(node: fx.Node, weight: Tensor) -> bool:
-    return bool(node.meta["example_value"]._version > weight._version)
+    return bool(internals.version_of(node.meta["example_value"]) > internals.version_of(weight))

@@ -18,6 +18,7 @@ from torch.nn.modules.module import (
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import shared_errors
+from autotp.passes import torch_internals as internals
 from autotp.runtime.access import get_full_param
 from autotp.runtime.context import context_of, require_context
 
@@ -65,12 +66,12 @@ def _on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) 
 def _whole_weights(layer: nn.Module) -> Iterator[None]:
     slots = [(module, name, p) for module in layer.modules() for name, p in module.named_parameters(recurse=False)]
     for module, name, parameter in slots:
-        module._parameters[name] = nn.Parameter(get_full_param(parameter), parameter.requires_grad)
+        internals.parameter_table(module)[name] = nn.Parameter(get_full_param(parameter), parameter.requires_grad)
     try:
         yield
     finally:
         for module, name, parameter in slots:
-            whole, module._parameters[name] = module._parameters[name], parameter
+            whole, internals.parameter_table(module)[name] = internals.parameter_table(module)[name], parameter
             if whole is not None and (layout := layout_of(parameter)):
                 with torch.no_grad():
                     parameter.copy_(layout.local_of(whole))

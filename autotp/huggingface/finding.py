@@ -15,6 +15,7 @@ import torch
 from autotp.checkpoint import files
 from autotp.checkpoint.boxes import BLOCK, Box
 from autotp.checkpoint.stored import Stored
+from autotp.core import transformers_internals
 from autotp.core.errors import UsageError, first_line
 
 Name = str | os.PathLike[str]
@@ -42,7 +43,7 @@ def model_class(config: Any) -> Any:
     import transformers
 
     for name in config.architectures or ():
-        if hasattr(getattr(transformers, name, None), "_init_weights"):
+        if transformers_internals.is_model_class(getattr(transformers, name, None)):
             return getattr(transformers, name)
     heads = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ") if config.is_encoder_decoder else ()
     for head in (*heads, "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"):

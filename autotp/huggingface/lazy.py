@@ -15,8 +15,8 @@ from torch import Tensor
 
 from autotp.checkpoint.boxes import Box
 from autotp.checkpoint.stored import Part, Stored
+from autotp.passes import torch_internals as internals
 from autotp.passes.runs import Runs
-from autotp.passes.torch_internals import pytree, wrapper_tensor
 
 aten = torch.ops.aten
 _COPIES = (aten.alias, aten.clone, aten.detach, aten._to_copy)
@@ -25,12 +25,14 @@ _COPIES = (aten.alias, aten.clone, aten.detach, aten._to_copy)
 class Lazy(Tensor):
     stored: Stored
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = internals.NO_TORCH_FUNCTION
 
     @staticmethod
     def of(stored: Stored) -> Lazy:
         strides = torch.empty(stored.shape, device="meta").stride()
-        lazy = wrapper_tensor(Lazy, stored.shape, strides, 0, torch.empty(0, dtype=stored.dtype, device="cpu"))
+        lazy = internals.wrapper_tensor(
+            Lazy, stored.shape, strides, 0, torch.empty(0, dtype=stored.dtype, device="cpu")
+        )
         lazy.stored = stored
         return lazy
 
@@ -40,32 +42,36 @@ class Lazy(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
-        if op._schema.is_mutable or not any("Tensor" in str(result.type) for result in op._schema.returns):
+        if internals.schema_of(op).is_mutable or not any(
+            "Tensor" in str(result.type) for result in internals.schema_of(op).returns
+        ):
             values, keywords = _read((args, kwargs))
             result = op(*values, **keywords)
-            if op._schema.is_mutable and isinstance(first, Lazy):
+            if internals.schema_of(op).is_mutable and isinstance(first, Lazy):
                 first.stored = Stored.of(values[0])
                 return first
             return result
-        shapes, keywords = pytree.tree_map_only(
+        shapes, keywords = internals.pytree.tree_map_only(
             Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), (args, kwargs)
         )
         likes = op(*shapes, **keywords | ({"device": "meta"} if "device" in keywords else {}))
         if (parts := _moved(op.overloadpacket, args)) is not None:
             return Lazy.of(Stored(tuple(likes.shape), likes.dtype, parts))
-        sources = pytree.tree_map_only(Lazy, lambda x: Lazy.of(x.stored), (args, kwargs))
+        sources = internals.pytree.tree_map_only(Lazy, lambda x: Lazy.of(x.stored), (args, kwargs))
 
         def compute(index: int) -> Tensor:
             values, keywords = _read(sources)
-            return pytree.tree_leaves((aten.reshape if op is aten.view.default else op)(*values, **keywords))[index]
+            return internals.pytree.tree_leaves((aten.reshape if op is aten.view.default else op)(*values, **keywords))[
+                index
+            ]
 
-        leaves, structure = pytree.tree_flatten(likes)
+        leaves, structure = internals.pytree.tree_flatten(likes)
         made = [Stored.computed(x.shape, x.dtype, functools.partial(compute, k)) for k, x in enumerate(leaves)]
-        return pytree.tree_unflatten(list(map(Lazy.of, made)), structure)
+        return internals.pytree.tree_unflatten(list(map(Lazy.of, made)), structure)
 
 
 def _read(values: Any) -> Any:
-    return pytree.tree_map_only(Lazy, lambda x: x.stored.whole(), values)
+    return internals.pytree.tree_map_only(Lazy, lambda x: x.stored.whole(), values)
 
 
 def stored_of(tensor: Tensor) -> Stored:

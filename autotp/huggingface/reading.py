@@ -13,7 +13,9 @@ from torch import nn
 
 from autotp.checkpoint.model_state import named_tensors
 from autotp.checkpoint.stored import Contents, Stored
+from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
 
 from . import finding
 from .lazy import Lazy, stored_of
@@ -25,16 +27,21 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
     """The model, with the parameters that the files hold on the meta device; and where to read those."""
     import transformers
 
+    transformers_internals.require_supported_models()
     hub = {key: options.pop(key) for key in _HUB if key in options}
     config = options.pop("config", None)
     if config is None:
         config, options = finding.load_config(name, return_unused_kwargs=True, **hub, **options)
-        options = {key: value for key, value in options.items() if key not in (*_HUB, "name_or_path", "_from_auto")}
+        options = {
+            key: value
+            for key, value in options.items()
+            if key not in (*_HUB, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
+        }
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{os.fspath(name)!r} is quantized, and autotp trains only floating-point weights")
     cls = cls or finding.model_class(config)
     with finding.loading("weights", name):
-        if hasattr(cls, "_model_mapping"):  # an Auto class
+        if transformers_internals.is_auto_class(cls):
             with torch.device("meta"):
                 cls = type(cls.from_config(copy.deepcopy(config)))
         lazy = {key: Lazy.of(stored) for key, stored in finding.weights(name, **hub).items()}
@@ -47,11 +54,11 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
     sources = {key: x.stored for key, x in model.named_parameters() if isinstance(x, Lazy)}
     replacements: dict[int, Any] = {}
     for module in model.modules():
-        for table in (module._parameters, module._buffers):
+        for table in (internals.parameter_table(module), internals.buffer_table(module)):
             for key, x in table.items():
                 if isinstance(x, Lazy) and id(x) not in replacements:
                     empty = nn.Parameter(torch.empty(x.shape, dtype=x.dtype, device="meta"), x.requires_grad)
-                    replacements[id(x)] = x, empty if table is module._parameters else x.stored.whole()
+                    replacements[id(x)] = x, empty if table is internals.parameter_table(module) else x.stored.whole()
                 table[key] = replacements[id(x)][1] if isinstance(x, Lazy) else x
     return model, sources
 

@@ -23,6 +23,7 @@ from autotp.checkpoint import files
 from autotp.checkpoint.boxes import Box, extract, owned_boxes
 from autotp.checkpoint.model_state import mesh_of, named_tensors
 from autotp.checkpoint.stored import Stored
+from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import Mesh, shared_errors
@@ -42,9 +43,12 @@ def write_folder(
 ) -> None:
     """``model`` gives the names, ties and config; ``weights`` has every tensor under its first name."""
     from huggingface_hub import split_state_dict_into_shards_factory
-    from transformers.core_model_loading import revert_weight_conversion
 
-    tensors, tied, ignored = named_tensors(model), model.all_tied_weights_keys, model._keys_to_ignore_on_save or ()
+    tensors, tied, ignored = (
+        named_tensors(model),
+        model.all_tied_weights_keys,
+        transformers_internals.keys_left_unsaved(model),
+    )
     firsts = {id(tensors[name]): name for name in weights}
     lazy: dict[str, Any] = {}
     for name, tensor in tensors.items():
@@ -54,7 +58,7 @@ def write_folder(
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = max((x for x in lazy.values() if x.is_floating_point()), key=Tensor.numel).dtype
-    lazy = revert_weight_conversion(model, lazy) if save_original_format else lazy
+    lazy = transformers_internals.in_saved_form(model, lazy) if save_original_format else lazy
     entries = {name: files.Entry(name, x.shape, x.dtype, stored_of(x).whole) for name, x in lazy.items()}
     suffix = f".{variant}" if variant else ""
     split = split_state_dict_into_shards_factory(
@@ -166,7 +170,8 @@ def _collect(local: Tensor, mesh: Mesh) -> Tensor:
 
 def replace_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
-        if hasattr(type(module), "_init_weights") and hasattr(type(module), "save_pretrained"):
+        if transformers_internals.is_model_class(type(module)) and hasattr(type(module), "save_pretrained"):
+            transformers_internals.require_supported_models()
             vars(module)["save_pretrained"] = types.MethodType(_save_pretrained, module)
 
 
@@ -174,7 +179,7 @@ def _save_pretrained(model: Any, save_directory: Any, is_main_process: bool = Tr
     """As transformers'. Where weights are split and no ``state_dict`` is given, every rank must call this."""
     is_split = any(layout and layout.is_split for layout in map(layout_of, model.parameters()))
     stock: Callable[..., None] = type(model).save_pretrained
-    if options.get("state_dict") is not None or not is_split or getattr(model, "_hf_peft_config_loaded", False):
+    if options.get("state_dict") is not None or not is_split or transformers_internals.has_loaded_adapter(model):
         return stock(model, save_directory, is_main_process=is_main_process, **options)
     if options.get("push_to_hub"):
         raise UsageError("a sharded model cannot push to the hub while it saves. Save it, and upload the folder")

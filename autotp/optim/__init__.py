@@ -1,1 +1,4 @@
-"""Optimizers that make one pass for the gradient norm and one for the update."""
+"""autotp's optimizers, and what other optimizers need in order to train a sharded model.
+
+It may import runtime and the layers below it.
+"""

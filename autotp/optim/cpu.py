@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autotp.core import native
 from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
 
 from .update import FLOATS, Update
 
@@ -66,7 +67,7 @@ def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) 
     if not math.isfinite(factor):
         return
     entries, steps = [], [u.step for u in updates]
-    torch._foreach_add_(steps, 1)
+    internals.add_each_(steps, 1)
     for u, step in zip(updates, torch.stack(steps).tolist(), strict=True):
         r = u.rates
         corrections = r.corrections(step)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
 
 from .update import Update
 
@@ -79,4 +80,4 @@ def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) 
                     table, len(rows), scale, *map(float, scalars), *constants, num_warps=kernels.WARPS
                 )
     advance = scale.isfinite().float()
-    torch._foreach_add_([u.step for u in updates], [advance] * len(updates))
+    internals.add_each_([u.step for u in updates], [advance] * len(updates))

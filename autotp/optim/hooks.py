@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from autotp.core import patches
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.runtime.context import Context, context_of, runtime_of
@@ -36,7 +37,7 @@ def install() -> None:
         stock(self, param_group)
         require_elementwise(self)
 
-    Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
+    patches.replace("torch.optim.Optimizer.add_param_group", add_param_group)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

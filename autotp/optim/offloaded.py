@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autotp.passes import torch_internals as internals
 from autotp.zero.offload.host import Host
 
 from . import kernels
@@ -36,4 +37,4 @@ def apply(host: Host, updates: Sequence[Update], targets: Sequence[Tensor | None
         kernels.apply([part], scale, host.threads)
         if target is not None and staged is not None:
             host.put(target.view(-1)[span], staged if casts else staged.copy_(master if own is None else own))
-    torch._foreach_add_([u.step for u in updates], 1)
+    internals.add_each_([u.step for u in updates], 1)

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autotp.passes import torch_internals as internals
+
 from .update import Update
 
 
 def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
+    return torch.stack(internals.norm_of_each(list(tensors), 2, dtype=torch.float64)).square().sum()
 
 
 def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) -> None:

@@ -16,6 +16,7 @@ from torch import fx, nn
 from autotp.core.options import require_count
 from autotp.core.replicas import find_shared_rows
 from autotp.passes import cost as graph_cost
+from autotp.passes import torch_internals as internals
 from autotp.passes.cost import Amount, largest_share
 from autotp.passes.find_splits import PRODUCTS
 from autotp.runtime.loss.chunks import CHUNK_BYTES, NARROW_SUMS
@@ -124,8 +125,8 @@ class Estimate:
     def _find_head(self) -> tuple[fx.Node | None, str]:
         """The product before a cross-entropy, and its weight."""
         ops = [node for node in self.step.propagation.ops.operands if node in self.step.forward]
-        products = [node for node in ops if node.target._opname in PRODUCTS]  # type: ignore[union-attr]
-        if not (products and any(node.target._opname == "nll_loss_forward" for node in ops)):  # type: ignore[union-attr]
+        products = [node for node in ops if internals.packet_name(node.target) in PRODUCTS]
+        if not (products and any(internals.packet_name(node.target) == "nll_loss_forward" for node in ops)):
             return None, ""
         weight = products[-1].all_input_nodes[-1]
         while weight not in self.step.weights and weight.all_input_nodes:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from autotp.passes import torch_internals as internals
-from autotp.passes.torch_internals import pytree
 
 
 @dataclass(eq=False)
@@ -52,11 +51,11 @@ def _kind(block: nn.Module) -> tuple[Any, ...]:
 
 
 def _shapes(value: Any) -> list[Any]:
-    return [getattr(x, "shape", None) for x in pytree.tree_leaves(value)]
+    return [getattr(x, "shape", None) for x in internals.pytree.tree_leaves(value)]
 
 
 def _first_tensor(value: Any) -> Tensor | None:
-    return next((x for x in pytree.tree_leaves(value) if isinstance(x, Tensor)), None)
+    return next((x for x in internals.pytree.tree_leaves(value) if isinstance(x, Tensor)), None)
 
 
 class _Chain:

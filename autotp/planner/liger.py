@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
 
 REMEDY = "autotp already fuses the norms, the activations and the loss, and splits them"
 
@@ -24,7 +25,7 @@ def refuse_liger(model: nn.Module) -> None:
 
 def refuse_later_patch(model: nn.Module) -> None:
     """A patch that is applied after compiling replaces the model's forward, which would then read bare shards."""
-    if _check_forward not in model._forward_pre_hooks.values():
+    if _check_forward not in internals.forward_pre_hooks(model):
         model.register_forward_pre_hook(_check_forward)
 
 

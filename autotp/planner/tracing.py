@@ -17,12 +17,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from autotp.core.errors import UsageError, first_line
-from autotp.passes import kernel_internals
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import named, run_for_shapes
 from autotp.passes.operations import Functional, written_by
 from autotp.passes.rules import has_rule
-from autotp.passes.torch_internals import pytree
 from autotp.runtime.kernels import flex
 from autotp.runtime.kernels.routing import route_kernels
 
@@ -53,7 +51,7 @@ class Trace(internals.TorchDispatchMode):
         self.graph, self.backward_graph, self._guess, self._dtype = fx.Graph(), fx.Graph(), guess, dtype
         self._growing, self.copies = self.graph, dict[fx.Node, fx.Node]()
         self._device = device
-        with kernel_internals.refusing_pointers():
+        with internals.refusing_pointers():
             self._fake = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
         self._stand_ins: dict[int, Tensor] = {}
@@ -61,11 +59,11 @@ class Trace(internals.TorchDispatchMode):
         self.blocks = watch_blocks(twin, fold)
         self._parameters, raw = self._shadow_parameters(twin)
         self.weights = {self._node(parameter): name for name, parameter in self._parameters.items()}
-        args, kwargs = pytree.tree_map_only(Tensor, lambda x: self._stand_in(x).to(device), arguments)
-        self.inputs = {self._node(x) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        args, kwargs = internals.pytree.tree_map_only(Tensor, lambda x: self._stand_in(x).to(device), arguments)
+        self.inputs = {self._node(x) for x in internals.pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
         with self._recording():
             result = twin(*args, **kwargs)
-        self._outputs = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        self._outputs = [x for x in internals.pytree.tree_leaves(result) if isinstance(x, Tensor)]
         self.graph.output([self._node(x) for x in self._outputs])
         self.read_raw = {node for node, name in self.weights.items() if id(raw[name]) in self._nodes}
         idle = {name for node, name in self.weights.items() if not node.users}
@@ -88,7 +86,9 @@ class Trace(internals.TorchDispatchMode):
         with contextlib.nullcontext() if self._guess is None else self._fake:
             shadows = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in raw.values()}
         for module in twin.modules():
-            vars(module).update({name: shadows[id(p)] for name, p in module._parameters.items() if p is not None})
+            vars(module).update(
+                {name: shadows[id(p)] for name, p in internals.parameter_table(module).items() if p is not None}
+            )
         return {name: shadows[id(p)] for name, p in raw.items()}, raw
 
     @functools.cached_property
@@ -116,7 +116,7 @@ class Trace(internals.TorchDispatchMode):
                 torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
                 torch.enable_grad(),
                 torch.compiler.set_stance("force_eager"),  # or Dynamo would skip for good what the model compiles
-                kernel_internals.flex_attention_replaced(flex.stand_in),
+                internals.flex_attention_replaced(flex.stand_in),
                 fake,
                 self,
             ):
@@ -148,7 +148,7 @@ class Trace(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types and any(map(self._is_new_wrapper, pytree.tree_leaves((args, kwargs)))):
+        if types and any(map(self._is_new_wrapper, internals.pytree.tree_leaves((args, kwargs)))):
             return NotImplemented  # it turns the op into ops on plain tensors, which come back here
         if op.namespace == "aten" and not has_rule(op):
             with self:  # such a subclass runs below autograd, where composite ops are no longer taken apart
@@ -163,7 +163,7 @@ class Trace(internals.TorchDispatchMode):
             if op is not aten.nonzero.default:
                 raise
             result = args[0].new_empty((args[0].numel(), args[0].ndim), dtype=torch.long)
-        if op.namespace != "aten" and op._schema.is_mutable and has_rule(op):
+        if op.namespace != "aten" and internals.schema_of(op).is_mutable and has_rule(op):
             self._record_writes(op, args, kwargs, result)
         elif isinstance(result, (Tensor, list, tuple)):
             node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._argument)
@@ -187,7 +187,7 @@ class Trace(internals.TorchDispatchMode):
         functional, arguments = Functional(op, written_by(op)), named(op, args, kwargs)
         results = [result, *(arguments[name] for name in functional.written if arguments[name] is not None)]
         keywords: Any = fx.node.map_aggregate(functional.keywords((), arguments), self._argument)
-        node = self._growing.call_function(kernel_internals.auto_functionalized_v2, (op,), keywords)
+        node = self._growing.call_function(internals.auto_functionalized_v2, (op,), keywords)
         node.meta.update(val=results, seq_nr=internals.current_node_number())
         for index, item in enumerate(results):
             self._bind(item, self._growing.call_function(operator.getitem, (node, index)))
@@ -220,7 +220,7 @@ def _copy_structure(module: nn.Module, stand_in: Callable[[Tensor], Tensor], mad
     if id(module) not in made:
         twin = made[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
-            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") and name[0] == "_" else copied(value)
+            vars(twin)[name] = OrderedDict() if internals.is_hook_table(name) else copied(value)
         if type(module).forward is not nn.Module.forward:
             vars(twin).pop("forward", None)  # one that was set on the instance would run the model, not the copy
         if hasattr(config := vars(module).get("config"), "to_dict"):

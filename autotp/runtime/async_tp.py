@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotp.passes.overlap_internals import symmetric_memory_is_mocked
 from autotp.passes.redistribute import Group
+from autotp.passes.torch_internals import symmetric_memory_is_mocked
 
 from .context import Context
 

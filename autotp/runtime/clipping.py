@@ -11,14 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.utils import clip_grad
 
+from autotp.core import patches
 from autotp.core.layout import Layout, layout_of
-from autotp.passes.torch_internals import named_range
+from autotp.passes import torch_internals as internals
 
 from .access import finish_reductions
 
-_stock_total_norm = clip_grad._get_total_norm
 _parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -33,7 +32,7 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for parameter in parameters:
         finish_reductions(parameter)
-    with named_range("autotp::clip"):
+    with internals.named_range("autotp::clip"):
         pieces = [(p.grad, layout_of(p)) for p in parameters if p.grad is not None]
         total = total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
@@ -67,12 +66,12 @@ def over_all_ranks(mine: Tensor, pieces: Pieces, order: float) -> Tensor:
 @torch.no_grad()
 def total_norm(pieces: Pieces, order: float, error_if_nonfinite: bool, foreach: bool | None) -> Tensor:
     if not _is_spread(pieces):
-        return _stock_total_norm([piece for piece, _ in pieces], order, error_if_nonfinite, foreach)
+        return internals.stock_total_norm([piece for piece, _ in pieces], order, error_if_nonfinite, foreach)
     if not order > 0:
         raise ValueError(f"the norm of a sharded model needs a positive norm_type, not {order}")
     device, owned = pieces[0][0].device, owned_parts(pieces)
     dtype = functools.reduce(torch.promote_types, (piece.dtype for piece, _ in pieces), torch.float32)
-    norms = [norm.to(device) for norm in torch._foreach_norm(owned, order, dtype=dtype)] if owned else []
+    norms = [norm.to(device) for norm in internals.norm_of_each(owned, order, dtype=dtype)] if owned else []
     mine = torch.linalg.vector_norm(torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]), order)
     total = over_all_ranks(mine, pieces, order)
     if error_if_nonfinite and not math.isfinite(total):
@@ -87,10 +86,11 @@ def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
     That changes nothing for other tensors.
     """
     _parameters.update({id(parameter): parameter for parameter in parameters})
-    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = _global_total_norm
+    patches.replace("torch.nn.utils.clip_grad._get_total_norm", _global_total_norm)
+    patches.replace("torch.nn.utils.get_total_norm", _global_total_norm)
 
 
-@functools.wraps(_stock_total_norm)
+@functools.wraps(internals.stock_total_norm)
 def _global_total_norm(
     tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
@@ -100,5 +100,5 @@ def _global_total_norm(
         if id(tensor) in known:
             finish_reductions(known[id(tensor)])
     pieces = [(t, layout_of(known[id(t)]) if id(t) in known else None) for t in tensors]
-    with named_range("autotp::clip"):
+    with internals.named_range("autotp::clip"):
         return total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autotp.passes import chunked, collectives, overlap_internals
+from autotp.passes import chunked, collectives
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.choices import agree_on_choices
@@ -87,13 +87,12 @@ def _require_pure_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         raise NotCapturable("a split tensor reaches it inside another object")
     for graph in (child.graph for child in module.modules() if isinstance(child, fx.GraphModule)):
         for node in graph.find_nodes(op="call_function", target=UNSHARD):
-            written = node.meta["example_value"]._version or any(_takes_data(user) for user in node.users)
+            written = internals.version_of(node.meta["example_value"]) or any(
+                map(internals.reads_data_attribute, node.users)
+            )
+            # ``.data`` hides writes from the version.
             if written:  # the write would land in a temporary, not in the piece
                 raise NotCapturable("it writes to a split weight or input")
-
-
-def _takes_data(node: fx.Node) -> bool:
-    return getattr(node.target, "__name__", "") == "_get_data_attr"  # ``.data`` hides writes from the version
 
 
 class _Compiler:
@@ -104,9 +103,9 @@ class _Compiler:
 
     def _start_inductor(self, device: torch.device) -> internals.Inductor:
         if device.type != "cpu":
-            overlap_internals.start_compile_workers()
+            internals.start_compile_workers()
         for op in chunked.COLLECTIVES:
-            overlap_internals.lower_as_collective(op)
+            internals.lower_as_collective(op)
         options = {
             "fallback_random": self.context.options.exact_rng,
             "reorder_for_peak_memory": False,  # it would undo the overlap
@@ -156,7 +155,7 @@ class _Compiler:
 
     def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
         if stage == "forward":
-            overlap_internals.donate_no_buffers()
+            internals.donate_no_buffers()
         if self.inductor:
             merge_narrow_products(module)
         if stage == "backward":
@@ -168,7 +167,7 @@ class _Compiler:
             pipeline(module, self.context.options.chunks)
         if self.inductor:
             _name_kernels(module)
-            with overlap_internals.only_compilation():
+            with internals.only_compilation():
                 return self.inductor.compile(module, inputs, stage)
         simplify_views(module)
         reduce_in_place(module)

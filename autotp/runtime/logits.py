@@ -20,19 +20,23 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.runs import Runs
 from autotp.runtime.loss.forms import Form
 from autotp.runtime.loss.heads import product_of, vocabulary_of
-from autotp.runtime.loss.loss_internals import in_custom_function
 from autotp.runtime.loss.product import Product
 from autotp.runtime.loss.promises import Alias, Blank, HeadPromise, StepPromise, written_before_custom_function
 from autotp.runtime.loss.replay import Family, Recipe
 
-from .loss import chunks, forms, reductions, trl_kernel
+from .loss import chunks, forms, reductions, trl_internals
 from .outputs import Postponed, whole
 
 
 def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
     """What a linear layer gives for ``x``, not yet computed. ``None`` unless it is a head that the loss can take."""
     vocabulary = vocabulary_of(linear)
-    if vocabulary is None or torch.is_inference_mode_enabled() or in_custom_function() or not isinstance(x, Tensor):
+    if (
+        vocabulary is None
+        or torch.is_inference_mode_enabled()
+        or internals.in_custom_function()
+        or not isinstance(x, Tensor)
+    ):
         return None
     if not torch.is_grad_enabled():  # the logits must be worth the copy of the weight that they will take with them
         elements = x.shape[:-1].numel() * vocabulary.size
@@ -42,7 +46,7 @@ def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
     product = product_of(linear, x, vocabulary)
     if product is None:
         return None
-    trl_kernel.go_before(Logits)
+    trl_internals.go_before(Logits)
     return Logits.of(product, x.shape[:-1])
 
 
@@ -87,7 +91,7 @@ class Logits(Postponed):
     def can_be_fused(self) -> bool:
         """A custom function must get real results. A checkpoint must see the same ops when it recomputes."""
         is_outdated = self._product.is_made or self._latest()._writes != self._product.writes
-        return not (is_outdated or in_custom_function() or self._is_in_hooks)
+        return not (is_outdated or internals.in_custom_function() or self._is_in_hooks)
 
     @property
     def _is_in_hooks(self) -> bool:
@@ -95,7 +99,7 @@ class Logits(Postponed):
         return internals.saved_tensor_hooks()[0] not in (None, self._product.saving_hook)
 
     def read(self) -> Tensor:
-        if in_custom_function():
+        if internals.in_custom_function():
             return self._read_as_promised()
         return self._value()
 
@@ -107,7 +111,7 @@ class Logits(Postponed):
     def _read_as_promised(self) -> Tensor:
         """For a user whose gradient will go to this tensor's own node, which knows nothing of later writes."""
         value = self._value()
-        if value.requires_grad and not self._was_promised and value._version != self._recipe.version:
+        if value.requires_grad and not self._was_promised and internals.version_of(value) != self._recipe.version:
             raise written_before_custom_function()
         self._was_promised = True
         return value

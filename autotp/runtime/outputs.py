@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotp.passes.torch_internals import pytree
+from autotp.passes import torch_internals as internals
 
 from .context import Context
 from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
@@ -27,8 +27,8 @@ class Postponed(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _METADATA:
-            args, kwargs = pytree.tree_map_only(Postponed, lambda x: x.read(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = internals.pytree.tree_map_only(Postponed, lambda x: x.read(), (args, kwargs))
+        with internals.without_subclass_functions():
             return function(*args, **(kwargs or {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -75,7 +75,7 @@ def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] 
 
     With ``lazy_logits``, logits always wait. ``leaving`` is applied to whatever is computed from them.
     """
-    losses = [x.ndim for x in pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
+    losses = [x.ndim for x in internals.pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
 
     def one(x: Any) -> Tensor:
         can_wait = min(losses, default=x.ndim) < x.ndim

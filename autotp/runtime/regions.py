@@ -17,13 +17,13 @@ from torch import Tensor, fx, nn
 
 from autotp.core.errors import first_line
 from autotp.core.layout import layout_of
+from autotp.core.transformers_internals import traceable_recording
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, encode
 
 from . import kv_cache
 from .context import Context
 from .graph_compiler import Compiled, compile_graph, wants_inductor
-from .recording import traceable_recording
 from .split_tensor import SplitTensor, unwrap
 from .token_slices import TokenSlice, slice_output
 

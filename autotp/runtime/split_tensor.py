@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from autotp.core.errors import UsageError
+from autotp.passes import torch_internals as internals
 from autotp.passes.call import Arguments, Call, as_list, members, named, replaced, run_for_shapes, unnamed
-from autotp.passes.kernel_internals import refuse_pointer
 from autotp.passes.operations import Writing
 from autotp.passes.placement import WHOLE, Placement, place
 from autotp.passes.randomness import run_op
@@ -60,7 +60,7 @@ class SplitTensor(Tensor):
     _piece: Tensor
     _placement: Placement
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = internals.NO_TORCH_FUNCTION
 
     @classmethod
     def of(cls, piece: Tensor, placement: Placement, context: Context, like: Tensor | None = None) -> Any:
@@ -72,7 +72,7 @@ class SplitTensor(Tensor):
         tensor = wrapper_tensor(cls, like.shape, like.stride(), int(like.storage_offset()), piece)
         tensor.context, tensor._piece, tensor._placement = context, piece, placement
         tensor._memory = _Memory(piece, placement, like.shape, like.stride())
-        refuse_pointer(tensor)
+        internals.refuse_pointer(tensor)
         return tensor
 
     @property
@@ -147,12 +147,12 @@ class _Dispatch:
         self.operands: dict[str, Tensor] = dict(members(arguments, lambda value: isinstance(value, Tensor)))
         self.split = {name: x for name, x in self.operands.items() if isinstance(x, SplitTensor)}
         self.context = next(iter(self.split.values())).context
-        aliased = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
+        aliased = {a.name: a.alias_info.is_write for a in internals.schema_of(op).arguments if a.alias_info}
         self.written = [name for name in self.operands if aliased.get(name.split(".")[0])]
-        if op._opname in _UNDECLARED_WRITES and arguments["training"]:
+        if internals.packet_name(op) in _UNDECLARED_WRITES and arguments["training"]:
             self.written = [name for name in ("running_mean", "running_var") if name in self.operands]
         # A kernel that fills other arguments than its first is treated as returning them.
-        self.fills = has_rule(op) and self.written not in ([], ["self"]) and "out" not in op._overloadname.split("_")
+        self.fills = has_rule(op) and self.written not in ([], ["self"]) and not internals.is_out_variant(op)
         self.viewed = [name for name in self.split if aliased.get(name) is False]
 
     def run(self) -> Any:
@@ -211,7 +211,7 @@ class _Dispatch:
         if not has_rule(self.op) or torch.Tag.inplace_view in self.op.tags or writes_elsewhere:
             self._gathering(False)
             return None
-        if self.op._opname.startswith(("index", "_index")) and any(
+        if internals.packet_name(self.op).startswith(("index", "_index")) and any(
             x.dtype == torch.bool for x in self.operands.values()
         ):
             self._gathering(True)  # the result's shape depends on the data
@@ -253,7 +253,9 @@ class _Dispatch:
     def _require_writable(self, name: str) -> None:
         memory = self.split[name]._memory
         if torch.Tag.inplace_view in self.op.tags:
-            if memory.has_views and self.op._opname != "detach_":  # autograd would replay them on the new shape
+            if (
+                memory.has_views and internals.packet_name(self.op) != "detach_"
+            ):  # autograd would replay them on the new shape
                 raise UsageError(f"{self.op} reshapes a split tensor that has views. Use the op that is not in place")
         elif name in self.written and memory.is_weight:
             raise UsageError(f"forward writes to a split weight with {self.op}. Make it replicated in the plan")
@@ -351,13 +353,13 @@ def wrap_weight(piece: Tensor, placement: Placement, context: Context) -> SplitT
 
 
 def unwrap(x: SplitTensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclass_functions():
         return _Unwrap.apply(x, x.placement)
 
 
 def gathered(x: SplitTensor) -> Tensor:
     """The whole tensor, as a plain one. Every rank must call this."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclass_functions():
         return _Unwrap.apply(x, WHOLE).contiguous()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import once_differentiable
 
+from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD
 from autotp.passes.chunked import piece_rows
 from autotp.passes.placement import WHOLE
@@ -106,7 +107,7 @@ class TokenSlice:
 
     def gathered(self) -> Tensor:
         batch, length, _ = self.ruler.shape
-        torch._check(self.piece.shape[0] == piece_rows(batch * length, self.ranks))
+        internals.assume(self.piece.shape[0] == piece_rows(batch * length, self.ranks))
         return GATHER_TOKENS(self.piece, self.ruler, self.ranks)
 
 

@@ -1,1 +1,4 @@
-"""The runtime of ZeRO and mixed precision: what crosses the regions of a step."""
+"""ZeRO, mixed precision and offload: lending weights, reducing gradients, scaling the loss.
+
+It may import planner and the layers below it.
+"""

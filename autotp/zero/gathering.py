@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from autotp.core.mesh import Mesh
 from autotp.core.options import Zero
+from autotp.passes.torch_internals import copy_all
 from autotp.passes.zero import buckets, lookahead
 
 from .lockstep import Action, Lockstep
 from .transport import Fetch, Gather
 from .weight import Weight
-from .zero_internals import copy_all
 
 Unit = tuple[Weight, ...]  # weights that are used together
 

@@ -17,6 +17,7 @@ from autotp.core import replicas
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
+from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
 
 from . import collectives
@@ -89,7 +90,7 @@ class Reducer:
             for weight in self._grads:
                 if weight.parameter.grad is None:
                     weight.parameter.grad = torch.zeros_like(weight.parameter)
-            self._deferred = {w: (w.parameter.grad, w.parameter.grad._version) for w in self._grads}
+            self._deferred = {w: (w.parameter.grad, internals.version_of(w.parameter.grad)) for w in self._grads}
             return
         while self._waiting:
             self._send(self._waiting.popleft())
@@ -137,7 +138,11 @@ class Reducer:
     def _drop_zeroed(self) -> None:
         """Held gradients live only as long as the ``grad`` that they will be added to."""
         marks = self._deferred or {}
-        alive = {w for w, (grad, version) in marks.items() if w.parameter.grad is grad and grad._version == version}
+        alive = {
+            w
+            for w, (grad, version) in marks.items()
+            if w.parameter.grad is grad and internals.version_of(grad) == version
+        }
         self._grads = {weight: grad for weight, grad in self._grads.items() if weight in alive}
 
     def _buckets(self, weights: Sequence[Weight]) -> list[Unit]:

@@ -129,7 +129,7 @@ class Runtime:
             return
         before = [self.slots[weight].tensor for weight in unit]
         tensors = self.borrow(unit, keep=True)
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        versions = [0 if tensor.is_inference() else internals.version_of(tensor) for tensor in tensors]
         for weight, tensor in zip(unit, tensors, strict=True):
             self.slots[weight].tensor = tensor
         try:
@@ -141,7 +141,7 @@ class Runtime:
                 self.gatherer.release(unit)
         for weight, tensor, version in zip(unit, tensors, versions, strict=True):
             is_copy = weight.layout.shards > 1 or weight.dtype != weight.parameter.dtype
-            if is_copy and not tensor.is_inference() and tensor._version != version:
+            if is_copy and not tensor.is_inference() and internals.version_of(tensor) != version:
                 raise UsageError(f"forward writes to {weight.layout.name}, which under zero= or dtype= is a copy")
 
     def borrow(self, unit: Unit, keep: bool = False) -> Sequence[Tensor]:
@@ -187,7 +187,7 @@ class Runtime:
                     f"forward uses the shard of {weight.layout.name}, as parameters() gives it. "
                     "Under zero=, forward must read weights as attributes of their modules"
                 )
-            if node._sequence_nr() >= first_node:
+            if internals.node_number(node) >= first_node:
                 waiting += [child for child, _ in node.next_functions]
 
     def entering(self, x: Tensor) -> Tensor:
@@ -210,7 +210,7 @@ class Runtime:
             plain = type(tensor) is Tensor and tensor.layout == torch.strided
             weight, unit = vars(tensor.untyped_storage()).get("_autotp_lent", (None, ())) if plain else (None, ())
             if weight is None or tensor.dtype != weight.dtype:
-                return outer_pack(tensor) if outer_pack else (tensor.detach(), tensor._version)
+                return outer_pack(tensor) if outer_pack else (tensor.detach(), internals.version_of(tensor))
             if self._backward_uses[-1:] != [unit]:
                 self._backward_uses.append(unit)
             return _Saved(weight, unit, (tensor.shape, tensor.stride(), tensor.storage_offset()), self._state(weight))
@@ -228,7 +228,7 @@ class Runtime:
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
     def _state(self, weight: Weight) -> tuple[int, int]:
-        return weight.parameter._version, self.steps
+        return internals.version_of(weight.parameter), self.steps
 
     # Backward
 
@@ -314,7 +314,7 @@ class Runtime:
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    if tensor._version != version:  # autograd leaves this check to the hooks
+    if internals.version_of(tensor) != version:  # autograd leaves this check to the hooks
         raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
     return tensor
 

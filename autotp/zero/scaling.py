@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotp.core import batch_check
+from autotp.core import batch_check, patches
 from autotp.core.errors import NonFiniteError, SkippedStepWarning, UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Precision
@@ -54,7 +54,7 @@ def _watch_roots() -> None:
         finally:
             _roots[:] = outer
 
-    torch.autograd.backward = backward
+    patches.replace("torch.autograd.backward", backward)
 
 
 class Scaler:
@@ -108,14 +108,14 @@ class Scaler:
         if self.scales and self._forwards:
             # A loss that is built in another way has another last node, or another number of nodes.
             made, nodes = self._forwards[-1], [root.grad_fn for root in _roots if root.grad_fn]
-            shape = (len(made), *((node.name(), node._sequence_nr() - made.stop) for node in nodes))
+            shape = (len(made), *((node.name(), internals.node_number(node) - made.stop) for node in nodes))
             self._checked_losses.once(shape, self._require_scaled_paths)
 
     def _require_scaled_paths(self) -> None:
         """During backward: a gradient that enters a forward other than by its outputs would miss the scale."""
 
         def inside(node: Any) -> bool:
-            return any(node._sequence_nr() in made for made in reversed(self._forwards))
+            return any(internals.node_number(node) in made for made in reversed(self._forwards))
 
         waiting, seen = [root.grad_fn for root in _roots], set()
         while waiting:
@@ -135,7 +135,7 @@ class Scaler:
         grads = [grad for grad in grads if grad.numel()]
         overflow = torch.zeros((), dtype=torch.int32, device=device)
         if grads:
-            overflow += ~torch.stack(torch._foreach_norm(grads)).isfinite().all()
+            overflow += ~torch.stack(internals.norm_of_each(grads)).isfinite().all()
         if self.mesh.size > 1:
             dist.all_reduce(overflow, dist.ReduceOp.MAX, self.mesh.world_host if overflow.is_cpu else None)
         return overflow.bool()

@@ -16,11 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotp.passes.torch_internals import named_range
+from autotp.passes import torch_internals as internals
 
 from . import collectives
 from .weight import Weight, add_gradients
-from .zero_internals import copy_all, deal_into_rows
 
 _ALIGNMENT = 16  # bytes. NCCL is fastest if every row starts at a multiple
 
@@ -33,7 +32,7 @@ class Gather:
         self._sizes = [weight.layout.stride * weight.dtype.itemsize for weight in self.weights]
         self._lone_copy: Tensor | None = None
         device, host = weights[0].device, weights[0].host
-        with named_range("autotp::gather"):
+        with internals.named_range("autotp::gather"):
             if len(weights) == 1 and weights[0].numel:  # its rows are the weight, so there is nothing to unpack
                 self._lone_copy = weights[0].destination()
                 rows = _as_rows_of_bytes(self._lone_copy, weights[0])
@@ -43,7 +42,7 @@ class Gather:
             mine = torch.empty(rows.shape[1], dtype=torch.uint8, device=device)
             sources = [weight.source() for weight in self.weights]
             with host.uploading() if host else contextlib.nullcontext():
-                copy_all(self._slots(mine), sources)
+                internals.copy_all(self._slots(mine), sources)
                 self.wait = collectives.gather_rows(mine, rows, group)
 
     def _slots(self, row: Tensor) -> list[Tensor]:
@@ -57,7 +56,7 @@ class Gather:
         return slots
 
     def finish(self) -> None:
-        with named_range("autotp::gather"):
+        with internals.named_range("autotp::gather"):
             rows = self.wait()
             if self._lone_copy is not None:
                 torch.autograd.graph.increment_version(self._lone_copy)
@@ -79,11 +78,11 @@ class Fetch:
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.weights, host = weights, weights[0].host
         assert host is not None
-        with named_range("autotp::offload"):
+        with internals.named_range("autotp::offload"):
             self._copies = [weight.destination() for weight in weights]
             sources = [weight.source() for weight in weights]
             with host.uploading():
-                copy_all(self._copies, sources)
+                internals.copy_all(self._copies, sources)
             self.wait = host.mark_uploads()
 
     def finish(self) -> None:
@@ -105,7 +104,7 @@ class Reduce:
         is_sharded = weights[0].layout.shards > 1
         divides_first = dtype == torch.float16  # the only type whose range a sum could leave
         self._factor = factor if divides_first else factor / group.size()
-        with named_range("autotp::reduce"):
+        with internals.named_range("autotp::reduce"):
             rows = _packed({w: grads[w] for w in weights}, dtype, may_alias=is_sharded and not divides_first)
             if divides_first:
                 rows.div_(group.size())
@@ -115,7 +114,7 @@ class Reduce:
                 self.wait = collectives.sum_in_place(rows.view(-1), group)
 
     def finish(self) -> None:
-        with named_range("autotp::reduce"):
+        with internals.named_range("autotp::reduce"):
             sizes = [sum(weight.layout.stride for weight in weights) for weights in self._by_type.values()]
             totals = self.wait().split_with_sizes(sizes)
             for (dtype, weights), total in zip(self._by_type.items(), totals, strict=True):
@@ -152,7 +151,7 @@ def _packed(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, may_alias
             return only.view(shards, width)
     rows = torch.empty(shards, width, dtype=dtype, device=first.device)
     if tensors:
-        deal_into_rows([x if w.layout.shards_are_rows else x.view(-1) for w, x in tensors.items()], rows)
+        internals.deal_into_rows([x if w.layout.shards_are_rows else x.view(-1) for w, x in tensors.items()], rows)
     return rows
 
 
@@ -174,8 +173,10 @@ def _of_one_type(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype) -> d
 def _fill(targets: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
     pairs = list(zip(targets, grads, strict=True))
     if missing := [target for target, grad in pairs if grad is None]:
-        torch._foreach_zero_(missing)
-    copy_all([target for target, grad in pairs if grad is not None], [grad for grad in grads if grad is not None])
+        internals.zero_each_(missing)
+    internals.copy_all(
+        [target for target, grad in pairs if grad is not None], [grad for grad in grads if grad is not None]
+    )
 
 
 def _parts_of(row: Tensor, weights: Sequence[Weight]) -> list[Tensor]:

@@ -12,15 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.layout import Layout
-from autotp.passes.torch_internals import allow_foreach
+from autotp.passes import torch_internals as internals
 from autotp.zero.offload.host import Host
-
-from .zero_internals import copy_all
 
 _DATA: Any = Tensor.data
 
 
-@allow_foreach
+@internals.allow_foreach
 class Master(nn.Parameter):
     """Notes each use of ``.data``, through which a write would not show in the version counter."""
 
@@ -73,10 +71,10 @@ class Weight:
 
     @property
     def changed(self) -> bool:
-        return getattr(self.parameter, "touched", True) or self.parameter._version != self.version
+        return getattr(self.parameter, "touched", True) or internals.version_of(self.parameter) != self.version
 
     def mark_read(self) -> None:
-        self.parameter.touched, self.version = False, self.parameter._version
+        self.parameter.touched, self.version = False, internals.version_of(self.parameter)
 
     def prepare(self) -> None:
         """After a change: make ``source`` ready."""
@@ -139,21 +137,21 @@ def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
     if host := weights[0].host:
         host.add(totals, additions)
     elif totals:
-        torch._foreach_add_(totals, additions)
+        internals.add_each_(totals, additions)
 
 
 def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
     """At dp=1: add gradients of the compute copies, times ``factor``, to the parameters' ``grad``."""
     direct = [weight for weight in grads if weight.parameter.grad is not None and not weight.host]
     if direct:
-        torch._foreach_add_([weight.parameter.grad for weight in direct], [grads[w] for w in direct], alpha=factor)
+        internals.add_each_([weight.parameter.grad for weight in direct], [grads[w] for w in direct], alpha=factor)
     weights = [weight for weight in grads if weight.parameter.grad is None or weight.host]
     if not weights:
         return
     widened = [torch.empty(w.parameter.shape, dtype=w.parameter.dtype, device=w.device) for w in weights]
-    copy_all(widened, [grads[weight] for weight in weights])
+    internals.copy_all(widened, [grads[weight] for weight in weights])
     if factor != 1:
-        torch._foreach_mul_(widened, factor)
+        internals.multiply_each_(widened, factor)
     if host := weights[0].host:
         host.download(widened, functools.partial(add_gradients, weights))
     else:

@@ -37,7 +37,7 @@ Folder = str | os.PathLike[str]
 class Engine(nn.Module):
     """Accumulates, clips and steps as the config says. Other attributes are the model's."""
 
-    _wraps = "module"
+    _autotp_wraps = "module"
 
     def __init__(self, module: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any, config: Config) -> None:
         super().__init__()

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.frontends.deepspeed.config import Config, Source
 from autotp.frontends.deepspeed.reading import is_auto, load
@@ -22,15 +23,11 @@ def take_over(args: Any) -> Source | None:
         raise UsageError(f"use_liger_kernel would replace the sharded model's forward. Leave it out: {liger.REMEDY}")
     source = args.deepspeed
     if source:
-        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
-        unset_hf_deepspeed_config()
-        args.deepspeed = args.deepspeed_plugin = args.hf_deepspeed_config = None
+        transformers_internals.forget_deepspeed_config(args)
     unaware = args.device.type == "cpu" and "RANK" in os.environ and not args.use_cpu  # each would act as the first
     if source or unaware:
         args.use_cpu |= unaware
-        del args._setup_devices
-        args.device  # noqa: B018  it sets the ranks up again
+        transformers_internals.set_up_devices_again(args)
     return source
 
 

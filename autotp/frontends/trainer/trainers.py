@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from autotp import api
 from autotp.checkpoint.loading import load
 from autotp.checkpoint.saving import save
+from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.mesh import shared_errors
 from autotp.frontends.deepspeed.config import Source
@@ -39,6 +40,7 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     """
     if not (isinstance(base, type) and hasattr(base, "create_accelerator_and_postprocess")):
         raise UsageError(f"autotp.trainer takes a class such as transformers.Trainer, not {base!r:.80}")
+    transformers_internals.require_supported_trainer(base)
     if unknown := options.keys() - inspect.signature(api.compile).parameters.keys():
         raise UsageError(f"autotp.trainer has no option {min(unknown)}")
     options |= {} if tp is None else {"tp": tp}
@@ -53,7 +55,7 @@ def _keep_to_one_gpu(args: Any) -> None:
             f"smaller than under DataParallel. To use all, run: torchrun --nproc-per-node {args.n_gpu}",
             stacklevel=2,
         )
-        args._n_gpu = 1
+        transformers_internals.keep_to_one_gpu(args)
 
 
 _Trainer: Any = object  # the class that comes next in the subclass's order

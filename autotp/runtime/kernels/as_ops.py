@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from autotp.passes.fused_kernels import KERNELS, NAMESPACE
-from autotp.passes.kernel_internals import autograd_inside_op
-from autotp.passes.torch_internals import under_dispatch_mode
+from autotp.passes.torch_internals import autograd_inside_op, under_dispatch_mode
 from autotp.runtime.split_tensor import SplitTensor, gathered
 
 Function = Callable[..., Any]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autotp.core.layout import layout_of
+from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
 from autotp.runtime.split_tensor import SplitTensor, unwrap, wrap
 
@@ -29,7 +30,7 @@ def _find_vocabulary(linear: Any) -> Vocabulary | None:
 
     Taking another layer for a head does no harm: its output is computed when it is first used.
     """
-    layout, bias = (layout_of(linear._parameters.get(name)) for name in ("weight", "bias"))
+    layout, bias = (layout_of(internals.parameter_table(linear).get(name)) for name in ("weight", "bias"))
     if layout is None or len(layout.shape) != 2 or (bias and bias.placement != layout.placement):
         return None
     size, width = layout.shape

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
@@ -19,7 +20,6 @@ from autotp.passes.runs import Runs
 from .chunks import Vocabulary
 from .kernels import Transform
 from .ledger import Habits, Ledger
-from .loss_internals import before_any_step
 
 _unmade: weakref.WeakSet[Product] = weakref.WeakSet()  # those that still read the model's own weights
 
@@ -81,7 +81,7 @@ class Product:
             self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        return [each._version for each in (self.x, self.weight, self.bias) if each is not None]
+        return [internals.version_of(each) for each in (self.x, self.weight, self.bias) if each is not None]
 
     def _require_unchanged(self) -> None:
         if self._versions != self._current_versions():
@@ -107,4 +107,4 @@ def _watch_optimizers() -> None:
         for product in list(_unmade):
             product.keep_weights()
 
-    before_any_step(keep_all_weights)
+    register_optimizer_step_pre_hook(keep_all_weights)

@@ -14,17 +14,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from autotp.core.errors import UsageError
-from autotp.passes.torch_internals import wrapper_tensor
+from autotp.passes import torch_internals as internals
 from autotp.runtime.outputs import whole
 
 from .chunks import Vocabulary
-from .loss_internals import keeps_graph
 from .replay import Recipe
 
 
 def stand_in(cls: type, like: Tensor, device: torch.device) -> Any:
     kind = torch.empty(0, dtype=like.dtype, device=device)
-    return wrapper_tensor(cls, like.shape, like.stride(), 0, kind)
+    return internals.wrapper_tensor(cls, like.shape, like.stride(), 0, kind)
 
 
 def written_before_custom_function() -> UsageError:
@@ -69,11 +68,11 @@ class StepPromise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         if ctx.recipe is None:
             parent = torch.empty(ctx.shape, dtype=ctx.dtype, device=grad.device)
-        elif ctx.recipe.get()._version != ctx.recipe.version:
+        elif internals.version_of(ctx.recipe.get()) != ctx.recipe.version:
             raise written_before_custom_function()
         else:
             parent = whole(ctx.recipe.get()).detach()
-        if not keeps_graph():
+        if not internals.keeps_graph():
             ctx.recipe = None
         with torch.enable_grad():
             (grad,) = torch.autograd.grad(ctx.step(parent.requires_grad_()), parent, whole(grad))
@@ -83,7 +82,7 @@ class StepPromise(torch.autograd.Function):
 class Blank(Tensor):
     """It has a shape and a type, and can only be cast. It takes a promise through code that expects a real tensor."""
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = internals.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

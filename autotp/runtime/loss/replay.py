@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from autotp.passes import torch_internals as internals
+
 
 class Recipe:
     """How to make one tensor. Once it is made, it lets go of what it was made from."""
@@ -24,7 +26,7 @@ class Recipe:
         if self._make is not None:
             with torch.inference_mode(False), torch.set_grad_enabled(self._has_grad):
                 self.value, self._make = self._make(), None
-            self.version = self.value._version
+            self.version = internals.version_of(self.value)
         assert self.value is not None
         return self.value
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autotp.core.options import Offload
-from autotp.passes.torch_internals import named_range
+from autotp.passes import torch_internals as internals
 
 from .swap import Run, Swap, is_swapped
 
@@ -110,15 +110,15 @@ class Host:
 
     def download(self, tensors: Sequence[Tensor], then: Callable[[Sequence[Tensor]], None]) -> None:
         """Start copies to the host beside the computation. ``then`` gets them, at the latest in ``synchronize``."""
-        with named_range("autotp::offload"):
+        with internals.named_range("autotp::offload"):
             arrived, ended = [self.staging(x.shape, x.dtype) for x in tensors], None
             if self._downloads:
                 self._downloads.wait_stream(torch.cuda.current_stream(self.device))
                 with torch.cuda.stream(self._downloads):
-                    torch._foreach_copy_(arrived, list(tensors), non_blocking=True)
+                    internals.copy_each_(arrived, list(tensors), non_blocking=True)
                 ended = self._downloads.record_event()
             else:
-                torch._foreach_copy_(arrived, list(tensors))
+                internals.copy_each_(arrived, list(tensors))
             self._arriving.append(_Download(tensors, arrived, ended, then))
             # Waiting for the newest ones, however large, would leave the device with nothing queued.
             while len(self._arriving) > 2 and self._elements_under_way() > self.run * self.offload.buffer_count:
@@ -135,7 +135,7 @@ class Host:
 
     def synchronize(self) -> None:
         """Afterwards no copy reads or writes host memory."""
-        with named_range("autotp::offload"):
+        with internals.named_range("autotp::offload"):
             while self._arriving:
                 self._land()
             if self._uploads:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotp.core import patches
+
 from .promises import Blank, stand_in
 
 
@@ -32,7 +34,8 @@ def go_before(logits_class: Any) -> None:
         logits = logits.read() if isinstance(logits, logits_class) else logits
         return kernel(logits, index, temperature=temperature, row_mask=row_mask)
 
-    utils._supports_trl_loss_kernel, utils._fused_logprob_entropy = supports_without_reading, kernel_or_fused
+    patches.replace("trl.trainer.utils._supports_trl_loss_kernel", supports_without_reading)
+    patches.replace("trl.trainer.utils._fused_logprob_entropy", kernel_or_fused)
 
 
 def _log_probabilities(logits: Tensor, index: Tensor, temperature: float, row_mask: Tensor | None) -> Tensor:

@@ -1,0 +1,99 @@
+"""Everything that autotp changes in other libraries. Tests hold the manual's table, and the process, to this list."""
+
+from __future__ import annotations
+
+import pkgutil
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Patch:
+    targets: tuple[str, ...]  # a name that is replaced, or the function that adds a hook
+    when: str
+    why: str
+
+
+_SHARDED = "From the first `compile` or `shard`"
+PATCHES = (
+    Patch(
+        ("torch.nn.utils.get_total_norm", "torch.nn.utils.clip_grad._get_total_norm"),
+        _SHARDED,
+        "`clip_grad_norm_` would see only this rank's shards",
+    ),
+    Patch(("torch.optim.Optimizer.add_param_group",), _SHARDED, "To refuse optimizers that are not elementwise"),
+    Patch(
+        (
+            "torch.optim.optimizer.register_optimizer_step_pre_hook",
+            "torch.optim.optimizer.register_optimizer_step_post_hook",
+        ),
+        _SHARDED,
+        "To finish gradients, skip bad steps and notice updates, and keep the weights of postponed logits",
+    ),
+    Patch(
+        (
+            "torch.nn.modules.module.register_module_module_registration_hook",
+            "torch.nn.modules.module.register_module_parameter_registration_hook",
+        ),
+        _SHARDED,
+        "To refuse new parameters in a sharded model",
+    ),
+    Patch(("torch.autograd.backward",), "From the first model in float16", "To check that the whole loss is scaled"),
+    Patch(
+        ("torch.nn.attention.flex_attention.flex_attention",),
+        "From the first plan, wherever the function is held",
+        "To run it on split tensors. The [fused kernels](rules.md#gpu-kernels) of other libraries are wrapped likewise",
+    ),
+    Patch(
+        ("trl.trainer.utils._fused_logprob_entropy", "trl.trainer.utils._supports_trl_loss_kernel"),
+        "From the first postponed logits, if trl is imported",
+        "To take log-probabilities without making the logits",
+    ),
+    Patch(
+        ("torch.optim.optimizer._foreach_supported_types",),
+        "From import",
+        "It gains autotp's parameter class, so that optimizers keep their many-tensor kernels",
+    ),
+    Patch(
+        ("torch.library.custom_op", "torch._inductor.lowering.register_lowering"),
+        "From import, or from the first compilation",
+        "They add autotp's own ops, whose namespaces begin with `autotp`",
+    ),
+    Patch(
+        ("torch.backends.mha.set_fastpath_enabled",),
+        "During a forward",
+        "It is turned off, since a whole layer as one op could not be split",
+    ),
+    Patch(
+        ("transformers.utils.output_capturing._active_collector",),
+        "During a compiled block",
+        "It collects attentions and router logits in a way that Dynamo can trace",
+    ),
+    Patch(
+        (
+            "torch._dynamo.config",
+            "torch._dynamo.utils._get_dynamo_config_for_logging",
+            "torch._functorch.config",
+            "torch._inductor.config",
+        ),
+        "While autotp compiles",
+        "More recompilations and guards are allowed, and backward and collectives keep their order and types",
+    ),
+    Patch(
+        ("torch.nn.attention.flex_attention.flex_attention_hop",),
+        "While autotp plans",
+        "Plain attention stands in for it, on any device",
+    ),
+    Patch(("threading.Thread",), "With several ranks", "One daemon thread ends a [deadlocked job](troubleshooting.md)"),
+    Patch(
+        ("os.environ",),
+        "Where ranks share a GPU",
+        "`NCCL_HOSTID` is set, since NCCL refuses two ranks on one GPU of one host",
+    ),
+)
+
+
+def replace(target: str, replacement: object) -> None:
+    """Replace a library's attribute for good. It must be in the list above."""
+    assert any(target in patch.targets for patch in PATCHES), f"{target} is not in the list of patches"
+    owner, _, name = target.rpartition(".")
+    setattr(pkgutil.resolve_name(owner), name, replacement)

@@ -1,0 +1,112 @@
+"""Every use of a private part of transformers.
+
+A plain torch model needs none of it, and transformers reads its environment variables when it is imported. So it is
+imported only once a script has a use for it, and the private parts are checked then.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from autotp.passes.torch_internals.versions import private_parts_of, require
+
+AUTO_CLASS_MARK = "_from_auto"  # a keyword that Auto classes leave among a config's unused ones
+# Trainer has no public hook for its optimizer's files, so autotp.trainer overrides these.
+_TRAINER_METHODS = "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_from_checkpoint"
+
+
+@functools.cache
+def require_supported_models() -> None:
+    with private_parts_of("transformers"):
+        import transformers
+        from transformers import core_model_loading
+        from transformers.utils import output_capturing
+
+        require(transformers.PreTrainedModel, "_init_weights _keys_to_ignore_on_save")
+        require(transformers.AutoModel, "_model_mapping")
+        require(core_model_loading, "revert_weight_conversion")
+        require(output_capturing._active_collector, "compiling global_var get")
+
+
+def require_supported_trainer(trainer: type) -> None:
+    with private_parts_of("transformers"):
+        import transformers
+
+        require(trainer, _TRAINER_METHODS)
+        require(transformers.TrainingArguments, "_setup_devices")
+
+
+def is_model_class(cls: object) -> bool:
+    return hasattr(cls, "_init_weights")
+
+
+def is_auto_class(cls: type) -> bool:
+    return hasattr(cls, "_model_mapping")
+
+
+def initialise_part(model: Any, part: nn.Module) -> None:
+    model._init_weights(part)
+
+
+def keys_left_unsaved(model: Any) -> Collection[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def has_loaded_adapter(model: nn.Module) -> bool:
+    """Whether ``load_adapter`` or ``add_adapter`` has put PEFT's layers into it."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def in_saved_form(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the renaming and fusing that loading did."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+def set_up_devices_again(arguments: Any) -> None:
+    del arguments._setup_devices  # a cached property
+    arguments._setup_devices  # noqa: B018
+
+
+def keep_to_one_gpu(arguments: Any) -> None:
+    arguments._n_gpu = 1
+
+
+def forget_deepspeed_config(arguments: Any) -> None:
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    arguments.deepspeed = arguments.deepspeed_plugin = arguments.hf_deepspeed_config = None
+
+
+@contextlib.contextmanager
+def traceable_recording() -> Iterator[None]:
+    """Let Dynamo trace the hooks that collect attentions and router logits.
+
+    They read a context variable, which Dynamo cannot, unless they are told to use a global instead. Each call gets
+    empty lists there, or each layer would be compiled again.
+    """
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    if collector is None or collector.compiling:
+        yield
+        return
+    collected = collector.get()
+    fresh: dict[str, list[Any]] = {}
+    for key, value in (collected or {}).items():
+        if isinstance(value, list) and key != "hidden_states":
+            fresh[key] = []
+    collector.global_var = collected | fresh if collected else collected
+    collector.compiling = True
+    try:
+        yield
+    finally:
+        collector.global_var, collector.compiling = None, False
+    for key, values in fresh.items():
+        collected[key] += values

@@ -1,0 +1,89 @@
+"""What autograd is doing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import (
+    DispatchKey,
+    _current_autograd_node,
+    _current_graph_task_id,
+    _dispatch_tls_local_exclude_set,
+    _dispatch_tls_local_include_set,
+    _ForceDispatchKeyGuard,
+    _is_fwd_grad_enabled,
+)
+from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.autograd import _get_sequence_nr
+
+from .versions import require
+
+__all__ = [
+    "after_backward",
+    "autograd_inside_op",
+    "current_backward",
+    "current_node_number",
+    "in_custom_function",
+    "keeps_graph",
+    "next_node_number",
+    "node_number",
+    "recomputing",
+    "saved_tensor_hooks",
+]
+
+require(torch._C._FunctionBase, "_sequence_nr")
+_engine = torch.autograd.Variable._execution_engine
+
+
+def recomputing() -> bool:
+    """Whether backward is running forward code again. Hooks also run during backward, but with gradients off."""
+    return _current_graph_task_id() != -1 and torch.is_grad_enabled()
+
+
+def current_backward() -> int:
+    """A number for the backward pass that is running."""
+    return _current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    _engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """The sequence number of the next autograd node that this thread makes."""
+    return _get_sequence_nr()
+
+
+def current_node_number() -> int:
+    """Under a dispatch mode: that of the autograd node for the op being run, in forward and in backward alike."""
+    node = _current_autograd_node()
+    return next_node_number() - 1 if node is None else node._sequence_nr()
+
+
+def saved_tensor_hooks() -> tuple[Any, Any]:
+    return _top_saved_tensors_default_hooks(False) or (None, None)
+
+
+def in_custom_function() -> bool:
+    """Whether a custom autograd function's forward is running. Unlike ``no_grad``, it turns off forward mode too."""
+    return not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextlib.contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """The body of a custom op runs below autograd. Inside this, it records gradients again."""
+    keys = DispatchKey
+    excluded = _dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with _ForceDispatchKeyGuard(_dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
+
+
+def node_number(node: Any) -> int:
+    """An autograd node's sequence number. Nodes are numbered in the order in which a thread makes them."""
+    return node._sequence_nr()

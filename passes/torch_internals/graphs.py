@@ -1,0 +1,138 @@
+"""Tracing: fake tensors, FX graphs, and the graphs of AOTAutograd."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C import _DisableAutocast
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext, detect_fake_mode
+from torch._prims.rng_prims import run_with_rng_state
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
+from torch.fx.graph import _BoxedCodeGen
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from .versions import require
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "add_traced",
+    "aot_autograd",
+    "autograd_settings",
+    "boxed",
+    "donate_no_buffers",
+    "evaluate_expression",
+    "is_tracing",
+    "min_cut_rematerialization_partition",
+    "new_nodes",
+    "pytree",
+    "refusing_pointers",
+    "rename_node",
+    "retrace",
+    "run_with_rng_state",
+    "untraced",
+    "user_inputs",
+    "user_outputs",
+]
+
+require(functorch_config, "backward_pass_autocast donated_buffer fake_tensor_allow_unsafe_data_ptr_access")
+rename_node = fx.Node._rename
+
+
+def retrace(
+    function: Callable[..., Any], inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]] | None
+) -> fx.GraphModule:
+    """Trace ``function`` on the fake values of an existing graph, whose casts and gradients are already explicit."""
+    fake_mode = detect_fake_mode(inputs) or contextlib.nullcontext()
+    with fake_mode, torch.no_grad(), _DisableAutocast(), enable_python_dispatcher():
+        return make_fx(lambda *args: function(*args), decompositions)(*inputs)
+
+
+def add_traced(function: Callable[..., Any], inputs: Sequence[fx.Node], like: fx.Node) -> Any:
+    """Add the ops of ``function`` at the graph's insertion point, with the tags of ``like``. Returns their results."""
+    traced = retrace(function, [node.meta["val"] for node in inputs], None).graph
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in traced.nodes:
+        if node.op == "call_function":
+            copies[node] = like.graph.node_copy(node, copies.__getitem__)
+            copies[node].meta = like.meta | node.meta
+    return fx.node.map_arg(traced.output_node().args[0], copies.__getitem__)
+
+
+def user_inputs(module: fx.GraphModule) -> dict[int, fx.Node]:
+    """The inputs of one of AOTAutograd's graphs that the captured code takes, by their position there."""
+    described = ((node.meta.get("desc"), node) for node in module.graph.find_nodes(op="placeholder"))
+    return {d.idx: node for d, node in described if isinstance(d, PlainAOTInput)}
+
+
+def user_outputs(module: fx.GraphModule) -> dict[int, fx.Node]:
+    """The outputs of one of AOTAutograd's graphs that the captured code returns, by their position there."""
+    output = module.graph.output_node()
+    described = zip(output.meta["desc"], pytree.tree_leaves(output.args), strict=True)
+    return {d.idx: node for d, node in described if isinstance(d, PlainAOTOutput) and isinstance(node, fx.Node)}
+
+
+def boxed(module: fx.GraphModule) -> Callable[..., Any]:
+    """The graph as a function that empties the list of its inputs, so each is freed after its last use."""
+    module.graph.set_codegen(_BoxedCodeGen())
+    module.recompile()
+
+    def run(inputs: list[Any]) -> Any:
+        return module.forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+@contextlib.contextmanager
+def new_nodes() -> Iterator[list[fx.Node]]:
+    """While tracing. Afterwards, the list holds the nodes that were added."""
+    mode, made = get_proxy_mode(), list[fx.Node]()
+    assert mode is not None
+    nodes = mode.tracer.graph.nodes
+    before = len(nodes)
+    yield made
+    made += itertools.islice(reversed(nodes), len(nodes) - before)
+
+
+def evaluate_expression(expression: Any, symbols: dict[Any, Any]) -> Any:
+    return symbols[expression] if expression in symbols else sympy_interp(PythonReferenceAnalysis, symbols, expression)
+
+
+def is_tracing() -> bool:
+    return get_proxy_mode() is not None
+
+
+def untraced() -> Any:
+    """While tracing: ops inside this give their results' shapes, and do not enter the graph."""
+    return disable_proxy_modes_tracing()
+
+
+def refusing_pointers() -> Any:
+    """Fake modes made inside refuse ``data_ptr``. A kernel that was launched on null pointers would end the process."""
+    return functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False)
+
+
+def autograd_settings() -> Any:
+    """Backward as in plain PyTorch: outside autocast, and able to run twice."""
+    return functorch_config.patch(backward_pass_autocast="off", donated_buffer=False)
+
+
+def donate_no_buffers() -> None:
+    """While forward is compiled. Left unsaid, AOTAutograd assumes that some are, and refuses ``retain_graph``."""
+    metadata: Any = TracingContext.get().fw_metadata
+    metadata.bw_donated_idxs = []

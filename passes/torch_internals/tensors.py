@@ -1,0 +1,85 @@
+"""Tensors and their subclasses, and the kernels that work on many tensors at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, _chunk_cat
+from torch import _foreach_add_ as add_each_
+from torch import _foreach_copy_ as copy_each_
+from torch import _foreach_mul_ as multiply_each_
+from torch import _foreach_norm as norm_of_each
+from torch import _foreach_zero_ as zero_each_
+from torch._C import DisableTorchFunctionSubclass as without_subclass_functions
+from torch._C import _disabled_torch_function_impl, _set_throw_on_mutable_data_ptr
+from torch._utils import _flatten_dense_tensors as flatten
+from torch._utils import _unflatten_dense_tensors as unflatten
+from torch.nn.utils.clip_grad import _get_total_norm as stock_total_norm
+from torch.optim.optimizer import _foreach_supported_types
+
+from .versions import require
+
+__all__ = [
+    "NO_TORCH_FUNCTION",
+    "add_each_",
+    "allow_foreach",
+    "copy_all",
+    "copy_each_",
+    "deal_into_rows",
+    "flatten",
+    "multiply_each_",
+    "norm_of_each",
+    "refuse_pointer",
+    "stock_total_norm",
+    "unflatten",
+    "version_of",
+    "without_subclass_functions",
+    "wrapper_tensor",
+    "zero_each_",
+]
+
+Class = TypeVar("Class", bound=type[Tensor])
+NO_TORCH_FUNCTION: Any = _disabled_torch_function_impl  # for a subclass that works at the level of ATen ops
+require(Tensor, "_version _make_wrapper_subclass")
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that each write in place advances, unless the write goes through ``.data`` or a fused kernel."""
+    return tensor._version
+
+
+def wrapper_tensor(cls: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: torch.Tensor) -> Any:
+    """A tensor of class ``cls`` that has a shape and no elements."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
+
+
+def refuse_pointer(tensor: Tensor) -> None:
+    """C++ code that asks for this tensor's memory then raises, where it would have been given a null pointer."""
+    _set_throw_on_mutable_data_ptr(tensor)
+
+
+def allow_foreach(cls: Class) -> Class:
+    """Let optimizers choose their many-tensor kernels for parameters of this class."""
+    _foreach_supported_types.append(cls)
+    return cls
+
+
+def deal_into_rows(tensors: Sequence[Tensor], rows: Tensor) -> None:
+    """Cut each tensor's first dimension into a part for each row, pad with zeros, and put the parts side by side.
+
+    On a GPU this is one kernel if the tensors are contiguous, and of the rows' type or bfloat16 for float32 rows.
+    """
+    _chunk_cat(list(tensors), 0, len(rows), out=rows)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """``copy_`` for each pair, in one kernel for each pair of types. A copy to a GPU is only started."""
+    by_types: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        some_targets, some_sources = by_types.setdefault((target.dtype, source.dtype), ([], []))
+        some_targets.append(target)
+        some_sources.append(source)
+    for some_targets, some_sources in by_types.values():
+        copy_each_(some_targets, some_sources, non_blocking=some_targets[0].is_cuda)
