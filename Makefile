@@ -40,7 +40,7 @@ gpu-build:
 	$(PYTHON) setup.py -q build_ext --inplace
 
 gpu-ranks: gpu-build
-	$(PYTHON) -m pytest -v --rehearse tests/test_gpu_ranks.py
+	$(PYTHON) -m pytest -v --rehearse tests/api/test_gpu_ranks.py
 
 gpu-peers: gpu-build
 	$(PYTHON) benchmarks/one_rank.py $(PEERS)
@@ -48,7 +48,7 @@ gpu-peers: gpu-build
 gpu-kernels: gpu-build
 	$(PYTHON) benchmarks/optimizers.py --parameters $(if $(REHEARSE),1e6,1e9)
 	$(PYTHON) benchmarks/loss.py
-	$(PYTHON) -m pytest -v -m gpu --ignore tests/test_gpu_ranks.py
+	$(PYTHON) -m pytest -v -m gpu --ignore tests/api/test_gpu_ranks.py
 
 .venv/installed: pyproject.toml setup.py requirements-dev.txt $(wildcard autotp/csrc/*)
 	$(PYTHON) -m venv .venv

@@ -17,13 +17,10 @@ import sys
 import warnings
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import compare
 import torch
 import transformers
-import zoo
-from ranks import Ranks
+from testbed import compare, zoo
+from testbed.ranks import Ranks
 
 import autotp
 

@@ -7,19 +7,15 @@ A step is two micro-batches and an AdamW update. Memory is the peak of resident 
 
 import argparse
 import os
-import sys
 import time
-from pathlib import Path
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import compare
 import harness
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import Ranks
+from testbed import compare
+from testbed.ranks import Ranks
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autotp

@@ -4,15 +4,11 @@ python benchmarks/first_step.py [--inductor]
 """
 
 import argparse
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
 import transformers
-from ranks import Ranks
+from testbed.ranks import Ranks
 
 import autotp
 

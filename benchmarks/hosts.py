@@ -15,10 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import compare
 import models
+from testbed import compare
 
 HOSTS = [f"autotp-{os.getpid()}-{index}" for index in range(2)]
 

@@ -7,15 +7,11 @@ import argparse
 import copy
 import functools
 import math
-import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import compare
 import torch
 import transformers
-from ranks import Ranks
+from testbed import compare
+from testbed.ranks import Ranks
 
 from autotp.checking import InFloat64
 

@@ -6,20 +6,16 @@ python benchmarks/trainer.py soak
 
 import argparse
 import os
-import sys
 import tempfile
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import compare
 import harness
 import peft
 import torch
 import transformers
-from ranks import Ranks, as_under_torchrun
+from testbed import compare
+from testbed.ranks import Ranks, as_under_torchrun
 
 import autotp
 from autotp.core.batch_check import Batch

@@ -4,7 +4,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
-from ranks import Ranks
+from testbed.ranks import Ranks
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

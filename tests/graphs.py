@@ -4,8 +4,8 @@ import collections
 import contextlib
 from unittest import mock
 
-import compare
 import torch
+from testbed import compare
 
 from autotp.passes import chunked
 from autotp.runtime import graph_compiler

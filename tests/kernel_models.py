@@ -2,10 +2,10 @@
 
 import copy
 
-import compare
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from testbed import compare
 from torch import nn
 from torch.nn.attention import flex_attention as flex
 

@@ -1,0 +1,139 @@
+"""Ranks that disagree, die or go on alone end the job, with the cause."""
+
+import copy
+import os
+import signal
+import sys
+import time
+from unittest import mock
+
+import models
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from testbed import compare
+from testbed.ranks import processes
+from torch import nn
+
+import autotp
+from autotp.cli import launch
+from autotp.core.batch_check import Batch
+
+
+def different_batches():
+    reference, batch = compare.build("llama")
+    model, ids = autotp.shard(copy.deepcopy(reference), 2), batch["input_ids"]
+    swapped = ids.clone()
+    swapped[0, :2] = ids[0, :2].flip(0)
+    for wrong, message in ((swapped, "checksum"), (ids[:, :5], r"\(2, 5\)"), (ids.flip(0), "checksum")):
+        with pytest.raises(autotp.UsageError, match=f"different batches: input_ids is .* and .*{message}.* on rank 1"):
+            model(input_ids=wrong if dist.get_rank() else ids)
+        compare.assert_same_step(model, reference, batch)
+
+
+def test_different_batches_are_caught_at_any_step(ranks):
+    ranks(2, different_batches)
+
+
+@given(st.sampled_from([1, 7, 2**15, 2**16 + 3]), st.sampled_from([torch.bool, torch.bfloat16, torch.long]), st.data())
+def test_the_checksum_follows_values_alone(size, dtype, data):
+    x = (torch.arange(2 * size) % 3).view(size, 2).to(dtype)
+    changed, index = x.clone(), data.draw(st.integers(0, size - 1))
+    changed[index, 0] = x[index, 0] == 0
+    same, strided, other = (Batch.of((each,), {}).description for each in (x, x.T.contiguous().T, changed))
+    assert same == strided != other
+
+
+class Optional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.extra = nn.ModuleList([models.Mlp(), models.Mlp()]), models.Mlp()
+
+    def forward(self, x, branch):
+        x = self.blocks[0](x)
+        return self.blocks[1](self.extra(x) if branch else x)
+
+
+def one_rank_branches(stage):
+    reference, x = Optional(), torch.randn(3, 16)
+    model = autotp.shard(copy.deepcopy(reference), zero=stage)
+    if stage == 3:
+        with pytest.raises(autotp.UsageError, match=r"next module is extra on rank 0 and blocks\.1 on rank 1"):
+            model(x, dist.get_rank() == 0)
+    model(x, dist.get_rank() == 0 or stage == 3).square().sum().backward()
+    sum(reference(x, branch).square().sum() / 2 for branch in (True, stage == 3)).backward()
+    compare.assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_branch_on_one_dp_rank(ranks, stage):
+    ranks(2, one_rank_branches, stage)
+
+
+class Job:
+    def __init__(self, fault, folder):
+        self.fault, self.folder = fault, folder
+
+    def validate(self):
+        pass
+
+    def run(self, device):
+        (self.folder / f"pid-{os.getpid()}").touch()
+        model, x = autotp.shard(models.Mlp(), 2), torch.ones(3, 16)
+        if dist.get_rank() == 1:
+            self.fault(model, x)
+        dist.barrier()
+        model(x).sum().backward()
+        return 0
+
+
+def raises(model, x):
+    raise KeyError("the cause")
+
+
+def exhausts(model, x):
+    torch.empty(2**60)
+
+
+def is_killed(model, x):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def goes_on_alone(model, x):
+    model(x)
+
+
+def is_slow(model, x):
+    time.sleep(5)
+
+
+def supervise(job):
+    with (job.folder / "stderr").open("w") as sys.stderr, mock.patch.dict(os.environ, AUTOTP_TIMEOUT="1"):
+        try:
+            launch.run(job, 2, None)
+        except SystemExit as end:
+            print(end.code, file=sys.stderr)
+            os._exit(sys.stderr.flush() or 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "messages"),
+    [
+        (raises, ["KeyError: 'the cause'", "rank 1 failed"]),
+        (exhausts, ["allocate memory", "rank 1 failed"]),
+        (is_killed, ["rank 1 was killed by SIGKILL"]),
+        (goes_on_alone, ["rank 0 waits at", "`dist.barrier()`", "rank 1 waits at", "`model(x)`"]),
+        (is_slow, []),
+    ],
+)
+def test_a_fault_ends_the_job_with_its_cause(tmp_path, fault, messages):
+    process = processes.Process(target=supervise, args=(Job(fault, tmp_path),))
+    process.start()
+    process.join(60)
+    process.kill()
+    text = (tmp_path / "stderr").read_text()
+    first = text.partition("closed by peer")[0]
+    assert process.exitcode == bool(messages) and all(each in first for each in messages), text
+    assert [os.path.exists(f"/proc/{path.name[4:]}") for path in tmp_path.glob("pid-*")] == [False, False]

@@ -1,0 +1,104 @@
+"""The cost model, the choice of a setting, and planning deep models."""
+
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from testbed import compare
+from testbed.compare import build
+from typer.testing import CliRunner
+
+import autotp
+from autotp import cli
+from autotp.planner import choosing, planning
+from autotp.planner.tracing import trace
+
+
+def predicted_and_counted(tp, dp, stage, checkpointing):
+    model, batch = build("llama")
+    predicted = autotp.cost(model, tp, checkpointing=checkpointing).at(*batch["input_ids"].shape, dp, stage)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(autotp.compile(model, tp, zero=stage, inductor=False).parameters())
+
+    def step():
+        compare.step(model, batch)
+        optimizer.step()
+
+    step()
+    assert compare.bytes_sent(step, model) == predicted.traffic
+    if stage != 2:  # there the parameters are views of the gathered weights
+        moments = [x for state in optimizer.state.values() for x in state.values() if x.ndim]
+        assert sum(x.nbytes for x in moments) * 2 == predicted.state
+
+
+@pytest.mark.parametrize(
+    ("tp", "dp", "stage", "checkpointing"), [(2, 1, 0, True), (1, 2, 2, False), (2, 2, 3, False), (2, 2, 3, True)]
+)
+def test_traffic_and_state_are_exact(ranks, tp, dp, stage, checkpointing):
+    if checkpointing and "__call__" in vars(transformers.GradientCheckpointingLayer):
+        pytest.skip("this transformers checkpoints a block from outside, so all of it runs again")
+    ranks(tp * dp, predicted_and_counted, tp, dp, stage, checkpointing)
+
+
+def test_the_cost_is_symbolic():
+    cost = autotp.cost(build("llama")[0], 2, dtype=torch.bfloat16)
+    assert {str(x) for x in cost.memory.free_symbols} == {"batch", "length", "tp", "dp", "stage"}
+    assert cost.at(6, 100).tp_traffic == 6 * cost.at(2, 50).tp_traffic
+    assert cost.at(1, 8, 4, 3).state < cost.at(1, 8, 4, 2).state < cost.at(1, 8, 4, 0).state
+
+
+@pytest.mark.parametrize("name", ["t5", "gemma3_text"])
+def test_folding_changes_neither_plan_nor_counts(name):
+    config = transformers.AutoConfig.for_model(name, **({} if name == "t5" else {"num_hidden_layers": 8}))
+    with torch.device("meta"):
+        model = (transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM).from_config(
+            config
+        )
+    folded, whole = (planning.plan_from(trace(model, None, fold=fold), model, 2, True) for fold in (True, False))
+    assert trace(model, None).skipped and dict(folded) == dict(whole) and folded.collectives == whole.collectives
+
+
+def automatic():
+    needs = [autotp.cost(build("llama")[0], tp).at(1, 32, 2 // tp) for tp in (1, 2)]
+    for memory, tp in ((10**12, None), (int(needs[1].memory / 0.89), 2), (10**5, 0)):
+        reference, batch = build("llama")
+        with (
+            mock.patch.multiple(choosing, _LENGTH=32),
+            mock.patch("autotp.sharding.device_memory", return_value=memory),
+        ):
+            if tp == 0:
+                with pytest.raises(autotp.UsageError, match="no tp that fits"):
+                    autotp.shard(reference, "auto")
+                continue
+            model = autotp.shard(build("llama")[0], "auto")
+        assert autotp.topology(model).tp == (tp or 1 + (needs[1].traffic * 2 < needs[0].traffic))
+        compare.assert_same_step(model, reference, batch)
+
+
+def test_auto_takes_the_best_tp_that_fits(ranks):
+    ranks(2, automatic)
+
+
+def test_plan_ranks_settings_and_writes_a_page(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
+
+    def plan(flags):
+        return CliRunner().invoke(cli.app, ["plan", str(tmp_path), *flags.split()])
+
+    result = plan(f"--tp 8 --out {tmp_path}/plan.json")
+    assert "q_proj.weight (x80)" in result.stdout and "324 all-reduce" in result.stdout
+    assert autotp.Plan.load(tmp_path / "plan.json").share < 0.126
+    result = plan(f"--devices 64 --memory 80GB --seq 8192 --html {tmp_path}/plan.html")
+    rows = [line.split() for line in result.stdout.split("\n\n")[0].splitlines()[2:]]
+    assert rows and all(int(row[0]) * int(row[1]) == 64 and float(row[4]) <= 72 for row in rows)
+    assert [row[-1] for row in rows] == sorted((row[-1] for row in rows), reverse=True)
+    page = (tmp_path / "plan.html").read_text()
+    assert (
+        page.count("↓ all-reduce") == page.count("↑ all-reduce") == 2 and "http" not in page and "<script" not in page
+    )
+    result = plan("--devices 2 --memory 24GiB")
+    assert result.exit_code == 1 and "Nothing fits" in result.stdout
+    assert "such as 80GB" in str(plan("--devices 2 --memory 80").exception)
