@@ -15,8 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import models
-from testbed import compare
+from testbed import compare, models
 
 HOSTS = [f"autotp-{os.getpid()}-{index}" for index in range(2)]
 

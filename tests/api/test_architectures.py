@@ -1,9 +1,8 @@
 """Whole models on real ranks: every gradient, each rank's share, and what is communicated."""
 
-import models
 import pytest
 import torch
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 

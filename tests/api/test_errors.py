@@ -1,10 +1,9 @@
 """Bad input gets one clear error on every rank, and the ranks stay usable."""
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

@@ -2,17 +2,16 @@
 
 import contextlib
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
-from models import make_tokenizer
+from stored import ROOT
 from testbed import compare
+from testbed.models import make_tokenizer
 from testbed.ranks import as_under_torchrun
 
 from autotp.passes import torch_internals
 
-ROOT = Path(__file__).parents[1]
 SOURCES = {path.name: path.read_text() for path in sorted((ROOT / "examples").glob("*.py"))}
 SOURCES["README"] = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 WRITTEN = {"loop.py": "loop-checkpoint/autotp.json", "lora_trainer.py": "lora-adapter/adapter_model.safetensors"}

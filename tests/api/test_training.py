@@ -4,12 +4,11 @@ import copy
 import functools
 import io
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from testbed import compare
+from testbed import compare, models
 from testbed.compare import assert_close, assert_same_step, build, compiled_copy, measure, step
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint

@@ -8,10 +8,10 @@ import sys
 import threading
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
+from testbed import models
 from torch import nn
 
 import autotp

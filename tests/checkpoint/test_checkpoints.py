@@ -4,16 +4,15 @@ import collections
 import copy
 import math
 import random
-from pathlib import Path
 
-import models
 import numpy
 import pytest
+import stored
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp
@@ -214,7 +213,7 @@ def test_a_checkpoint_of_version_1_opens():
     model = models.Mlp(width=4, hidden=5)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9)
-    extra = autotp.load(Path(__file__).parent / "data" / "checkpoint-v1", model, optimizer, scheduler=scheduler)
+    extra = autotp.load(stored.unpacked("checkpoint-v1"), model, optimizer, scheduler=scheduler)
     assert (extra, scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (
         {"step": 2, "seen": (1, math.inf)},
         2,

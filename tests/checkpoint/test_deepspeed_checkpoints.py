@@ -7,6 +7,7 @@ import types
 from pathlib import Path
 
 import pytest
+import stored
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -16,7 +17,7 @@ import autotp
 from autotp import UsageError
 from autotp.checkpoint.deepspeed.joining import Joiner
 
-DATA = Path(__file__).parent / "data" / "deepspeed"
+DATA = stored.unpacked("deepspeed-checkpoints")
 LLAMAS = ["llama-zero1-tp2", "llama-zero2-dp2", "llama-zero3-dp2"]
 
 

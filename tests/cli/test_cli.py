@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import make_tokenizer
 from testbed import compare
+from testbed.models import make_tokenizer
 from testbed.ranks import processes
 
 import autotp

@@ -7,13 +7,12 @@ import sys
 import time
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
+from testbed import compare, models
 from testbed.ranks import processes
 from torch import nn
 

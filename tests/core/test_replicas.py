@@ -3,13 +3,12 @@
 import copy
 import warnings
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

@@ -1,6 +1,8 @@
-"""Write further checkpoints into deepspeed/ with DeepSpeed itself, each with its next three batches and losses.
+"""Write further checkpoints into build/deepspeed/ with DeepSpeed itself, each with its next three batches and losses.
 
 DS_ACCELERATOR=cpu torchrun --nproc-per-node RANKS tests/data/make_deepspeed.py CASE
+
+Then add the new folder to deepspeed-checkpoints.tar.xz.
 """
 
 import subprocess
@@ -59,7 +61,7 @@ def build(architecture, tied):
 
 def main(case):
     _, architecture, tied, settings = CASES[case]
-    out, (model, groups) = Path(__file__).parent / "deepspeed" / case, build(architecture, tied)
+    out, (model, groups) = Path("build", "deepspeed", case), build(architecture, tied)
     model.config.save_pretrained(out)
     optimizer = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4}}
     config = {

@@ -3,15 +3,14 @@
 import copy
 import json
 import re
-from pathlib import Path
 from unittest import mock
 
-import models
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
+from stored import DATA, ROOT
+from testbed import compare, models
 
 import autotp
 from autotp import Precision, UsageError, Zero
@@ -19,8 +18,6 @@ from autotp.core import batch_check
 from autotp.frontends.deepspeed import keys
 from autotp.frontends.deepspeed.config import Config
 from autotp.runtime.context import runtime_of
-
-DATA = Path(__file__).with_name("data")
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
@@ -102,7 +99,7 @@ def test_any_value_is_read_or_refused_by_name(path, value):
 
 
 def test_the_manual_lists_every_key():
-    manual = (DATA.parents[1] / "docs" / "deepspeed.md").read_text()
+    manual = (ROOT / "docs" / "deepspeed.md").read_text()
     blocks = [keys.KEYS, keys.ADAM_KEYS, *keys.SCHEDULER_KEYS.values()]
     names = {key.removeprefix("stage3_") for block in blocks for path in dotted(block) for key in path}
     assert [name for name in sorted(names) if not re.search(rf"[`._]{name}[`.]", manual)] == []

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from models import make_tokenizer
 from testbed import compare
+from testbed.models import make_tokenizer
 from testbed.ranks import as_under_torchrun
 
 import autotp

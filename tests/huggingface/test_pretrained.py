@@ -4,14 +4,13 @@ import copy
 import os
 from unittest import mock
 
-import models
 import pytest
+import stored
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
-from test_deepspeed_checkpoints import DATA
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp
@@ -140,8 +139,10 @@ def test_offline_export_and_inspect(tmp_path, capsys):
     autotp.save(tmp_path / "ours", model := compare.build("mixtral")[0])
     checkpoints.export(tmp_path / "ours", tmp_path / "a", None, None)
     assert_same_model(Auto.from_pretrained(tmp_path / "a"), model)
-    checkpoints.export(DATA / "llama-zero1-tp2" / "raw", tmp_path / "b", None, torch.bfloat16)
-    expected = load_file(DATA / "llama-zero1-tp2" / "expected.safetensors")
+    checkpoints.export(
+        stored.unpacked("deepspeed-checkpoints") / "llama-zero1-tp2" / "raw", tmp_path / "b", None, torch.bfloat16
+    )
+    expected = load_file(stored.unpacked("deepspeed-checkpoints") / "llama-zero1-tp2" / "expected.safetensors")
     assert all(
         x.equal(expected[f"weights/{k}"].bfloat16())
         for k, x in Auto.from_pretrained(tmp_path / "b").state_dict().items()

@@ -4,11 +4,10 @@ import copy
 import functools
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
-from testbed import compare
+from testbed import compare, models
 
 import autotp
 from autotp import NonFiniteError, Precision, SkippedStepWarning, UsageError

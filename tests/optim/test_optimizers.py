@@ -11,12 +11,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import models
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

@@ -3,10 +3,9 @@
 import copy
 import io
 
-import models
 import pytest
 import torch
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

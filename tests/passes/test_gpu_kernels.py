@@ -4,13 +4,12 @@ import copy
 import warnings
 
 import kernel_models
-import models
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from kernel_models import Attention
-from testbed import compare
+from testbed import compare, models
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 import autotp

@@ -9,13 +9,12 @@ import warnings
 from unittest import mock
 
 import kernel_models
-import models
 import pytest
 import stand_ins
 import torch
 import torch.distributed as dist
 from kernel_models import Attention, assert_split
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx

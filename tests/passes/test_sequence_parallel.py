@@ -1,10 +1,9 @@
 """Sequence parallelism, and the pass that merges small collectives."""
 
 import graphs
-import models
 import pytest
 import torch
-from testbed import compare
+from testbed import compare, models
 from testbed.compare import assert_same_step, build, compiled_copy
 from torch import nn
 

@@ -1,21 +1,20 @@
 """Plans: what is found, how it prints, and its JSON."""
 
 import json
-from pathlib import Path
 
-import models
 import pytest
+import stored
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp
 from autotp import Plan, UsageError
 
-STORED = Path(__file__).with_name("data") / "plan-v1.json"
+STORED = stored.DATA / "plan-v1.json"
 
 
 def styles(plan):

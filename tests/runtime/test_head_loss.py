@@ -8,12 +8,11 @@ import importlib.util
 import warnings
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -3,11 +3,10 @@
 import copy
 import warnings
 
-import models
 import pytest
 import torch
 import torch.nn.functional as F
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

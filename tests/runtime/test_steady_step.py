@@ -8,11 +8,10 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
-from testbed import compare
+from testbed import compare, models
 from testbed.ranks import processes
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore

@@ -6,13 +6,12 @@ import functools
 import os
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

@@ -5,13 +5,12 @@ import copy
 import functools
 from unittest import mock
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from testbed import compare
+from testbed import compare, models
 from testbed.compare import assert_close, assert_same_gradients, assert_same_weights, build
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -2,11 +2,10 @@
 
 import copy
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp

@@ -7,12 +7,11 @@ import math
 import time
 from unittest import mock
 
-import models
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
+from testbed import compare, models
 from torch import nn
 
 import autotp
