@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .placement import WHOLE, Cut, Placement
 from .redistribute import Group, redistribute
-from .runs import Runs
+from .spans import Spans
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,7 +29,7 @@ def encode(placement: Placement, group: Group) -> str:
 @functools.lru_cache(maxsize=4096)
 def decode(text: str) -> tuple[Placement, Group]:
     name, rank, dim, size, inner, pieces = json.loads(text)
-    along = Cut(size, inner, tuple(Runs.of(map(tuple, piece)) for piece in pieces))
+    along = Cut(size, inner, tuple(Spans.of(map(tuple, piece)) for piece in pieces))
     return Placement(along, dim), Group(name, rank, len(pieces))
 
 

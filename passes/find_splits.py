@@ -20,7 +20,7 @@ from .placement import Cut, Placement, cut, deal, place, reshaped
 from .product_rules import GROUPED, SCALED, SCALED_GROUPED
 from .propagate import Ops, Value, value_of
 from .rule import Reshape
-from .runs import Runs
+from .spans import Spans
 
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", *GROUPED, *SCALED, *SCALED_GROUPED)
 LOOKUPS = ("embedding", "index", "index_select")
@@ -292,7 +292,7 @@ class _Finder:
         if placement.cut is None:
             return None
         along = placement.cut
-        rest = Runs.span(0, along.size) - Runs.union(along.pieces)
+        rest = Spans.span(0, along.size) - Spans.union(along.pieces)
         filled = cut(along.size, tuple(piece | rest for piece in along.pieces), along.inner)
         return Placement(filled, placement.dim) if filled and filled.covers else None
 

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from .attention_rules import FLEX
 from .call import Arguments
-from .runs import Runs
 from .site import Site, lowering
+from .spans import Spans
 
 _BIAS_ALIGNMENT = 16  # elements between the rows of a bias
 
@@ -27,7 +27,7 @@ def _flex(site: Site, a: Arguments) -> Any:
     return site.run(a, block_mask=[*blocks, _renumbering(mask_mod, 1, heads)], **changes)
 
 
-def _renumbering(function: fx.GraphModule, position: int, heads: Runs) -> Callable[..., Any]:
+def _renumbering(function: fx.GraphModule, position: int, heads: Spans) -> Callable[..., Any]:
     """``function``, whose argument at ``position`` is a head, for a kernel that has only ``heads``."""
     if not function.graph.find_nodes(op="placeholder")[position].users:
         return function

@@ -12,8 +12,8 @@ from torch import Tensor
 from . import local_attention, local_products  # noqa: F401  they add their lowerings
 from .call import Arguments
 from .rules import RESHAPES, slice_start
-from .runs import Runs
 from .site import LOWERINGS, Lowering, Site, lowering
+from .spans import Spans
 
 aten = torch.ops.aten
 _IGNORED = -100
@@ -94,7 +94,7 @@ def _mean(site: Site, a: Arguments) -> Tensor:
 # Lookups
 
 
-def localize(index: Tensor, piece: Runs, length: int, elsewhere: int) -> tuple[Tensor, Tensor]:
+def localize(index: Tensor, piece: Spans, length: int, elsewhere: int) -> tuple[Tensor, Tensor]:
     """Indices into this rank's piece, and which of them it holds. Others become ``elsewhere``.
 
     An index outside the table stays outside, so the op refuses it on every rank as it would on one.

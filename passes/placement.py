@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .extents import Extent, Shape, product, quotient, ratio
-from .runs import Runs
+from .spans import Spans
 
-Pieces = tuple[Runs, ...]  # one set of indices for each rank
+Pieces = tuple[Spans, ...]  # one set of indices for each rank
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Cut:
     @functools.cached_property
     def covers(self) -> bool:
         """Every index is held by some rank, and every rank holds something."""
-        return all(self.pieces) and Runs.union(self.pieces).count == self.size
+        return all(self.pieces) and Spans.union(self.pieces).count == self.size
 
     @functools.cached_property
     def disjoint(self) -> bool:
-        return sum(piece.count for piece in self.pieces) == Runs.union(self.pieces).count
+        return sum(piece.count for piece in self.pieces) == Spans.union(self.pieces).count
 
     def over(self, length: int) -> Pieces:
         """Each rank's indices in a dimension of a known length."""
@@ -54,7 +54,7 @@ def cut(size: int, pieces: Pieces, inner: Extent = 1) -> Cut | None:
         return None
     for times in range(max(len(piece.spans) for piece in pieces), 1, -1):
         if size % times == 0:
-            first = tuple(piece & Runs.span(0, size // times) for piece in pieces)
+            first = tuple(piece & Spans.span(0, size // times) for piece in pieces)
             if all(a.tile(size // times, times) == b for a, b in zip(first, pieces, strict=True)):
                 size, pieces = size // times, first
                 break
@@ -77,13 +77,13 @@ def deal(length: int, ranks: int, units: int | None = None, groups: int = 1) -> 
                 stop = start + 1
             else:
                 start, stop = (k * (blocks // members) + min(k, blocks % members) for k in (member, member + 1))
-            pieces.append(Runs.span(start, stop).shift(group * blocks))
+            pieces.append(Spans.span(start, stop).shift(group * blocks))
     return cut(units, tuple(pieces), length // units)
 
 
-def owners(pieces: Sequence[Runs]) -> Pieces:
+def owners(pieces: Sequence[Spans]) -> Pieces:
     """The pieces made disjoint: an index that several ranks hold goes to the first of them."""
-    taken, owned = Runs(), []
+    taken, owned = Spans(), []
     for piece in pieces:
         owned.append(piece - taken)
         taken |= piece

@@ -65,7 +65,7 @@ class Ops:
         return self._rules[node]
 
 
-def _label(node: fx.Node) -> str:
+def label_of(node: fx.Node) -> str:
     operation = operation_of(node)
     return str(operation.op if operation else node.target)
 
@@ -95,10 +95,10 @@ class Propagation:
         strategy = self.strategies.get(user)
         return strategy.operands[name] if strategy else WHOLE
 
-    def gathering_ops(self) -> dict[str, bool]:
+    def gathering_nodes(self) -> dict[fx.Node, bool]:
         """The ops that get a whole tensor made from pieces, and whether each has a rule."""
         return {
-            _label(user): user.target is SHARD or self.ops.rule(user) is not None
+            user: user.target is SHARD or self.ops.rule(user) is not None
             for value, users in self.ops.users.items()
             for user, name in users
             if user.op != "output"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .extents import Extent
 from .placement import PARTIAL, WHOLE, Cut, Pieces, Placement, align, owners, place
-from .runs import Runs
+from .spans import Spans
 
 Route = Literal["local", "all_reduce", "all_gather"]
 _collectives = torch.ops._c10d_functional
@@ -74,19 +74,19 @@ def _steps(source: Placement, target: Placement, ranks: int) -> tuple[_Step, ...
     both = tuple(a & b for a, b in zip(have, want, strict=True))
     if target.partial:
         keep = have if source.partial else owners(both)
-        if both == have if source.partial else Runs.union(keep).count == before.size:
+        if both == have if source.partial else Spans.union(keep).count == before.size:
             return step("local", keep)
         copies = place(target.cut, target.dim)
         return _steps(source, copies, ranks) + _steps(copies, target, ranks)
     if source.partial:
-        others = [Runs.union(have[:rank] + have[rank + 1 :]) for rank in range(ranks)]
-        return step("all_reduce", (Runs.union(a & b for a, b in zip(want, others, strict=True)),) * ranks)
+        others = [Spans.union(have[:rank] + have[rank + 1 :]) for rank in range(ranks)]
+        return step("all_reduce", (Spans.union(a & b for a, b in zip(want, others, strict=True)),) * ranks)
     return step("local", want) if both == want else step("all_gather", owners(have))
 
 
 def _common_frame(source: Placement, target: Placement, ranks: int) -> tuple[int, tuple[Cut, Cut]] | None:
     def everything(like: Cut) -> Cut:
-        return Cut(like.size, like.inner, (Runs.span(0, like.size),) * ranks)
+        return Cut(like.size, like.inner, (Spans.span(0, like.size),) * ranks)
 
     if source.cut and target.cut:
         aligned = align(source.cut, target.cut) if source.dim == target.dim else None
@@ -127,7 +127,7 @@ def redistribute(
             parts = [(keep, want & keep, total), (have, want - keep, x)]
         else:
             longest = max(piece.count for piece in step.keep)
-            padding = Runs.span(step.size, step.size + longest - keep.count)
+            padding = Spans.span(step.size, step.size + longest - keep.count)
             stacked = group.all_gather(_assemble(keep | padding, [(have, keep, x)], axis))
             parts = [(piece, piece & want, stacked[rank]) for rank, piece in enumerate(step.keep)]
         x = _assemble(want, parts, axis).flatten(step.dim, step.dim + 2)
@@ -139,7 +139,7 @@ def _zero_unless(x: Tensor, keep: bool) -> Tensor:
     return torch.where(torch.full((), keep, device=x.device), x, 0)
 
 
-def _assemble(want: Runs, parts: list[tuple[Runs, Runs, Tensor]], axis: int) -> Tensor:
+def _assemble(want: Spans, parts: list[tuple[Spans, Spans, Tensor]], axis: int) -> Tensor:
     """Pack the indices ``want``. A part is what a tensor holds, what to take from it, and the tensor; gaps are zero."""
     like = parts[0][2]
     blocks = [
@@ -147,7 +147,7 @@ def _assemble(want: Runs, parts: list[tuple[Runs, Runs, Tensor]], axis: int) -> 
         for held, taken, tensor in parts
         for start, stop in taken
     ]
-    for start, stop in want - Runs.union(taken for _, taken, _ in parts):
+    for start, stop in want - Spans.union(taken for _, taken, _ in parts):
         blocks.append((start, like.new_zeros((*like.shape[:axis], stop - start, *like.shape[axis + 1 :]))))
     ordered = [block for _, block in sorted(blocks, key=lambda entry: entry[0])]
     return ordered[0] if len(ordered) == 1 else torch.cat(ordered, axis)

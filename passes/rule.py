@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from .call import Call, Spec
 from .extents import Extent
 from .placement import WHOLE, Cut, Placement, cut, place, reshaped
-from .runs import Runs
+from .spans import Spans
 
 Factor = Hashable
 Slot = str | int  # an operand's name, or a result's position
@@ -88,8 +88,8 @@ class Rule:
             length, total = self._length(slot, dim), self._extent(factor)
             if total is None or length == total:
                 return factor, placement.cut
-            inside = Runs.span(part.offset, part.offset + length * part.repeat)
-            outside = Runs() if holes else Runs.span(0, total) - inside
+            inside = Spans.span(part.offset, part.offset + length * part.repeat)
+            outside = Spans() if holes else Spans.span(0, total) - inside
             pieces = (piece.scale(part.repeat).shift(part.offset) | outside for piece in placement.cut.over(length))
             lifted = cut(total, tuple(pieces))
             return (factor, lifted) if lifted else None
@@ -103,7 +103,7 @@ class Rule:
         length, total = self._length(slot, dim), self._extent(factor)
         if total is None or length == total or part.tiled:
             return place(along, dim)
-        inside = Runs.span(0, length * part.repeat)
+        inside = Spans.span(0, length * part.repeat)
         pieces = tuple(piece.shift(-part.offset) & inside for piece in along.over(total))
         projected = tuple(piece.coarsen(part.repeat) for piece in pieces)
         if part.whole_blocks:
@@ -111,7 +111,7 @@ class Rule:
                 return None
         elif part.repeat > 1:  # kernels pair heads by position, so each of a rank's groups must be equally full
             for piece, groups in zip(pieces, projected, strict=True):
-                blocks = (Runs.span(k, k + 1).scale(part.repeat) for span in groups for k in range(*span))
+                blocks = (Spans.span(k, k + 1).scale(part.repeat) for span in groups for k in range(*span))
                 if len({(piece & block).count for block in blocks}) > 1:
                     return None
         return place(cut(length, projected), dim) if length else WHOLE

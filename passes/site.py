@@ -9,7 +9,7 @@ from typing import Any
 from .call import Arguments, Call, unnamed
 from .extents import Extent
 from .redistribute import Group
-from .runs import Runs
+from .spans import Spans
 from .strategy import Strategy
 
 
@@ -27,7 +27,7 @@ class Site:
         args, kwargs = unnamed(self.call.op, arguments | changes)
         return self.call.op(*args, **kwargs)
 
-    def piece(self, length: int) -> Runs:
+    def piece(self, length: int) -> Spans:
         """This rank's indices of the cut factor."""
         assert self.strategy.cut is not None
         return self.strategy.cut.over(length)[self.group.rank]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autotp.core.layout import Layout
 from autotp.passes.placement import owners
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 BLOCK = 2**21  # the most elements that are read or written at a time
 
@@ -21,11 +21,11 @@ BLOCK = 2**21  # the most elements that are read or written at a time
 class Box:
     """For each dimension, a set of indices. Its elements are packed in order, so it has a shape."""
 
-    axes: tuple[Runs, ...]
+    axes: tuple[Spans, ...]
 
     @staticmethod
     def whole(shape: Sequence[int]) -> Box:
-        return Box(tuple(Runs.span(0, size) for size in shape))
+        return Box(tuple(Spans.span(0, size) for size in shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ class Box:
     def __and__(self, other: Box) -> Box:
         return Box(tuple(a & b for a, b in zip(self.axes, other.axes, strict=True)))
 
-    def along(self, dim: int, axis: Runs) -> Box:
+    def along(self, dim: int, axis: Spans) -> Box:
         return Box((*self.axes[:dim], axis, *self.axes[dim + 1 :]))
 
     def cover(self, start: int, stop: int, limit: float = math.inf) -> Iterator[tuple[Box, slice]]:
@@ -61,7 +61,7 @@ class Box:
         return tuple(_selector(held, wanted) for held, wanted in zip(self.axes, part.axes, strict=True))
 
 
-def _selector(held: Runs, wanted: Runs) -> slice | Tensor:
+def _selector(held: Spans, wanted: Spans) -> slice | Tensor:
     start, stop = held.position(wanted.spans[0][0]), held.position(wanted.spans[-1][1])
     if stop - start == wanted.count:
         return slice(start, stop)

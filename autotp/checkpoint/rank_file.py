@@ -14,7 +14,7 @@ from torch import Tensor
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout
 from autotp.core.mesh import Topology
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 from autotp.zero.offload.swap import unmap_pages
 
 from . import files, folder, values
@@ -67,7 +67,7 @@ def _take(local: Tensor, owned: Box, held: Box, span: slice) -> Tensor:
     return extract(local, owned, held, span)
 
 
-def _periods(axis: Runs) -> list[list[int]]:
+def _periods(axis: Spans) -> list[list[int]]:
     """Spans as ``[start, stop, step, count]``, so that interleaved columns stay short."""
     found: list[list[int]] = []
     for start, stop in axis:
@@ -140,5 +140,5 @@ def _box(axes: list[list[list[int]]], limit: int) -> Box:
     if sum(count for axis in axes for *_, count in axis) > limit:
         raise ValueError("a block has more segments than the file has bytes")
     return Box(
-        tuple(Runs.of((a + k * step, b + k * step) for a, b, step, n in axis for k in range(n)) for axis in axes)
+        tuple(Spans.of((a + k * step, b + k * step) for a, b, step, n in axis for k in range(n)) for axis in axes)
     )

@@ -102,15 +102,15 @@ class Layout:
             return []
         if along is None or along.disjoint:
             return [local]
-        if sum(length for _, length in self._owned_runs) in (0, self.piece_shape[dim]):
-            return [local] if self._owned_runs else []
+        if sum(length for _, length in self._owned_spans) in (0, self.piece_shape[dim]):
+            return [local] if self._owned_spans else []
         mask = torch.zeros(self.piece_shape, dtype=torch.bool, device=local.device)
-        for start, length in self._owned_runs:
+        for start, length in self._owned_spans:
             mask.narrow(dim, start, length).fill_(True)
         return [local.where(self.shard_of(mask), 0)]
 
     @functools.cached_property
-    def _owned_runs(self) -> list[tuple[int, int]]:
+    def _owned_spans(self) -> list[tuple[int, int]]:
         """Where pieces overlap: the start and length of each run of the cut dimension that this rank answers for."""
         assert self.placement.cut is not None
         held, tp_rank = self.placement.cut.over(self.shape[self.placement.dim]), self.mesh["tp"].rank

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import Placement, owners
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 from .layout import Layout, layout_of
 from .mesh import Mesh
@@ -82,9 +82,9 @@ def find_shared_rows(placement: Placement, shape: tuple[int, ...], rank: int) ->
     assert placement.cut is not None
     held = placement.cut.over(shape[placement.dim])
     owned = owners(held)
-    shared = Runs.union(piece - own for piece, own in zip(held, owned, strict=True))
+    shared = Spans.union(piece - own for piece, own in zip(held, owned, strict=True))
 
-    def spans(rows: Runs) -> list[tuple[int, int, int]]:
+    def spans(rows: Spans) -> list[tuple[int, int, int]]:
         return [(held[rank].position(start), shared.position(start), stop - start) for start, stop in rows]
 
     size = torch.Size([*shape[: placement.dim], shared.count, *shape[placement.dim + 1 :]])

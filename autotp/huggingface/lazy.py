@@ -16,7 +16,7 @@ from torch import Tensor
 from autotp.checkpoint.boxes import Box
 from autotp.checkpoint.stored import Part, Stored
 from autotp.passes import torch_internals as internals
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 aten = torch.ops.aten
 _COPIES = (aten.alias, aten.clone, aten.detach, aten._to_copy)
@@ -93,8 +93,8 @@ def _moved(op: Any, args: Any) -> list[Part] | None:
     dim = (args[1] if len(args) > 1 else 0) % (args[0][0].ndim + stacks)
     for tensor in args[0]:
 
-        def shifted(axes: Sequence[Runs], offset: int = offset) -> list[Runs]:
-            return [*axes[:dim], (Runs.span(0, 1) if stacks else axes[dim]).shift(offset), *axes[dim + (not stacks) :]]
+        def shifted(axes: Sequence[Spans], offset: int = offset) -> list[Spans]:
+            return [*axes[:dim], (Spans.span(0, 1) if stacks else axes[dim]).shift(offset), *axes[dim + (not stacks) :]]
 
         parts += _then(tensor, shifted, lambda x: x.unsqueeze(dim) if stacks else x)
         offset += 1 if stacks else tensor.shape[dim]

@@ -15,7 +15,7 @@ from torch import nn
 
 from autotp.core.errors import UsageError
 from autotp.passes.placement import WHOLE, Placement, cut, deal, place
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 from . import plan_format
 from .liger import refuse_liger
@@ -178,8 +178,8 @@ def _entry(name: str, stored: plan_format.Parameter, tp: int) -> Entry:
         return whole
     if stored.dim is None or stored.pieces is None or stored.dims.get(stored.style, stored.dim) != stored.dim:
         return whole.restyled(name, stored.style, tp)
-    length, pieces = stored.shape[stored.dim], tuple(map(Runs.of, stored.pieces))
-    if len(pieces) != tp or not all(pieces) or Runs.union(pieces) != Runs.span(0, length):
+    length, pieces = stored.shape[stored.dim], tuple(map(Spans.of, stored.pieces))
+    if len(pieces) != tp or not all(pieces) or Spans.union(pieces) != Spans.span(0, length):
         raise UsageError(f"{name}: pieces must give each of the {tp} ranks a part of 0:{length}, and cover it")
     along = cut(length, pieces)
     return Entry(stored.shape, stored.style, place(along, stored.dim), "", stored.dims) if along else whole

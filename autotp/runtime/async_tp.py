@@ -27,7 +27,7 @@ def uses_async_tp(context: Context, device: torch.device) -> bool:
         obstacle = _obstacle(context, device)
         _decided[context] = obstacle is None
         if obstacle:
-            context.warn_once("async_tp", f"async_tp=True has no effect: {obstacle}")
+            context.slow_paths.warn_once("async_tp", f"async_tp=True has no effect: {obstacle}")
     return _decided[context]
 
 

@@ -238,5 +238,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         region.forget_failures()  # the input was at fault, not the capture
         raise
     if cause:
-        state.context.warn_once(cause, f"graph break in {region.name}, part of which runs uncompiled: {cause}")
+        state.context.slow_paths.warn_once(
+            cause, f"graph break in {region.name}, part of which runs uncompiled: {cause}"
+        )
     return outputs

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -13,13 +12,15 @@ from torch import nn
 
 from autotp.core import agreement
 from autotp.core.batch_check import Batch, BatchCheck, different_batches
-from autotp.core.errors import SlowPathWarning, UsageError
+from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Options
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
 from autotp.zero.runtime import Runtime
+
+from .slow_paths import SlowPaths
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class Context:
     compiled: bool = False
     runtime: Runtime | None = None  # with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on
-    _warned: set[str] = field(default_factory=set)
+    slow_paths: SlowPaths = field(default_factory=SlowPaths)
 
     def __post_init__(self) -> None:
         self.batch_check = BatchCheck(self.mesh)
@@ -44,17 +45,6 @@ class Context:
     @property
     def settings(self) -> Settings:
         return Settings(self.mesh["tp"].size, self.options.exact_rng)
-
-    def warn_once(self, cause: str, message: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(f"autotp: {message}. The numbers are still right.", SlowPathWarning, stacklevel=2)
-
-    def warn_of_gathers(self, ops: Mapping[str, bool]) -> None:
-        """``ops`` says of each op that needed a gather whether it has a rule."""
-        for op, has_rule in ops.items():
-            why = "cannot run on the pieces it was given" if has_rule else "has no sharding rule"
-            self.warn_once(op, f"{op} {why}, so its inputs are gathered from all ranks")
 
     @contextlib.contextmanager
     def in_step(self, device: torch.device, batch: Batch) -> Iterator[None]:

@@ -18,7 +18,7 @@ from autotp.passes.narrow_products import merge_narrow_products
 from autotp.passes.overlap import overlap
 from autotp.passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
 from autotp.passes.placement import Placement, place
-from autotp.passes.propagate import Propagation, value_of
+from autotp.passes.propagate import Propagation, label_of, value_of
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
@@ -146,7 +146,8 @@ class _Compiler:
         split = {k: place(p.cut, p.dim) for k, p in placements.items() if p.cut and isinstance(p.cut.inner, int)}
         if split:
             raise _Found(split)
-        self.context.warn_of_gathers(propagation.gathering_ops())
+        gathers = propagation.gathering_nodes()
+        self.context.slow_paths.warn_of_gathers({label_of(node): has_rule for node, has_rule in gathers.items()})
         decompositions = self.inductor.decompositions() if self.inductor else {}
         lowered = lower(module, propagation, self.group, decompositions)
         if self.async_tp:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 from autotp.runtime.loss.forms import Form
 from autotp.runtime.loss.heads import product_of, vocabulary_of
 from autotp.runtime.loss.product import Product
@@ -71,7 +71,7 @@ class Logits(Postponed):
         like = torch.empty(*tokens, vocabulary.size, dtype=x.dtype, device="meta")
         recipe = family.add(lambda: product.make(like.shape))
         logits = HeadPromise.apply(x, product.weight, product.bias, vocabulary, Logits, like)
-        return logits._describe(product, family, recipe, Form(like, x.device, x.dtype, Runs.span(0, x.shape[0])))
+        return logits._describe(product, family, recipe, Form(like, x.device, x.dtype, Spans.span(0, x.shape[0])))
 
     def _describe(self, product: Product, family: Family, recipe: Recipe, form: Form) -> Logits:
         self._product, self._family, self._recipe, self._form = product, family, recipe, form

@@ -84,7 +84,9 @@ def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] 
         if can_wait or context.options.lazy_logits:
             return x.outside(leaving)
         if x.is_large and x.requires_grad and context.mesh["tp"].size > 1:
-            context.warn_once("logits", "without lazy_logits=True, logits are gathered for a loss outside forward")
+            context.slow_paths.warn_once(
+                "logits", "without lazy_logits=True, logits are gathered for a loss outside forward"
+            )
         return leaving(whole(x.read()))
 
     return map_tensors(one, outputs, (SplitTensor, Postponed))

@@ -114,7 +114,7 @@ class SplitTensor(Tensor):
     def data_ptr(self) -> int:
         """Triton asks for this at a launch. The kernel then reads and writes the whole tensor, as on one device."""
         if self.placement.cut:
-            self.context.warn_of_gathers({"a kernel that reads its tensors by address": False})
+            self.context.slow_paths.warn_of_gathers({"a kernel that reads its tensors by address": False})
         self.gather_memory()
         return self.piece.data_ptr()
 
@@ -235,7 +235,7 @@ class _Dispatch:
         return call, strategy, likes
 
     def _gathering(self, has_rule: bool) -> None:
-        self.context.warn_of_gathers({str(self.op): has_rule})
+        self.context.slow_paths.warn_of_gathers({str(self.op): has_rule})
 
     def _run_whole(self) -> Any:
         for name in self.written + self.viewed:

@@ -22,7 +22,7 @@ from autotp.checkpoint.stored import Stored
 from autotp.core.layout import Layout
 from autotp.core.mesh import Mesh
 from autotp.passes.placement import WHOLE, cut, deal, place
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 
 @st.composite
@@ -54,7 +54,7 @@ def test_any_layout_opens_as_any_other(data, shape, limit):
 
 def test_a_rank_reads_only_the_parts_that_it_needs():
     read = []
-    parts = [(boxes.Box((Runs.span(k, k + 2),)), lambda k=k: read.append(k) or torch.ones(2)) for k in range(0, 8, 2)]
+    parts = [(boxes.Box((Spans.span(k, k + 2),)), lambda k=k: read.append(k) or torch.ones(2)) for k in range(0, 8, 2)]
     layout = Layout("x", (8,), place(deal(8, 2)), Mesh.seen_by(1, tp=2))
     Stored((8,), torch.float32, parts).read_into(torch.empty(4), layout)
     assert read == [4, 6]

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotp.passes.placement import align, cut, deal, place, reshaped
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 sets = st.frozensets(st.integers(0, 23))
 
 
 def runs_of(members):
-    return Runs.of((k, k + 1) for k in members)
+    return Spans.of((k, k + 1) for k in members)
 
 
 def members(runs):

@@ -16,8 +16,8 @@ from autotp.passes.call import Call, as_list, members, named, replaced
 from autotp.passes.local_ops import run_local
 from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.redistribute import Group, redistribute, routes
-from autotp.passes.runs import Runs
 from autotp.passes.site import Site
+from autotp.passes.spans import Spans
 from autotp.passes.strategy import Settings, candidates, choose
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def placements(draw, shape, ranks, floating=True):
     held = [{draw(st.integers(0, length - 1))} for _ in range(ranks)]
     for index in range(length):
         held[draw(st.integers(0, ranks - 1))].add(index)
-    return place(cut(length, tuple(Runs.of((k, k + 1) for k in piece) for piece in held)), dim, partial)
+    return place(cut(length, tuple(Spans.of((k, k + 1) for k in piece) for piece in held)), dim, partial)
 
 
 @settings(max_examples=300)
@@ -366,7 +366,7 @@ def test_gpu_ops_give_the_pieces_that_their_rules_promise():
 
 
 def test_heads_from_several_places_keep_their_numbers_in_flex_attention():
-    heads = Runs.of([(1, 3), (6, 7), (9, 11)])
+    heads = Spans.of([(1, 3), (6, 7), (9, 11)])
     score_mod = torch.fx.symbolic_trace(lambda score, batch, head: score + head)
     assert local_attention._renumbering(score_mod, 2, heads)(0, 0, torch.arange(5)).tolist() == [1, 2, 6, 9, 10]
 

@@ -29,7 +29,7 @@ from autotp.zero.scaling import Scaler
 BLOCKS = 4
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__")
 # These read only what is in host memory on a GPU machine too: messages, generator states and the CPU kernels' tensors.
-ON_HOST = ("zero/lockstep.py", "autotp/agreement.py", "autotp/context.py", "optim/cpu.py", "autotp/readback.py")
+ON_HOST = ("zero/lockstep.py", "core/agreement.py", "runtime/context.py", "optim/cpu.py", "core/readback.py")
 
 
 class Stack(nn.Module):
@@ -125,13 +125,13 @@ def counts(*args):
 @pytest.mark.parametrize(("tp", "dp", "stage"), [(1, 4, 0), (1, 4, 1), (1, 4, 2), (1, 4, 3), (2, 4, 1), (2, 4, 3)])
 @pytest.mark.parametrize(("dtype", "fused"), [(torch.float16, True), (torch.bfloat16, True), (torch.float16, False)])
 def test_a_step_waits_for_no_device_and_exchanges_once_a_pass(alone, tp, dp, stage, dtype, fused):
-    reads = [] if fused else ["optimizer_hooks.py:_guard_update"]
+    reads = [] if fused else ["hooks.py:_guard_update"]
     assert alone(counts, tp, dp, stage, dtype, fused) == Counts(reads, [int(tp > 1 or stage == 3), 1, 0], 0)
 
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_tp_alone_reads_the_veto_only_for_a_stock_optimizer(alone, fused):
-    reads = [] if fused else ["optimizer_hooks.py:_guard_update"]
+    reads = [] if fused else ["hooks.py:_guard_update"]
     assert alone(counts, 2, 1, 0, None, fused) == Counts(reads, [1, 0, 0], 0)
 
 

@@ -36,7 +36,7 @@ def on_whole_tensors(name: str, original: Function) -> Function:
         if not isinstance(x, SplitTensor):
             return x
         if x.placement.cut:
-            x.context.warn_of_gathers({f"{name} with these arguments": False})
+            x.context.slow_paths.warn_of_gathers({f"{name} with these arguments": False})
         if x.requires_grad and torch.is_grad_enabled():
             return gathered(x)
         x.gather_memory()  # it may be a state that the kernel updates

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 from .kernels import Transform
 
@@ -28,7 +28,7 @@ class Form:
     like: Tensor  # its shape, strides and type, on the meta device
     device: torch.device
     head_dtype: torch.dtype
-    rows: Runs  # no rule changes their order
+    rows: Spans  # no rule changes their order
     transform: Transform = Transform()  # noqa: RUF009
     log_factor: float | None = None  # if set, the tensor is this times the log-softmax
     classes_second: bool = False  # (batch, vocabulary, length), as a cross-entropy takes it
@@ -73,12 +73,12 @@ def _row_numbers(form: Form) -> Tensor:
     return torch.cat(numbers).view(form.like.shape[:-1])
 
 
-def _runs(numbers: Tensor) -> Runs:
+def _runs(numbers: Tensor) -> Spans:
     numbers = numbers.flatten()
     gap = numbers.diff() != 1
     starts = torch.cat([numbers[:1], numbers[1:][gap]])
     lasts = torch.cat([numbers[:-1][gap], numbers[-1:]])
-    return Runs(tuple(zip(starts.tolist(), (lasts + 1).tolist(), strict=True)))
+    return Spans(tuple(zip(starts.tolist(), (lasts + 1).tolist(), strict=True)))
 
 
 def _sliced(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | tuple[Form, ...] | None:

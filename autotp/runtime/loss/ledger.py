@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 from .chunks import Gradients, Head, Needs, Vocabulary, wide_type
 from .kernels import Transform
@@ -44,7 +44,7 @@ class Habits:
 class _Loss:
     """A weighted sum of statistics, so that their gradients are known but for one factor."""
 
-    rows: Runs
+    rows: Spans
     weights: Tensor
     gradients: Gradients | None = None
 
@@ -59,11 +59,11 @@ class _Entries:
     on_backward: Callable[[], None]
     statistics: Tensor
     targets: Tensor
-    measured: Runs = Runs()  # noqa: RUF009
-    targeted: Runs = Runs()  # noqa: RUF009
+    measured: Spans = Spans()  # noqa: RUF009
+    targeted: Spans = Spans()  # noqa: RUF009
     loss: _Loss | None = None
 
-    def head(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Runs) -> Head:
+    def head(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Spans) -> Head:
         return Head(_take(x.detach(), rows, 0), weight, bias, self.vocabulary, self.transform)
 
 
@@ -86,7 +86,7 @@ class Ledger:
         self._needs = Needs(*(each is not None and each.requires_grad for each in operands))
         self._zeros, self._zero = _Backward.apply(*operands, self._entries)
 
-    def has_room(self, rows: Runs) -> bool:
+    def has_room(self, rows: Spans) -> bool:
         """For targets of these rows."""
         return not rows & self._entries.targeted
 
@@ -94,14 +94,14 @@ class Ledger:
     def has_loss(self) -> bool:
         return self._entries.loss is not None
 
-    def statistics(self, rows: Runs, targets: Tensor | None) -> Tensor:
+    def statistics(self, rows: Spans, targets: Tensor | None) -> Tensor:
         entries = self._entries
         if targets is not None or not rows <= entries.measured:
             head = entries.head(*self._operands, rows)
             self._enter(rows, head.statistics(self._targets(rows, targets)))
         return _take(entries.statistics, rows, 1) + _take(self._zeros, rows, 1)
 
-    def loss(self, rows: Runs, targets: Tensor, weights: Tensor, value_of: Callable[[Tensor], Tensor]) -> Tensor:
+    def loss(self, rows: Spans, targets: Tensor, weights: Tensor, value_of: Callable[[Tensor], Tensor]) -> Tensor:
         """``value_of(statistics)``, which must be their sum with these ``weights``."""
         entries, habits = self._entries, self._entries.habits
         entries.loss = loss = _Loss(rows, weights)
@@ -114,14 +114,14 @@ class Ledger:
         self._enter(rows, statistics)
         return value_of(statistics) + self._zero
 
-    def _targets(self, rows: Runs, new: Tensor | None) -> Tensor:
+    def _targets(self, rows: Spans, new: Tensor | None) -> Tensor:
         if new is None:
             return _take(self._entries.targets, rows, 0)
         _put(self._entries.targets, rows, 0, new)
         self._entries.targeted |= rows
         return new.contiguous()
 
-    def _enter(self, rows: Runs, statistics: Tensor) -> None:
+    def _enter(self, rows: Spans, statistics: Tensor) -> None:
         _put(self._entries.statistics, rows, 1, statistics)
         self._entries.measured |= rows
 
@@ -169,7 +169,7 @@ class _Backward(torch.autograd.Function):
         return None if grad_x is None else _spread(grad_x, rows, 0, x.shape[0]), grad_weight, grad_bias, None
 
 
-def _take(x: Tensor, rows: Runs, dim: int) -> Tensor:
+def _take(x: Tensor, rows: Spans, dim: int) -> Tensor:
     if rows.count == x.shape[dim]:
         return x
     if len(rows.spans) == 1:
@@ -177,14 +177,14 @@ def _take(x: Tensor, rows: Runs, dim: int) -> Tensor:
     return x.index_select(dim, _indices(rows, x.device))
 
 
-def _put(x: Tensor, rows: Runs, dim: int, values: Tensor) -> None:
+def _put(x: Tensor, rows: Spans, dim: int, values: Tensor) -> None:
     if len(rows.spans) == 1:
         _take(x, rows, dim).copy_(values)
     else:
         x.index_copy_(dim, _indices(rows, x.device), values)
 
 
-def _spread(values: Tensor, rows: Runs, dim: int, length: int) -> Tensor:
+def _spread(values: Tensor, rows: Spans, dim: int, length: int) -> Tensor:
     """``values`` at their rows, and zeros at the others."""
     if rows.count == length:
         return values
@@ -194,7 +194,7 @@ def _spread(values: Tensor, rows: Runs, dim: int, length: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=16)
-def _indices(rows: Runs, device: torch.device) -> Tensor:
+def _indices(rows: Spans, device: torch.device) -> Tensor:
     """Made on the device, since a copy from the host would wait for it."""
     everything = torch.arange(rows.spans[-1][1], device=device)
     return torch.cat([everything[start:stop] for start, stop in rows])

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 from .chunks import Vocabulary
 from .kernels import Transform
@@ -59,7 +59,7 @@ class Product:
             bias = None if self.bias is None else self.as_whole(self.bias)
             return F.linear(self.x.view(*shape[:-1], -1), self.as_whole(self.weight), bias)
 
-    def ledger(self, transform: Transform, targeted: Runs) -> Ledger:
+    def ledger(self, transform: Transform, targeted: Spans) -> Ledger:
         """One that has room for the targets of these rows."""
         self._require_unchanged()
         self.has_fused_gradient |= torch.is_grad_enabled()

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autotp.passes.runs import Runs
+from autotp.passes.spans import Spans
 
 from .chunks import wide_type
 from .forms import Form, spellings
@@ -39,7 +39,7 @@ class Source:
 
     def statistics(self, targets: Tensor | None = None) -> _Statistics:
         rows = self.form.rows
-        ledger = self.product.ledger(self.form.transform, Runs() if targets is None else rows)
+        ledger = self.product.ledger(self.form.transform, Spans() if targets is None else rows)
         return _Statistics(*self.leaving(ledger.statistics(rows, targets)).unbind())
 
     def takes_targets(self, targets: Any, shape: tuple[int, ...]) -> bool:

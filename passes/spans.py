@@ -9,13 +9,13 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Runs:
+class Spans:
     """A set of integers. Spans are sorted, not empty and never touch, so equal sets compare equal."""
 
     spans: tuple[Span, ...] = ()
 
     @staticmethod
-    def of(spans: Iterable[Span]) -> Runs:
+    def of(spans: Iterable[Span]) -> Spans:
         merged: list[Span] = []
         for start, stop in sorted(spans):
             if start >= stop:
@@ -24,15 +24,15 @@ class Runs:
                 merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
             else:
                 merged.append((start, stop))
-        return Runs(tuple(merged))
+        return Spans(tuple(merged))
 
     @staticmethod
-    def span(start: int, stop: int) -> Runs:
-        return Runs.of([(start, stop)])
+    def span(start: int, stop: int) -> Spans:
+        return Spans.of([(start, stop)])
 
     @staticmethod
-    def union(sets: Iterable[Runs]) -> Runs:
-        return Runs.of(span for runs in sets for span in runs)
+    def union(sets: Iterable[Spans]) -> Spans:
+        return Spans.of(span for runs in sets for span in runs)
 
     def __iter__(self) -> Iterator[Span]:
         return iter(self.spans)
@@ -40,24 +40,24 @@ class Runs:
     def __bool__(self) -> bool:
         return bool(self.spans)
 
-    def __or__(self, other: Runs) -> Runs:
-        return Runs.of(self.spans + other.spans)
+    def __or__(self, other: Spans) -> Spans:
+        return Spans.of(self.spans + other.spans)
 
-    def __and__(self, other: Runs) -> Runs:
+    def __and__(self, other: Spans) -> Spans:
         shared, i, j = [], 0, 0
         while i < len(self.spans) and j < len(other.spans):
             (a, b), (c, d) = self.spans[i], other.spans[j]
             shared.append((max(a, c), min(b, d)))
             i, j = (i + 1, j) if b < d else (i, j + 1)
-        return Runs.of(shared)
+        return Spans.of(shared)
 
-    def __sub__(self, other: Runs) -> Runs:
+    def __sub__(self, other: Spans) -> Spans:
         if not self:
             return self
         edges = [self.spans[0][0], *(edge for span in other for edge in span), self.spans[-1][1]]
-        return self & Runs.of(zip(edges[::2], edges[1::2], strict=True))
+        return self & Spans.of(zip(edges[::2], edges[1::2], strict=True))
 
-    def __le__(self, other: Runs) -> bool:
+    def __le__(self, other: Spans) -> bool:
         return self & other == self
 
     def __str__(self) -> str:
@@ -71,23 +71,23 @@ class Runs:
         """How many members are smaller than ``index``: where it sits once the set is packed together."""
         return sum(min(stop, index) - start for start, stop in self if start < index)
 
-    def take(self, first: int, last: int) -> Runs:
+    def take(self, first: int, last: int) -> Spans:
         """The members at these positions of the packed set."""
         spans, seen = [], 0
         for start, stop in self:
             spans.append((start + max(first - seen, 0), min(start + last - seen, stop)))
             seen += stop - start
-        return Runs.of(spans)
+        return Spans.of(spans)
 
-    def shift(self, offset: int) -> Runs:
-        return Runs(tuple((start + offset, stop + offset) for start, stop in self))
+    def shift(self, offset: int) -> Spans:
+        return Spans(tuple((start + offset, stop + offset) for start, stop in self))
 
-    def scale(self, factor: int) -> Runs:
-        return Runs(tuple((start * factor, stop * factor) for start, stop in self))
+    def scale(self, factor: int) -> Spans:
+        return Spans(tuple((start * factor, stop * factor) for start, stop in self))
 
-    def coarsen(self, factor: int) -> Runs:
+    def coarsen(self, factor: int) -> Spans:
         """The blocks of ``factor`` indices that hold a member."""
-        return Runs.of((start // factor, -(-stop // factor)) for start, stop in self)
+        return Spans.of((start // factor, -(-stop // factor)) for start, stop in self)
 
-    def tile(self, period: int, times: int) -> Runs:
-        return Runs.of((start + k * period, stop + k * period) for k in range(times) for start, stop in self)
+    def tile(self, period: int, times: int) -> Spans:
+        return Spans.of((start + k * period, stop + k * period) for k in range(times) for start, stop in self)
