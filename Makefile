@@ -16,10 +16,12 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
+# Takes about two hours on 2 cores, and rewrites every figure in the README and the manual.
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet -c requirements-dev.txt -e ".[peers]"
-	$(BIN)/python benchmarks/tensor_parallel.py
+	PYTHON=$(BIN)/python benchmarks/all.sh
 
 # These use the torch, Triton, transformers, pytest and hypothesis that $(PYTHON) already has, and no network.
 # Each part takes under 9 minutes on an H100. With REHEARSE=1 they run on a CPU, at tiny sizes.

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import harness
+import peers
 import torch
 import torch.distributed as dist
 import transformers
@@ -34,7 +35,8 @@ def measured(name, function, state, idle):
     seconds, own = time.perf_counter() - start, sum(x.nbytes for x in state(result))
     over = torch.tensor(harness.resident("VmHWM") - idle - own)
     dist.all_reduce(over, dist.ReduceOp.MAX)
-    harness.say("RESULT " + json.dumps([name, seconds, own, over.item()]))
+    memory = {"Own state, MB": own / 1e6, "Peak above it, MB": over.item() / 1e6} if own else {}
+    harness.say("RESULT " + json.dumps([name, {"Seconds": seconds} | memory]))
     return result
 
 
@@ -43,7 +45,10 @@ def ours(folder, resume):
     autotp.from_pretrained(folder / "tiny", **options).save_pretrained(folder / "warm")  # the idle process has its code
     idle = harness.resident("VmRSS")
     model = measured(
-        "from_pretrained", lambda: autotp.from_pretrained(folder / "model", **options), torch.nn.Module.parameters, idle
+        f"from_pretrained at {'tp=2' if resume else 'dp=2, stage 3'}",
+        lambda: autotp.from_pretrained(folder / "model", **options),
+        torch.nn.Module.parameters,
+        idle,
     )
     optimizer = autotp.AdamW(model.parameters())
 
@@ -64,6 +69,7 @@ def ours(folder, resume):
 def theirs(folder, resume):
     import deepspeed
 
+    peers.give_deepspeed_shared_memory()
     config = CONFIG | {"zero_optimization": {"stage": 1, "reduce_bucket_size": 2**24}}
     config |= {"checkpoint": {"load_universal": True}, "tensor_parallel": {"autotp_size": 2}} if resume else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
@@ -77,33 +83,29 @@ def theirs(folder, resume):
     engine.save_checkpoint(folder / "theirs", "t")
 
 
-def phases(arguments, layers, peer):
-    results = []
+def run_phase(phase, folder):
+    """The figures that the phase's job prints, by name."""
+    if phase == "theirs-convert":
+        paths = ["--input_folder", f"{folder}/theirs/t", "--output_folder", f"{folder}/universal/t"]
+        command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *paths]
+    else:
+        command = [sys.executable, __file__, "--phase", phase, "--folder", folder]
+    start = time.perf_counter()
+    output = subprocess.check_output(command, text=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+    if phase == "theirs-convert":
+        return {"DeepSpeed: convert": {"Seconds": time.perf_counter() - start}}
+    return dict(json.loads(line.removeprefix("RESULT ")) for line in output.splitlines() if line.startswith("RESULT "))
+
+
+def run_phases(arguments):
+    figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        arguments.layers = layers
-        model = harness.llama(arguments, torch.float32)
-        model.save_pretrained(f"{folder}/model")
-        size, largest = (f(p.nbytes for p in model.parameters()) for f in (sum, max))
-        del model
+        harness.llama(arguments, torch.float32).save_pretrained(f"{folder}/model")
         tiny = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=64, intermediate_size=64, vocab_size=64)
         transformers.LlamaForCausalLM(tiny).save_pretrained(f"{folder}/tiny")
-        for phase in ["ours-save", "ours-resume", *["theirs-save", "theirs-convert", "theirs-resume"] * peer]:
-            command = [sys.executable, __file__, "--phase", phase, "--folder", folder]
-            if phase == "theirs-convert":
-                paths = ["--input_folder", f"{folder}/theirs/t", "--output_folder", f"{folder}/universal/t"]
-                command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *paths]
-            start = time.perf_counter()
-            output = subprocess.check_output(command, text=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
-            results += [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT ")]
-            results += [["DeepSpeed: convert", time.perf_counter() - start, 0, 0]] * (phase == "theirs-convert")
-    print(f"| {size / 1e6:,.0f} MB, largest tensor {largest / 1e6:.0f} MB | s | own state, MB | peak above it, MB |")
-    print("|---|---|---|---|")
-    for name, seconds, own, over in results:
-        print(f"| {name} | {seconds:.2f} |" + (f" {own / 1e6:,.0f} | {over / 1e6:.0f} |" if own else " | |"))
-    if peer:
-        seconds = {name: each for name, each, *_ in results}
-        ratio = sum(each for name, each in seconds.items() if "DeepSpeed" in name) / seconds["load at tp=2"]
-        print(f"resuming on another topology: {ratio:.1f}x DeepSpeed's convert and load")
+        for phase in ["ours-save", "ours-resume", "theirs-save", "theirs-convert", "theirs-resume"]:
+            figures |= run_phase(phase, folder)
+    return figures
 
 
 def main():
@@ -120,11 +122,7 @@ def main():
         dist.destroy_process_group()
         return
     transformers.logging.disable_progress_bar()
-    layers, vocabulary = arguments.layers, arguments.vocab
-    arguments.vocab = vocabulary // 10
-    phases(arguments, layers // 10, peer=False)
-    arguments.vocab = vocabulary
-    phases(arguments, layers, peer=True)
+    harness.keep("checkpoints", run_phases(arguments))
 
 
 if __name__ == "__main__":

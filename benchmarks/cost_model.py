@@ -16,9 +16,9 @@ import torch.distributed as dist
 import transformers
 from testbed import compare
 from testbed.ranks import Ranks
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autotp
+from autotp.passes.torch_internals import join_fake_group
 
 # tp, dp, stage, rows, length, vocabulary, checkpointing
 SETTINGS = [
@@ -58,36 +58,38 @@ def measure(arguments, tp, dp, stage, rows, length, vocabulary, checkpointing):
 
     step(1)
     sent = compare.bytes_sent(lambda: step(1), model)
-    return (
-        predicted.memory,
-        harness.peak_bytes(lambda: step(2)) + harness.live_tensor_bytes() - before,
-        predicted.traffic,
-        sent,
-    )
+    peak = harness.peak_bytes(lambda: step(2)) + harness.live_tensor_bytes() - before
+    return {
+        "MB predicted": predicted.memory / 1e6,
+        "MB measured": peak / 1e6,
+        "MB sent, predicted": predicted.traffic / 1e6,
+        "MB sent, counted": sent / 1e6,
+    }
 
 
-def simulate(name, config):
+def simulate(config):
     """Rank 0 of 512, on tensors without values."""
     start = time.perf_counter()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     plan = autotp.plan(model, 8)
-    collectives, planned = sum(plan.collectives.values()), time.perf_counter()
-    total = sum(parameter.numel() for parameter in model.parameters())
-    dist.init_process_group("fake", rank=0, world_size=512, store=FakeStore())
+    collectives = sum(plan.collectives.values())
+    planned = time.perf_counter()
+    join_fake_group(512)
     with mock.patch("autotp.sharding.initial_values", return_value={}):
         autotp.compile(model, 8, zero=3, plan=plan, inductor=False)
     ids = torch.ones(1, 8192, dtype=torch.long, device="meta")
-    model.model(
-        input_ids=ids, attention_mask=torch.ones(1, 1, 8192, 8192, dtype=torch.bool, device="meta")
-    ).last_hidden_state.sum().backward()
-    held, graphs = (
-        sum(p.numel() for p in model.parameters()),
-        sum(each.compilations for each in model._autotp.regions.values()),
-    )
-    seconds = f"{planned - start:.1f} | {collectives} | {time.perf_counter() - planned:.1f}"
-    print(f"| {name} | {total / 1e9:.0f} | {seconds} | {graphs} | {held / 1e9:.2f} |", flush=True)
+    mask = torch.ones(1, 1, 8192, 8192, dtype=torch.bool, device="meta")
+    model.model(input_ids=ids, attention_mask=mask).last_hidden_state.sum().backward()
+    stepped = time.perf_counter()
     dist.destroy_process_group()
+    return {
+        "Seconds to plan": planned - start,
+        "To compile and step": stepped - planned,
+        "Graphs": sum(region.compilations for region in model._autotp.regions.values()),
+        "tp collectives a step": collectives,
+        "Billions of parameters a rank": sum(parameter.numel() for parameter in model.parameters()) / 1e9,
+    }
 
 
 def main():
@@ -96,20 +98,18 @@ def main():
     harness.model_arguments(parser)
     arguments = parser.parse_args()
     if arguments.simulated:
-        print("| simulated | billions | s to plan | collectives | s to compile and step | graphs | billions a rank |")
-        print("|---" * 7 + "|")
-        for name, config in SHAPES.items():
-            simulate(name, config)
+        harness.keep("simulated", {name: simulate(config) for name, config in SHAPES.items()})
         return
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that resident memory follows the tensors
-    ranks = Ranks(timeout=900)
-    print("| tp | dp | stage | tokens | vocabulary | checkpointing | MB predicted | measured | MB sent | counted |")
-    print("|---" * 10 + "|")
-    for tp, dp, stage, rows, length, *rest in SETTINGS:
-        figures = ranks(tp * dp, measure, arguments, tp, dp, stage, rows, length, *rest)[0]
-        cells = [f"{size / 1e6:.{digits}f}" for size, digits in zip(figures, (0, 0, 3, 3), strict=True)]
-        print("|", " | ".join(map(str, [tp, dp, stage, f"{rows} x {length}", *rest, *cells])), "|", flush=True)
+    ranks, figures = Ranks(timeout=900), {}
+    for setting in SETTINGS:
+        tp, dp, stage, rows, length, vocabulary, checkpointing = setting
+        name = f"tp={tp}, dp={dp}, stage {stage}, {rows} x {length:,} tokens, vocabulary {vocabulary:,}"
+        if checkpointing:
+            name += ", checkpointing"
+        figures[name] = ranks(tp * dp, measure, arguments, *setting)[0]
     ranks.close()
+    harness.keep("cost_model", figures)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ python benchmarks/first_step.py [--inductor]
 import argparse
 import time
 
+import harness
 import torch
 import transformers
 from testbed.ranks import Ranks
@@ -25,11 +26,13 @@ def first_step(layers, inductor):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inductor", action="store_true")
-    inductor, ranks, seconds = parser.parse_args().inductor, Ranks(), {}
-    for layers in (2, 32):
-        runs = [(max(ranks(2, first_step, layers, inductor)), ranks.close())[0] for _ in range(3)]
-        seconds[layers] = sorted(runs)[1]
-        print(f"{layers} layers: {seconds[layers]:.2f} s, {seconds[layers] / seconds[2]:.2f}x (median of 3)")
+    inductor = parser.parse_args().inductor
+    ranks, figures = Ranks(), {2: {"seconds": []}, 32: {"seconds": []}}
+    for _ in range(3):
+        for layers in figures:
+            figures[layers]["seconds"].append(max(ranks(2, first_step, layers, inductor)))
+            ranks.close()
+    harness.keep("first_step", figures)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,19 @@
 import functools
 import gc
 import importlib.metadata
-import json
 import os
 import platform
 import shlex
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import tables
 import torch
 import torch.distributed as dist
 import transformers
-
-RESULTS = Path(__file__).with_name("results")
+from results import Results
 
 
 def start(processes):
@@ -109,37 +107,30 @@ def peak_bytes(function):
     return resident("VmHWM") - before
 
 
-def speedup(slow, fast):
-    """The median ratio within a round, which a drift in the machine's speed does not move."""
-    return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
-
-
-def summary(times):
-    low, median, high = statistics.quantiles(times, n=4)
-    return f"{median:.0f} ({low:.0f} to {high:.0f})" if median > 20 else f"{median:.2f} ({low:.2f} to {high:.2f})"
-
-
 def say(*lines):
     if dist.get_rank() == 0:
         print(*lines, sep="\n", flush=True)
 
 
-def keep(name, device, results):
-    """Write a run's raw figures to ``results/``, with what is needed to repeat it."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        record = {"command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]), "machine": machine(device)}
-        rounded = json.loads(json.dumps(results), parse_float=lambda number: float(f"{float(number):.5g}"))
-        lines = [record, *({"name": contender, "figures": figures} for contender, figures in rounded.items())]
-        RESULTS.mkdir(exist_ok=True)
-        (RESULTS / f"{name}-{device.type}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+def keep(name, figures, device="cpu"):
+    """Write a run's raw figures to ``results/``, with what is needed to repeat it, and print their table."""
+    if dist.is_initialized() and dist.get_rank() > 0:
+        return
+    device = torch.device(device)
+    results = Results(shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]), machine(device), figures)
+    results.write(f"{name}-{device.type}")
+    print(tables.table_for(name)(results), results.machine, sep="\n", flush=True)
 
 
 def machine(device):
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t :")
-    processor = torch.cuda.get_device_name() if device.type == "cuda" else cpu or platform.machine()
+    if device.type == "cuda":
+        processor = torch.cuda.get_device_name()
+    else:
+        instructions = torch.backends.cpu.get_cpu_capability()
+        processor = f"{cpu or platform.machine()} with {instructions}, {len(os.sched_getaffinity(0))} cores"
     packages = [name for name in ("torch", "transformers", "deepspeed") if name in sys.modules]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     if not dist.is_initialized() or dist.get_backend() == "fake":
         return f"{processor}; {versions}"
-    ranks = f"{dist.get_world_size()} ranks of {torch.get_num_threads()} threads"
-    return f"{processor}, {ranks}, {dist.get_backend()}; {versions}"
+    return f"{processor}, {dist.get_world_size()} ranks over {dist.get_backend()}; {versions}"

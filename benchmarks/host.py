@@ -7,7 +7,6 @@ A 32-layer Llama, so thin that its kernels cost nothing, runs on a CPU as one ra
 """
 
 import argparse
-import statistics
 import time
 
 import harness
@@ -98,12 +97,7 @@ def main():
     transformers.logging.set_verbosity_error()
     for part in arguments.parts:
         results = {"tp": tp, "decode": decode, "zero": zero}[part](arguments.rounds)
-        *_, peer = results.values()
-        print(f"| {part} | ms | of the peer's | {' | '.join(COUNTED)} |", "|---" * 6 + "|", sep="\n")
-        for name, result in results.items():
-            ratio, counts = harness.speedup(result["ms"], peer["ms"]), " | ".join(str(result[x]) for x in COUNTED)
-            print(f"| {name} | {statistics.median(result['ms']):.0f} | {ratio:.2f}x | {counts} |", flush=True)
-        harness.keep(f"host-{part}", torch.device("cpu"), results)
+        harness.keep(f"host-{part}", results)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import harness
 from testbed import compare, models
 
 HOSTS = [f"autotp-{os.getpid()}-{index}" for index in range(2)]
@@ -70,16 +71,16 @@ def main(folder):
         time.sleep(0.05)
     kill(HOSTS[1])
     killed, status = time.monotonic(), first.wait(60)
-    errors = [line for line in (folder / "both-0.txt").read_text().splitlines() if "rror" in line]
-    print(f"the other host ended after {time.monotonic() - killed:.1f} s with status {status}: {errors[0]}")
+    seconds = time.monotonic() - killed
     assert status and not ip(f"netns pids {HOSTS[0]}").strip()
     steps = f"--steps={len(losses(folder / 'both')) + 4}"
     for log, flags in (("resumed", ["--resume", folder / "run"]), ("unbroken", [])):
         assert start(folder, 0, 1, log, steps, *flags).wait(300) == 0, (folder / f"{log}-0.txt").read_text()
     resumed, unbroken = losses(folder / "resumed"), losses(folder / "unbroken")
     error = max(abs(loss / unbroken[step] - 1) for step, loss in resumed.items())
-    print(f"steps {min(resumed)} to {max(resumed)} on one host are within {error:.0e} of an unbroken run")
     assert error < 1e-4
+    figures = {"Seconds until the other host ends": seconds, "Error of the resumed run": error}
+    harness.keep("hosts", {"One of two hosts is killed": figures})
 
 
 if __name__ == "__main__":

@@ -200,13 +200,6 @@ def serve(contender, arguments, pipe):
         pipe.send(RuntimeError(traceback.format_exc()))
 
 
-def row(contender, result):
-    ms, busy = statistics.median(result["ms"]), sum(result["kernel_ms"].values())
-    kinds = " | ".join(f"{each:.1f}" for each in result["kernel_ms"].values())
-    figures = f"{ms:.1f} | {result['unbroken_ms']:.1f} | {busy / ms:.1%} | {result['peak_bytes'] / 1e9:.1f}"
-    return f"| {contender} | {figures} | {kinds} |"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contenders", nargs="*", default=EVERYONE)
@@ -222,7 +215,6 @@ def main():
         theirs.close()
         waiting[contender] = process, pipe
     replies = {contender: pipe.recv() for contender, (_, pipe) in waiting.items()}
-    print(f"| | ms | without a wait | busy | GB | {' | '.join(timeline.KINDS)} |", "|---" * 9 + "|", sep="\n")
     for contender, (process, pipe) in waiting.items():
         reply = replies[contender]
         if reply == "ready":
@@ -233,8 +225,9 @@ def main():
             print(f"{contender} failed: {reply}", flush=True)
         else:
             results[contender] = reply
-            print(row(contender, reply), flush=True)
-    harness.keep(f"one_rank-{arguments.model}", local_device(), results)
+            print(f"{contender}: {statistics.median(reply['ms']):.1f} ms", flush=True)
+    if results:
+        harness.keep(f"one_rank-{arguments.model}", results, local_device())
     return len(results) < len(waiting)
 
 

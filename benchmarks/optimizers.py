@@ -6,11 +6,11 @@ python benchmarks/optimizers.py [--device cpu] [--parameters 100e6]
 import argparse
 import importlib.util
 import os
-import statistics
 import sys
 import time
 
 import harness
+import tables
 import torch
 
 import autotp
@@ -78,7 +78,7 @@ def main():
             autotp.AdamW(make(size, device, torch.bfloat16), max_grad_norm=1e9).step,
         ),
         "torch, fused": sequences(lambda p: torch.optim.AdamW(p, fused=True), size, device),
-        "memory only": (touch(size, device),),
+        "a loop that only touches the memory": (touch(size, device),),
     }
     if device == "cpu" and importlib.util.find_spec("deepspeed"):
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -93,21 +93,9 @@ def main():
             if device == "cuda":
                 torch.cuda.synchronize()
             samples.append(time.perf_counter() - start)
-    print(
-        f"{device}, {torch.get_num_threads()} threads, {size * TENSORS:,} parameters; ms, and autotp's speed against it"
-    )
-    print("| | step | norm, clip and step | the same, bfloat16 to bfloat16 |\n|---|---|---|---|")
-    for name, steps in contenders.items():
-        cells = []
-        for k in range(len(steps)):
-            ratio = statistics.median(a / b for a, b in zip(times[name, k][2:], times["autotp", k][2:], strict=True))
-            cells.append(
-                f"{1000 * statistics.median(times[name, k][2:]):.1f}" + f" ({ratio:.2f}x)" * (name != "autotp")
-            )
-        print(f"| {name} | {' | '.join(cells)} |")
-    columns = ("step", "clipped", "bfloat16")
+    columns = list(tables.OPTIMIZER_STEPS)
     figures = {f"{name}, {columns[k]}": {"ms": [1000 * x for x in each[2:]]} for (name, k), each in times.items()}
-    harness.keep("optimizers", torch.device(device), figures)
+    harness.keep("optimizers", figures, device)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """A Llama split by hand, in the ways that autotp is measured against."""
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
@@ -45,6 +47,26 @@ def with_fsdp2(model, device_type):
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     return model
+
+
+def give_deepspeed_shared_memory():
+    """On a CPU, send DeepSpeed's all-reduces through its shared-memory kernel. By itself only decoding uses that."""
+    from deepspeed import comm
+
+    if torch.cuda.is_available() or comm.all_reduce.__module__ == __name__:
+        return
+    comm.init_distributed()
+    assert hasattr(torch.ops.deepspeed, "inference_all_reduce_"), "DeepSpeed could not build its shared-memory kernel"
+    assert os.environ["LOCAL_SIZE"] == os.environ["WORLD_SIZE"], "the kernel needs all ranks on one host"
+    stock = comm.all_reduce
+
+    def all_reduce(tensor, op=comm.ReduceOp.SUM, group=None, async_op=False, **options):
+        is_plain_sum = op == comm.ReduceOp.SUM and not async_op and dist.get_world_size(group) == dist.get_world_size()
+        if not (is_plain_sum and tensor.dtype in (torch.float32, torch.bfloat16) and tensor.is_contiguous()):
+            return stock(tensor, op, group, async_op, **options)
+        comm.inference_all_reduce(tensor.detach(), group=group)
+
+    comm.all_reduce = all_reduce
 
 
 def one_ranks_sizes(sizes, tp):

@@ -8,6 +8,7 @@ import copy
 import functools
 import math
 
+import harness
 import torch
 import transformers
 from testbed import compare
@@ -37,29 +38,25 @@ def survey(name):
     work, whole = (compare.measure(functools.partial(compare.step, each, batch)) for each in (parallel, model))
     with InFloat64():
         compare.step(exact, batch)
-    return [
-        compare.assert_same_gradients(parallel, model, math.inf),
-        compare.assert_same_gradients(parallel, exact, math.inf),
-        compare.assert_same_gradients(model, exact, math.inf),
-        compare.parameter_share(parallel, model),
-        work.multiplications / whole.multiplications,
-    ]
+    return {
+        "autotp against float32": compare.assert_same_gradients(parallel, model, math.inf),
+        "autotp against float64": compare.assert_same_gradients(parallel, exact, math.inf),
+        "PyTorch against float64": compare.assert_same_gradients(model, exact, math.inf),
+        "Parameters": compare.parameter_share(parallel, model),
+        "Matrix work": work.multiplications / whole.multiplications,
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tp", type=int, nargs="+", default=[2])
-    ranks = Ranks(timeout=900)
-    print(
-        "| model | tp | autotp against float32 | against float64 | PyTorch against float64 | parameters | matrix work |"
-    )
-    print("|---" * 7 + "|")
+    ranks, figures = Ranks(timeout=900), {}
     for tp in parser.parse_args().tp:
         for name in MODELS:
-            *errors, parameters, work = map(max, zip(*ranks(tp, survey, name), strict=True))
-            cells = " | ".join(f"{error:.1e}" for error in errors)
-            print(f"| {name} | {tp} | {cells} | {parameters:.3f} | {work:.3f} |", flush=True)
+            by_rank = ranks(tp, survey, name)
+            figures[f"{name}, tp={tp}"] = {key: max(each[key] for each in by_rank) for key in by_rank[0]}
     ranks.close()
+    harness.keep("pretrained", figures)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python benchmarks/tensor_parallel.py [--tp 2] [--dtype bfloat16] [--vocab 32000]
 
 import argparse
 import ctypes
-import statistics
 import tempfile
 
 import harness
@@ -70,6 +69,7 @@ def deepspeed_tp(model, tp, rows):
     """Only the split model is timed: its engine's own work on gradients is left out."""
     import deepspeed
 
+    by_hand.give_deepspeed_shared_memory()
     config = {"train_micro_batch_size_per_gpu": rows, "gradient_clipping": 0.0, "tensor_parallel": {"autotp_size": tp}}
     config["bf16"] = {"enabled": model.dtype == torch.bfloat16}
     return deepspeed.initialize(model=model, config=config)[0].module.train()
@@ -114,26 +114,19 @@ def main():
         peers["DTensor, compiled"].has_dtensor_plan = True
     ids = torch.randint(arguments.vocab, (arguments.rows, arguments.length)).to(device)
     steps = {name: (decoding if arguments.decode else training_step)(x, ids) for name, x in (models | peers).items()}
-    results, floors = {name: f"{step().item():.4f}" for name, step in steps.items()}, {}
+    figures = {name: {"result": step().item()} for name, step in steps.items()}
     if not arguments.decode and not arguments.experts:
-        floors["matrix products alone"] = products_alone(models["autotp"], ids.numel())
-        floors["autotp's collectives alone"] = collectives_alone(models["autotp"], ids.numel())
-    times = harness.race(steps | floors, arguments.rounds, device)
-    memory = {} if arguments.decode else {name: activation_memory(x, ids) for name, x in (models | peers).items()}
-    fastest = min((times[name] for name in peers), key=statistics.median)
-    harness.say(
-        harness.machine(device),
-        f"| {arguments.dtype} | ms, median (quartiles) | against the fastest peer | activations, MB | result |",
-        "|---" * 5 + "|",
-    )
-    for name, each in times.items():
-        ratio = harness.speedup(fastest, each)
-        harness.say(
-            f"| {name} | {harness.summary(each)} | {ratio:.2f}x | {memory.get(name, '')} | {results.get(name, '')} |"
-        )
-    kind = "decode" if arguments.decode else "experts" if arguments.experts else f"vocabulary-{arguments.vocab}"
-    figures = {name: {"ms": each, "activation_mb": memory.get(name)} for name, each in times.items()}
-    harness.keep(f"tensor_parallel-{kind}-{arguments.dtype}", device, figures)
+        steps["matrix products alone"] = products_alone(models["autotp"], ids.numel())
+        steps["autotp's collectives alone"] = collectives_alone(models["autotp"], ids.numel())
+    for name, times in harness.race(steps, arguments.rounds, device).items():
+        figures.setdefault(name, {})["ms"] = times
+    if arguments.decode:
+        kind = "decode"
+    else:
+        kind = "experts" if arguments.experts else f"vocabulary-{arguments.vocab}"
+        for name, model in (models | peers).items():
+            figures[name]["activation_mb"] = activation_memory(model, ids)
+    harness.keep(f"tensor_parallel-{kind}-{arguments.dtype}", figures, device)
     if arguments.profile:
         harness.profile(steps["autotp"])
     dist.destroy_process_group()

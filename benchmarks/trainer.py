@@ -66,22 +66,26 @@ def parallel_curve(folder):
 
 class Watch(transformers.TrainerCallback):
     def __init__(self):
-        self.rows = []
+        self.figures = {}
 
     def on_save(self, args, state, control, model, **kwargs):
         compare.trim_heap()
         compilations = sum(region.compilations for region in model._autotp.regions.values())
-        self.rows.append((state.global_step, harness.resident("VmRSS"), len(os.listdir("/proc/self/fd")), compilations))
+        self.figures[state.global_step] = {
+            "Resident MB": harness.resident("VmRSS") / 1e6,
+            "Open files": len(os.listdir("/proc/self/fd")),
+            "Compilations": compilations,
+        }
 
 
 def soak(folder):
     model, watch = compare.build("llama")[0], Watch()
     rows = [torch.randint(256, (int(torch.randint(8, 64, ())),)) for _ in range(200)]
-    options = {"max_steps": 1000, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_steps": 100}
+    options = {"max_steps": 1000, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_steps": 200}
     options |= {"eval_strategy": "steps", "eval_steps": 50, "save_total_limit": 2}
     with as_under_torchrun():
         train(autotp.trainer(transformers.Trainer, 2, inductor=False), model, folder, rows, [watch], **options)
-    return watch.rows
+    return watch.figures
 
 
 def main(folder):
@@ -89,16 +93,15 @@ def main(folder):
     parser.add_argument("part", choices=["curve", "soak"])
     arguments, ranks = parser.parse_args(), Ranks(timeout=1800)
     if arguments.part == "soak":
-        print("| step | resident MB | open files | compilations |\n|---|---|---|---|")
-        for step, memory, *counts in ranks(2, soak, folder)[0]:
-            print(f"| {step} | {memory / 1e6:.1f} | {counts[0]} | {counts[1]} |")
+        harness.keep("soak", ranks(2, soak, folder)[0])
         return ranks.close()
     (ours, step, checks), _ = ranks(2, parallel_curve, folder)
     ranks.close()
     plain = curve(transformers.Trainer, folder)[0]
     difference = max(abs(a - b) for a, b in zip(ours, plain, strict=True))
-    print(f"loss {plain[0]:.3f} to {plain[-1]:.3f}; largest difference {difference:.1e}")
-    print(f"checks: {1000 * checks:.2f} ms, {checks / step:.2%} of a forward and backward of {1000 * step:.0f} ms")
+    figures = {"Largest difference of a loss": difference, "losses": ours}
+    figures |= {"ms for forward and backward": 1000 * step, "ms for the checks": 1000 * checks}
+    harness.keep("curve", {"tp=2": figures})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Fine-tune distilgpt2 with AdamW, offloaded AdamW and ZenFlow. Plots the losses, and times the optimizers.
+"""Fine-tune distilgpt2 with AdamW, offloaded AdamW and ZenFlow. Keeps the losses, and times the optimizers.
 
-python benchmarks/zenflow.py [--steps 120] [--plot docs/zenflow.svg]
+python benchmarks/zenflow.py [--steps 120]
 
 The text is Python's own language reference, which ships with the interpreter.
 """
@@ -10,6 +10,7 @@ import statistics
 import time
 from pydoc_data.topics import topics
 
+import harness
 import torch
 import transformers
 
@@ -37,17 +38,24 @@ def run(arguments, rows, offload, cls, **options):
         middle = now()
         optimizer.step()
         optimizer.zero_grad()
-        whole.append(now() - start), stalled.append(now() - middle), losses.append(loss.item())
+        whole.append(now() - start)
+        stalled.append(now() - middle)
+        losses.append(loss.item())
     with torch.no_grad():
         held_out = model.eval()(rows[:16], labels=rows[:16]).loss.item()
-    waited = getattr(optimizer, "waited", sum(stalled)) / len(losses)
-    return losses, held_out, [statistics.mean(whole[8:]), statistics.mean(stalled[8:]), waited]
+    return {
+        "losses": losses,
+        "Loss, last 20 steps": statistics.mean(losses[-20:]),
+        "Held out": held_out,
+        "ms a step": 1000 * statistics.mean(whole[8:]),
+        "In the optimizer": 1000 * statistics.mean(stalled[8:]),
+        "Waiting for the CPU": 1000 * getattr(optimizer, "waited", sum(stalled)) / len(losses),
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--plot")
     parser.add_argument("--random", action="store_true", help="time a larger, random model on bytes; needs no network")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
@@ -63,20 +71,7 @@ def main():
         "ZenFlow": run(arguments, rows, "cpu", autotp.ZenFlow, update_interval=4),
         "ZenFlow, overlapped": run(arguments, rows, "cpu", autotp.ZenFlow, update_interval=4, overlap_step=True),
     }
-    print(f"| {rows.device} | loss, last 20 steps | held out | ms a step | in the optimizer | waiting for the CPU |")
-    print("|---" * 6 + "|")
-    for name, (losses, held_out, seconds) in results.items():
-        times = " | ".join(f"{1000 * each:.0f}" for each in seconds)
-        print(f"| {name} | {statistics.mean(losses[-20:]):.3f} | {held_out:.3f} | {times} |")
-    if arguments.plot:
-        from matplotlib import pyplot
-
-        pyplot.rcParams["svg.fonttype"] = "none"
-        pyplot.figure(figsize=(6.4, 3.2), layout="constrained")
-        for name, (losses, *_) in results.items():
-            pyplot.plot(range(10, len(losses) + 1), torch.tensor(losses).unfold(0, 10, 1).mean(1), label=name)
-        pyplot.xlabel("step"), pyplot.ylabel("loss, mean of 10 steps"), pyplot.legend()
-        pyplot.savefig(arguments.plot, metadata={"Date": None})
+    harness.keep("zenflow", results, rows.device)
 
 
 if __name__ == "__main__":

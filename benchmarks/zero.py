@@ -6,13 +6,14 @@ Time is measured with all contenders taking turns in one run. Peak memory needs 
 """
 
 import argparse
+import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 
 import harness
+import peers
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -54,6 +55,7 @@ def deepspeed_zero(stage):
     def make(model, ids):
         import deepspeed
 
+        peers.give_deepspeed_shared_memory()
         hidden = model.config.hidden_size  # the sizes that transformers' Trainer chooses
         zero = {"stage": stage, "reduce_bucket_size": hidden**2, "stage3_param_persistence_threshold": 10 * hidden}
         zero["stage3_prefetch_bucket_size"] = int(0.9 * hidden**2)
@@ -94,6 +96,15 @@ def peak_memory(make, arguments, ids):
     return (harness.live_tensor_bytes() + harness.peak_bytes(step)) / 2**20
 
 
+def measure_peaks():
+    """Each in a job of its own, in which malloc returns freed tensors, so that resident memory follows them."""
+    environment, peaks = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}, {}
+    for name in CONTENDERS:
+        output = subprocess.check_output([sys.executable, *sys.argv, "--memory", name], env=environment, text=True)
+        peaks[name] = int(re.search(r"peak memory .*: (\d+) MiB", output)[1])
+    return peaks
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dp", type=int, default=2)
@@ -103,12 +114,7 @@ def main():
     harness.model_arguments(parser)
     arguments = parser.parse_args()
     if "RANK" not in os.environ and not arguments.memory and not arguments.no_memory:
-        for name in CONTENDERS:  # malloc is told to return freed tensors, so that resident memory follows them
-            command = [sys.executable, *sys.argv, "--memory", name]
-            run = subprocess.run(
-                command, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}, capture_output=True, text=True
-            )
-            print(*re.findall(r"peak memory.*", run.stdout) or [run.stderr], flush=True)
+        os.environ["PEAKS"] = json.dumps(measure_peaks())  # for the ranks that start next
     device = harness.start(arguments.dp)
     torch.manual_seed(dist.get_rank())
     ids = torch.randint(arguments.vocab, (arguments.rows, arguments.length)).to(device)
@@ -119,15 +125,10 @@ def main():
         return
     steps = {name: make(harness.llama(arguments, torch.float32), ids) for name, make in CONTENDERS.items()}
     times = harness.race(steps, arguments.rounds, device)
-    peers = times["DeepSpeed ZeRO-3"], min(times["FSDP2"], times["FSDP2, compiled"], key=statistics.median)
-    harness.say(
-        harness.machine(device),
-        "| | ms, median (quartiles) | against ZeRO-3 | against the faster FSDP2 | last loss |\n" + "|---" * 5 + "|",
-    )
-    for name, each in times.items():
-        ratios = " | ".join(f"{harness.speedup(peer, each):.2f}x" for peer in peers)
-        harness.say(f"| {name} | {harness.summary(each)} | {ratios} | {steps[name]().item():.3f} |")
-    harness.keep("zero", device, {name: {"ms": each} for name, each in times.items()})
+    figures = {name: {"ms": times[name], "last_loss": step().item()} for name, step in steps.items()}
+    for name, peak in json.loads(os.environ.get("PEAKS", "{}")).items():
+        figures[name]["peak_mib"] = peak
+    harness.keep("zero", figures, device)
     if arguments.profile:
         harness.profile(steps["autotp, stage 3"])
 

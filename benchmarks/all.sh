@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Takes every CPU figure, then writes the tables. Nothing else should run meanwhile.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+rm -f build/architectures*.json build/awkward*.json
+while read -r script; do
+    echo "== $script"
+    "${PYTHON:-python3}" benchmarks/$script </dev/null
+done <<'LIST'
+host.py --rounds 60
+tensor_parallel.py --vocab 32000 --variants --rounds 11
+tensor_parallel.py --experts 8 --dtype float32 --rounds 7
+tensor_parallel.py --decode --rounds 7
+zero.py --rounds 11
+optimizers.py
+first_step.py
+zenflow.py --steps 60
+checkpoints.py
+trainer.py curve
+trainer.py soak
+cost_model.py --simulated
+cost_model.py
+pretrained.py
+architectures.py
+architectures.py --awkward --uncompiled --tp 4
+report.py
+LIST

@@ -1,0 +1,194 @@
+"""Markdown tables of the raw results. Each function is named after the script whose results it takes."""
+
+import collections
+import csv
+import re
+import statistics
+from pathlib import Path
+
+TP_PEERS = ("transformers", "DeepSpeed", "DTensor")
+OPTIMIZER_STEPS = {"step": "Step", "clipped": "Norm, clip and step", "bfloat16": "The same, bfloat16 to bfloat16"}
+SURVEY = list(csv.DictReader(Path(__file__).with_name("zoo-peers.tsv").read_text().splitlines(), delimiter="\t"))
+SMALL_SHARE = 0.6
+
+
+def table_for(name):
+    """The function for a results file, such as ``host-tp-cpu``."""
+    return globals()[name.partition("-")[0]]
+
+
+def markdown(heads, rows):
+    lines = [heads, *rows]
+    text = [f"| {' | '.join(map(str, cells))} |" for cells in lines]
+    return "\n".join([text[0], "|---" * len(heads) + "|", *text[1:]])
+
+
+def _time(results, contender):
+    low, median, high = statistics.quantiles(results.figures[contender]["ms"], n=4)
+    return f"{median:,.0f} ({low:,.0f} to {high:,.0f})"
+
+
+def tensor_parallel(results):
+    peer = results.fastest(*TP_PEERS)
+    heads = ["", "ms (quartiles)", "Against the fastest peer"]
+    has_memory = "activation_mb" in results.figures[peer]
+    rows = []
+    for name, figures in results.figures.items():
+        rows.append([name, _time(results, name), f"{results.speedup(name, peer):.2f}x"])
+        if has_memory:
+            rows[-1].append(figures.get("activation_mb", ""))
+    return markdown([*heads, "Peak activations, MB"] if has_memory else heads, rows)
+
+
+def zero(results):
+    peers = results.fastest("DeepSpeed ZeRO-3"), results.fastest("FSDP2")
+    rows = []
+    for name, figures in results.figures.items():
+        ratios = [f"{results.speedup(name, peer):.2f}x" for peer in peers]
+        rows.append([name, _time(results, name), *ratios, figures.get("peak_mib", "")])
+    return markdown(["", "ms (quartiles)", "Against ZeRO-3", "Against the faster FSDP2", "Peak MiB a rank"], rows)
+
+
+def host(results):
+    *_, peer = results.figures
+    rows = []
+    for name, figures in results.figures.items():
+        share = f"{results.speedup(peer, name):.2f}x"
+        rows.append([name, _time(results, name), share, f"{figures['torch calls']:,}", figures["collectives"]])
+    return markdown(["", "ms (quartiles)", "Of the peer's time", "torch calls", "Collectives"], rows)
+
+
+def optimizers(results):
+    rows = {}
+    for key in results.figures:
+        name, _, step = key.rpartition(", ")
+        cell = f"{results.milliseconds(key):.1f}"
+        if name != "autotp":
+            cell += f" ({results.speedup(f'autotp, {step}', key):.2f}x)"
+        rows.setdefault(name, dict.fromkeys(OPTIMIZER_STEPS, ""))[step] = cell
+    return markdown(["", *OPTIMIZER_STEPS.values()], [[name, *cells.values()] for name, cells in rows.items()])
+
+
+def one_rank(results):
+    rows = []
+    for name, figures in results.figures.items():
+        step, kernels = results.milliseconds(name), figures["kernel_ms"]
+        times = [f"{step:.1f}", f"{figures['unbroken_ms']:.1f}", f"{sum(kernels.values()) / step:.1%}"]
+        rows.append([name, *times, f"{figures['peak_bytes'] / 1e9:.1f}", *(f"{ms:.1f}" for ms in kernels.values())])
+    kinds = next(iter(results.figures.values()))["kernel_ms"]
+    return markdown(["", "ms", "Without a wait", "Busy", "GB", *kinds], rows)
+
+
+def _plain(results, first_head, formats):
+    """A column for each figure, with its format."""
+    rows = []
+    for name, figures in results.figures.items():
+        cells = [format(figures[head], spec) if head in figures else "" for head, spec in formats.items()]
+        rows.append([name, *cells])
+    return markdown([first_head, *formats], rows)
+
+
+def first_step(results):
+    rows = [[layers, f"{statistics.median(figures['seconds']):.1f}"] for layers, figures in results.figures.items()]
+    return markdown(["Layers", "Seconds"], rows)
+
+
+def cost_model(results):
+    formats = {"MB predicted": ".0f", "MB measured": ".0f", "MB sent, predicted": ".1f", "MB sent, counted": ".1f"}
+    return _plain(results, "Setting", formats)
+
+
+def simulated(results):
+    formats = {"Seconds to plan": ".1f", "To compile and step": ".1f", "Graphs": "d", "tp collectives a step": "d"}
+    return _plain(results, "Shape of", formats | {"Billions of parameters a rank": ".2f"})
+
+
+def pretrained(results):
+    errors = dict.fromkeys(["autotp against float32", "autotp against float64", "PyTorch against float64"], ".1e")
+    return _plain(results, "Model", errors | {"Parameters": ".3f", "Matrix work": ".3f"})
+
+
+def zenflow(results):
+    times = dict.fromkeys(["ms a step", "In the optimizer", "Waiting for the CPU"], ".0f")
+    return _plain(results, "", {"Loss, last 20 steps": ".3f", "Held out": ".3f"} | times)
+
+
+def checkpoints(results):
+    return _plain(results, "", {"Seconds": ".2f", "Own state, MB": ",.0f", "Peak above it, MB": ".0f"})
+
+
+def curve(results):
+    formats = {"Largest difference of a loss": ".0e", "ms for forward and backward": ".0f", "ms for the checks": ".2f"}
+    return _plain(results, "", formats)
+
+
+def soak(results):
+    return _plain(results, "Step", {"Resident MB": ".1f", "Open files": "d", "Compilations": "d"})
+
+
+def hosts(results):
+    return _plain(results, "", {"Seconds until the other host ends": ".1f", "Error of the resumed run": ".0e"})
+
+
+def shortfall(figures):
+    """Why autotp's result for an architecture is not all that it should be, or nothing."""
+    if "failed" in figures:
+        return figures["failed"]
+    if "unbuilt" in figures:
+        return f"one process fails too: {figures['unbuilt']}"
+    if figures["weights_gathered"]:
+        return "a weight is gathered"
+    if max(figures["parameters"], figures["work"]) > SMALL_SHARE:
+        return f"most of what stays whole: {figures['whole']}"
+    return ""
+
+
+def label_of(model):
+    return model["name"] if model["task"] == "causal-lm" else f"{model['name']} ({model['task']})"
+
+
+def _outcome(*cells):
+    """A peer's outcome, from its best setting, and whether a rank then held a small share."""
+    shares = [float(cell.split()[1]) for cell in cells if cell.startswith("right")]
+    if shares:
+        return "right", min(shares) <= SMALL_SHARE
+    return cells[0].split()[0], False
+
+
+def outcomes(results):
+    """For each system, how many causal language models ended in each way."""
+    counts = collections.defaultdict(collections.Counter)
+    for model in SURVEY:
+        if model["task"] != "causal-lm":
+            continue
+        figures = results.figures[label_of(model)]
+        _, _, tensor_parallel, expert_parallel, deepspeed = model.values()
+        found = {
+            "autotp": ("right" if "error" in figures else "error", not shortfall(figures)),
+            "transformers": _outcome(tensor_parallel, expert_parallel),
+            "DeepSpeed": _outcome(deepspeed),
+        }
+        for system, (outcome, is_small) in found.items():
+            counts[system].update([outcome, "small"] if is_small else [outcome])
+    return counts
+
+
+def architectures(results):
+    heads = {"right": "Right", "refused": "Refused", "error": "Raised an error", "wrong": "Silently wrong"}
+    heads |= {"excluded": "Not tried", "small": f"Right, with at most {SMALL_SHARE} of the parameters a rank"}
+    totals = [[system, *(counts[key] for key in heads)] for system, counts in outcomes(results).items()]
+    rows = []
+    for model in SURVEY:
+        figures = results.figures[label_of(model)]
+        remark = re.sub(r"[|\n]", " ", shortfall(figures))
+        if not remark and "rounding" in figures:
+            remark = f"checked in float64: one process in float32 is {figures['rounding']:.0e} off"
+        ours = [f"right {figures['parameters']:.2f}", f"{figures['work']:.2f}"] if "error" in figures else ["fails", ""]
+        rows.append([label_of(model), *ours, *list(model.values())[2:], remark])
+    columns = ["Model", "autotp", "Work", *list(SURVEY[0])[2:], "Remark"]
+    return markdown(["Causal language models", *heads.values()], totals) + "\n\n" + markdown(columns, rows)
+
+
+def awkward(results):
+    right = sum("error" in figures for figures in results.figures.values())
+    return markdown(["Architectures", "Right"], [[len(results.figures), right]])
