@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Mapping
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 
 from autotp import api
 from autotp.core.errors import UsageError
-from autotp.core.mesh import arrange
+from autotp.core.mesh import Mesh, arrange
 from autotp.core.options import Precision
-from autotp.passes import torch_internals as internals
+from autotp.passes.torch_internals import TorchDispatchMode, pytree, schema_of
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
 from autotp.runtime.access import get_full_grad
 from autotp.runtime.graph_compiler import device_of
@@ -61,16 +62,16 @@ class CheckResult:
         ])  # fmt: skip
 
 
-class InFloat64(internals.TorchDispatchMode):
+class InFloat64(TorchDispatchMode):
     """Models cast to float32 for their norms and their loss. Under this, such a cast keeps float64."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(x: Any) -> Any:
-            if isinstance(x, Tensor) and x.dtype == torch.float32 and not internals.schema_of(op).is_mutable:
+            if isinstance(x, Tensor) and x.dtype == torch.float32 and not schema_of(op).is_mutable:
                 return x.double()
             return torch.float64 if x is torch.float32 else x
 
-        args, kwargs = internals.pytree.tree_map(widened, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map(widened, (args, kwargs or {}))
         return op(*args, **kwargs)
 
 
@@ -97,68 +98,96 @@ def check(
     Dropout is compared too where the masks can be those of one process: in float32, on a CPU, with dp=1.
     Elsewhere the check runs in eval mode.
     """
-    device, precision = device_of(list(model.parameters())), Precision(dtype, loss_scale=_LOSS_SCALE)
+    device = device_of(list(model.parameters()))
+    precision = Precision(dtype, loss_scale=_LOSS_SCALE)
     mesh = arrange(tp, device)
-    arguments = internals.pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
+    arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
     same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
-    reference = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
-    for tensor in [*reference.parameters(), *reference.buffers(), *internals.pytree.tree_leaves(arguments)]:
+    plain = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
+    for tensor in [*plain.parameters(), *plain.buffers(), *pytree.tree_leaves(arguments)]:
         if isinstance(tensor, Tensor):
             mesh.take_from_first(tensor)
     options = {"example_inputs": inputs, "exact_rng": True} | options
-    parallel = api.compile(copy.deepcopy(reference), tp, dtype=precision, **options)
-    parts = _parts(arguments, mesh["dp"].size)
+    parallel = api.compile(copy.deepcopy(plain), tp, dtype=precision, **options)
 
-    def step(module: nn.Module, batches: list[Arguments]) -> list[float]:
+    reference = _Reference(plain, _parts(arguments, mesh["dp"].size), loss_fn or _default_loss)
+    expected = reference.losses[mesh["dp"].rank]
+    [loss] = reference.step(parallel, [reference.batches[mesh["dp"].rank]])
+    errors = reference.errors_of(parallel)
+    if tolerance is None:
+        tolerance = reference.tolerance_for(precision, max(errors, default=0))
+    share = _elements(parallel) / _elements(plain)
+    loss_error = abs(loss - expected) / max(abs(expected), 1.0)
+    tolerance, share, loss_error, *errors = _largest_over_ranks([tolerance, share, loss_error, *errors], mesh)
+    if math.isinf(tolerance):
+        raise UsageError(f"plain PyTorch gives no finite gradients for this model in {dtype}")
+    gradient_errors = dict(zip(reference.gradients, errors, strict=True))
+    return CheckResult(loss, expected, loss_error, gradient_errors, share, tolerance)
+
+
+class _Reference:
+    """The step of one plain process, on the batches of all dp ranks."""
+
+    def __init__(self, model: nn.Module, batches: list[Arguments], loss_fn: Callable[[Any], Tensor]) -> None:
+        self.model = model
+        self.batches = batches
+        self.loss_fn = loss_fn
+        self.losses = self.step(model, batches)
+        self.gradients = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+        sizes = [float(grad.abs().max()) for grad in self.gradients.values() if grad is not None]
+        self.floor = _FLOOR * max(sizes, default=0.0)
+
+    def step(self, model: nn.Module, batches: list[Arguments]) -> list[float]:
         losses = []
         for args, kwargs in batches:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
-                losses.append((loss_fn or _default_loss)(module(*args, **kwargs)))
-                (losses[-1] / len(batches)).backward()
-        return [loss.item() for loss in losses]
+                loss = self.loss_fn(model(*args, **kwargs))
+                (loss / len(batches)).backward()
+            losses.append(loss.item())
+        return losses
 
-    expected, [loss] = step(reference, parts)[mesh["dp"].rank], step(parallel, [parts[mesh["dp"].rank]])
-    wanted = {name: p.grad for name, p in reference.named_parameters() if p.requires_grad}
-    floor = _FLOOR * max((float(grad.abs().max()) for grad in wanted.values() if grad is not None), default=0.0)
+    def errors_of(self, model: nn.Module) -> list[float]:
+        return [
+            _error(get_full_grad(model.get_parameter(name)), expected, self.floor)
+            for name, expected in self.gradients.items()
+        ]
 
-    def errors_of(module: nn.Module) -> list[float]:
-        return [_error(get_full_grad(module.get_parameter(name)), grad, floor) for name, grad in wanted.items()]
+    def tolerance_for(self, precision: Precision, largest_error: float) -> float:
+        """Three times plain PyTorch's own rounding error, which is measured only where it may matter."""
+        if precision.dtype and precision.is_mixed:
+            return 3 * self._error_in(precision.dtype, contextlib.nullcontext())
+        if _TOLERANCE < largest_error < _MOST_ROUNDING:
+            return min(max(_TOLERANCE, 3 * self._error_in(torch.float64, InFloat64())), _MOST_ROUNDING)
+        return _TOLERANCE
 
-    if tolerance is None and precision.is_mixed:
-        plain = copy.deepcopy(reference).to(dtype)
-        step(
-            plain, internals.pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, parts)
-        )
-        tolerance = 3 * max(errors_of(plain))
-    errors = errors_of(parallel)
-    if tolerance is None and _TOLERANCE < max(errors, default=0) < _MOST_ROUNDING:
-        wide = copy.deepcopy(reference).double()
-        with InFloat64():
-            step(
-                wide,
-                internals.pytree.tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, parts),
-            )
-        tolerance = min(max(_TOLERANCE, 3 * max(errors_of(wide))), _MOST_ROUNDING)
-    share = sum(p.numel() for p in parallel.parameters()) / sum(p.numel() for p in reference.parameters())
-    figures = [_TOLERANCE if tolerance is None else tolerance, share, abs(loss - expected) / max(abs(expected), 1.0)]
-    worst = torch.tensor(figures + errors, dtype=torch.float64).nan_to_num(math.inf, math.inf)
+    def _error_in(self, dtype: torch.dtype, mode: Any) -> float:
+        model = copy.deepcopy(self.model).to(dtype)
+        batches = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, self.batches)
+        with mode:
+            self.step(model, batches)
+        return max(self.errors_of(model))
+
+
+def _elements(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _largest_over_ranks(figures: list[float], mesh: Mesh) -> list[float]:
+    largest = torch.tensor(figures, dtype=torch.float64).nan_to_num(math.inf, math.inf)
     if mesh.size > 1:
-        dist.all_reduce(worst, dist.ReduceOp.MAX, mesh.world_host)
-    limit, share, loss_error, *errors = worst.tolist()
-    if math.isinf(limit):
-        raise UsageError(f"plain PyTorch gives no finite gradients for this model in {dtype}")
-    return CheckResult(loss, expected, loss_error, dict(zip(wanted, errors, strict=True)), share, limit)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, mesh.world_host)
+    return largest.tolist()
 
 
 def _parts(arguments: Arguments, dp: int) -> list[Arguments]:
     """Each dp rank's rows of the inputs, or all of them for each where they cannot be divided."""
-    rows = {len(x) for x in internals.pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim}
+    rows = {len(x) for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim}
     if len(rows) != 1 or rows.pop() % dp:
         return [arguments] * dp
 
     def part(dp_rank: int) -> Arguments:
-        return internals.pytree.tree_map_only(Tensor, lambda x: x.chunk(dp)[dp_rank] if x.ndim else x, arguments)
+        return pytree.tree_map_only(Tensor, lambda x: x.chunk(dp)[dp_rank] if x.ndim else x, arguments)
 
     return [part(dp_rank) for dp_rank in range(dp)]
 
@@ -166,10 +195,10 @@ def _parts(arguments: Arguments, dp: int) -> list[Arguments]:
 def _default_loss(output: Any) -> Tensor:
     if isinstance(loss := getattr(output, "loss", None), Tensor):
         return loss
-    tensors = [x for x in internals.pytree.tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    tensors = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
     if not tensors:
         raise UsageError("the model's output has no tensor with a gradient. Pass loss_fn=")
-    first = min(tensors, key=lambda x: x.ndim > 0)
+    first = next((x for x in tensors if x.ndim == 0), tensors[0])
     weights = torch.randn(first.shape, generator=torch.Generator().manual_seed(0)) if first.ndim else torch.ones(())
     return (first * weights.to(first.device)).mean()
 
@@ -178,5 +207,7 @@ def _error(actual: Tensor | None, expected: Tensor | None, floor: float) -> floa
     if actual is None or expected is None:  # no gradient is the same as a zero one
         present = actual if expected is None else expected
         return math.inf if present is not None and present.any() else 0.0
-    difference = float((actual.to(expected.device) - expected).abs().max()) if expected.numel() else 0.0
-    return difference and difference / max(float(expected.abs().max()), floor, 1e-30)
+    if expected.numel() == 0:
+        return 0.0
+    difference = float((actual.to(expected.device) - expected).abs().max())
+    return difference / max(float(expected.abs().max()), floor, 1e-30)

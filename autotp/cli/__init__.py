@@ -1,7 +1,11 @@
-"""The ``autotp`` command."""
+"""The ``autotp`` command. Its commands and flags are all declared here.
+
+It may import every other layer.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +14,10 @@ import torch
 import typer
 
 from autotp.core.errors import NonFiniteError, UsageError
+from autotp.core.options import OPTION_NAMES
 
-from . import bench, checkpoints, jobs, launch, models, plans, train
+from . import bench, check, checkpoints, launch, models, plans, train
+from .recipe import Recipe
 
 app = typer.Typer(
     help="Tensor parallelism for any PyTorch model, derived from its graph.",
@@ -46,9 +52,19 @@ _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values
 
 
 def _dtype(name: str | None) -> torch.dtype | None:
-    if name is not None and name.lower() not in _DTYPES:
+    if name is None:
+        return None
+    if name.lower() not in _DTYPES:
         raise UsageError(f"--dtype must be fp32, bf16 or fp16, not {name!r}")
-    return None if name is None else _DTYPES[name.lower()]
+    return _DTYPES[name.lower()]
+
+
+def _recipe(flags: dict[str, Any], default_rows: int) -> Recipe:
+    """From a command's arguments by name. One that is named as a field of ``Options`` needs no other mention."""
+    own = {field.name: flags[field.name] for field in dataclasses.fields(Recipe) if field.name in flags}
+    own["dtype"] = _dtype(flags["dtype"])
+    others = {name: flags[name] for name in OPTION_NAMES if name in flags and name not in own}
+    return Recipe(**own, default_rows=default_rows, other_options=others)
 
 
 @app.command("train")
@@ -86,12 +102,8 @@ def train_command(
     resume: Annotated[Path | None, typer.Option(help="A checkpoint, or a folder of them, to go on from.")] = None,
 ) -> None:
     """Fine-tune a causal language model."""
-    recipe = train.Recipe(
-        config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path
-    )
-    options: dict[str, Any] = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
-    options |= {"sequence_parallel": sequence_parallel, "chunks": chunks, "async_tp": async_tp}
-    job = train.Job(model, recipe, options, data, log, seq_len, seed, out, save_every, keep, resume, field)
+    recipe = _recipe(locals(), default_rows=4)
+    job = train.Job(model, recipe, data, log, seq_len, seed, out, save_every, keep, resume, field)
     launch.run(job, recipe.settings(dp or 1).tp, dp)
 
 
@@ -134,12 +146,8 @@ def bench_command(
 
     It takes the options of train. Those for data and checkpoints have no effect.
     """
-    recipe = train.Recipe(
-        config, tp, zero, _dtype(dtype), lr, batch_size, steps, offload, offload_parameters, nvme_path, default_rows=1
-    )
-    options: dict[str, Any] = {"plan": plan, "inductor": inductor, "exact_rng": exact_rng}
-    options |= {"sequence_parallel": sequence_parallel, "chunks": chunks, "async_tp": async_tp}
-    job = bench.Bench(model, recipe, options, seq_len, seed, one_rank, compare, trace, log)
+    recipe = _recipe(locals(), default_rows=1)
+    job = bench.Bench(model, recipe, seq_len, seed, one_rank, compare, trace, log)
     tp = recipe.settings(dp or 1).tp
     if one_rank:
         launch.run_one_rank(job, tp * (dp or 1))
@@ -179,9 +187,10 @@ def check_command(
     inductor: Inductor = None,
 ) -> None:
     """Compare the loss and every gradient with one process. Exits with 1 on a mismatch."""
-    tp = tp or (1 if dp else 2)
+    if tp is None:
+        tp = 1 if dp else 2
     options = {"zero": zero or 0, "dtype": _dtype(dtype), "plan": plan, "inductor": inductor, "tolerance": tolerance}
-    launch.run(jobs.Check(model, tp, options, batch_size, seq_len), tp, dp)
+    launch.run(check.Check(model, tp, options, batch_size, seq_len), tp, dp)
 
 
 @app.command("export")

@@ -27,7 +27,7 @@ from autotp.planner.costs import Costs
 from autotp.runtime.context import require_context
 
 from . import launch, measuring, models, timeline
-from .train import Recipe
+from .recipe import Recipe
 
 _WARM_UP = 2  # steps after the first, in which the order of blocks is learnt and the allocator settles
 _PROFILED = 2
@@ -47,7 +47,6 @@ class Result:
 class Bench:
     model: str
     recipe: Recipe
-    options: dict[str, Any]
     length: int
     seed: int
     one_rank: bool = False
@@ -64,7 +63,8 @@ class Bench:
 
     def run(self, device: torch.device) -> int:
         with shared_errors():
-            config, settings = finding.load_config(self.model), self.recipe.for_world(everyone().size)
+            config = finding.load_config(self.model)
+            settings = self.recipe.for_world(everyone().size)
         if self.one_rank:  # what the missing ranks would send is arbitrary, and may not be finite
             settings.precision = dataclasses.replace(settings.precision, skip_nonfinite=False)
         engine = self._make_engine(config, settings)
@@ -77,9 +77,10 @@ class Bench:
                 engine.backward(engine(input_ids=ids, labels=ids).loss)
                 engine.step()
 
-        where, dtype = api.topology(engine), settings.precision.dtype or torch.float32
+        where = api.topology(engine)
+        dtype = str(settings.precision.dtype or torch.float32).removeprefix("torch.")
         launch.say(
-            f"{self.model} at tp={where.tp}, dp={where.dp}, stage {settings.zero.stage}, {str(dtype)[6:]}: "
+            f"{self.model} at tp={where.tp}, dp={where.dp}, stage {settings.zero.stage}, {dtype}: "
             f"{engine.train_batch_size()} x {ids.shape[1]:,} tokens a step\n"
             f"{'Rank 0 alone' if self.one_rank else 'Each rank'} on {measuring.device_name(device)}, random weights\n"
         )
@@ -97,13 +98,13 @@ class Bench:
     def _make_engine(self, config: Any, settings: Config) -> Engine:
         torch.manual_seed(self.seed)
         model = finding.empty_model(config, models.causal_class(config)).float().train()
-        options = {"zero": settings.zero, "dtype": settings.precision, "offload": settings.offload, **self.options}
-        api.compile_with(model, api.checked_options(tp=settings.tp, **options), random_values(model, self.seed))
+        api.compile_with(model, self.recipe.options(settings), random_values(model, self.seed))
         return make_engine(model, settings, list(model.parameters()))[0]
 
     def _batch(self, engine: Engine, config: Any) -> Tensor:
-        config, where = config.get_text_config(), api.topology(engine)
-        length = min(self.length, getattr(config, "max_position_embeddings", None) or self.length)
+        config = config.get_text_config()
+        where = api.topology(engine)
+        length = models.fitting_length(config, self.length)
         vocabulary = config.vocab_size // (where.tp if self.one_rank else 1)  # alone, it can embed only its own tokens
         generator = torch.Generator().manual_seed(self.seed + where.dp_rank)
         ids = torch.randint(vocabulary, (engine.train_micro_batch_size_per_gpu(), length), generator=generator)
@@ -115,13 +116,16 @@ class Bench:
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         seconds = measuring.seconds_a_step(step, self.recipe.steps, device)
-        ranks = map(json.loads, everyone().exchange(json.dumps([first, seconds, measuring.peak_memory(device)])))
-        return Result(*map(max, zip(*ranks, strict=True)))
+        mine = [first, seconds, measuring.peak_memory(device)]
+        by_rank = [json.loads(text) for text in everyone().exchange(json.dumps(mine))]
+        return Result(*(max(figure) for figure in zip(*by_rank, strict=True)))
 
     def _from_cost_model(
         self, config: Any, settings: Config, engine: Engine, shape: torch.Size, result: Result, device: torch.device
     ) -> dict[str, Any]:
-        where, forwards, stage = api.topology(engine), engine.gradient_accumulation_steps(), settings.zero.stage
+        where = api.topology(engine)
+        forwards = engine.gradient_accumulation_steps()
+        stage = settings.zero.stage
         costs = Costs(finding.empty_model(config, models.causal_class(config)).train(), settings.precision.dtype)
         flops = costs.under(1).cost(False).at(*shape).flops * forwards / where.tp
         peak, source = measuring.peak_flops(device, settings.precision.dtype or torch.float32)
@@ -153,13 +157,15 @@ class Bench:
             torch.compiler.reset()
             with warnings.catch_warnings(record=True, action="always", category=SlowPathWarning) as caught:
                 result = self._measure(step, device)
-            if choice.async_tp and (refusal := next((w for w in caught if "async_tp" in str(w.message)), None)):
-                launch.say(f"{choice.flags:48}{str(refusal.message).removeprefix('autotp: ')}")
+            refusals = [str(warning.message) for warning in caught if "async_tp" in str(warning.message)]
+            if choice.async_tp and refusals:
+                launch.say(f"{choice.flags:48}{refusals[0].removeprefix('autotp: ')}")
                 continue
             results[choice.flags] = result
             memory = f"{result.memory_bytes / 2**30:8.2f}" if device.type == "cuda" else ""
             launch.say(f"{choice.flags:48}{1000 * result.step_seconds:10.1f}{memory}")
-        plain, fastest = _CHOICES[0].flags, min(results, key=lambda flags: results[flags].step_seconds)
+        plain = _CHOICES[0].flags
+        fastest = min(results, key=lambda flags: results[flags].step_seconds)
         best = fastest if results[fastest].step_seconds < _WORTH_IT * results[plain].step_seconds else plain
         launch.say(f"\nBest options: {best}")
         if self.one_rank:
@@ -179,7 +185,11 @@ class _Choice:
         return f"--sequence-parallel {overlap}" if self.sequence_parallel else overlap
 
 
-_CHOICES = (*(_Choice(slices, chunks) for slices in (False, True) for chunks in (1, 2, 4)), _Choice(True, 1, True))
+_CHOICES = (
+    *(_Choice(sequence_parallel=False, chunks=chunks) for chunks in (1, 2, 4)),
+    *(_Choice(sequence_parallel=True, chunks=chunks) for chunks in (1, 2, 4)),
+    _Choice(sequence_parallel=True, chunks=1, async_tp=True),
+)
 
 
 @dataclass
@@ -194,9 +204,12 @@ class _Random(Stored):
 
 
 def random_values(model: nn.Module, seed: int) -> dict[str, Stored]:
+    """Where ``compile_with`` finds random weights for a model on the meta device."""
+    values = initial_values(model, seed)
     matrices = [(name, parameter) for name, parameter in model.named_parameters() if parameter.ndim > 1]
-    drawn = {name: _Random(tuple(x.shape), x.dtype, [], seed=seed + 2**16 * k) for k, (name, x) in enumerate(matrices)}
-    return initial_values(model, seed) | drawn
+    for number, (name, matrix) in enumerate(matrices):
+        values[name] = _Random(tuple(matrix.shape), matrix.dtype, [], seed=seed + 2**16 * number)
+    return values
 
 
 def _report(record: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ import transformers
 
 from autotp.checkpoint.boxes import Box
 from autotp.checkpoint.loading import find, match_weights, open_checkpoint
-from autotp.checkpoint.stored import Stored
+from autotp.checkpoint.stored import Contents, Stored
 from autotp.core.errors import UsageError
 from autotp.huggingface import finding
 from autotp.huggingface.writing import write_folder
@@ -21,9 +21,8 @@ from . import models
 
 
 def export(checkpoint: Path, out: Path, model: str | None, dtype: torch.dtype | None) -> None:
-    contents, folder = open_checkpoint(checkpoint), find(checkpoint).absolute()
-    beside = (str(each) for each in (folder, *folder.parents[:2]) if (each / "config.json").exists())
-    origin = model or (contents.values.get("origin") if "config" in contents.values else next(beside, None))
+    contents = open_checkpoint(checkpoint)
+    origin = model or _origin(checkpoint, contents)
     if "config" in contents.values and model is None:
         with finding.loading("config", checkpoint):
             fields = json.loads(contents.values["config"]) | {"architectures": [contents.values["model"]]}
@@ -34,28 +33,41 @@ def export(checkpoint: Path, out: Path, model: str | None, dtype: torch.dtype | 
         raise UsageError(f"{checkpoint} holds no transformers config. Name the model with --model")
     empty = finding.empty_model(config)
     if "generation_config" in contents.values:
-        empty.generation_config = transformers.GenerationConfig.from_dict(
-            json.loads(contents.values["generation_config"])
-        )
+        fields = json.loads(contents.values["generation_config"])
+        empty.generation_config = transformers.GenerationConfig.from_dict(fields)
     write_folder(out, empty, match_weights(contents.weights, empty, strict=True), dtype=dtype)
     tokenizer = None
     with contextlib.suppress(UsageError):
         tokenizer = models.load_tokenizer(origin) if origin else None
-    if tokenizer is not None:
+    if tokenizer is None:
+        print(f"wrote {out}, without a tokenizer")
+    else:
         tokenizer.save_pretrained(out)
-    print(f"wrote {out}, {'without a' if tokenizer is None else 'with its'} tokenizer")
+        print(f"wrote {out}, with its tokenizer")
+
+
+def _origin(checkpoint: Path, contents: Contents) -> str | None:
+    """The model that was trained: as the checkpoint names it, or a folder with a config around the checkpoint."""
+    if "config" in contents.values:
+        return contents.values.get("origin")
+    folder = find(checkpoint).absolute()
+    for candidate in (folder, *folder.parents[:2]):
+        if (candidate / "config.json").exists():
+            return str(candidate)
+    return None
 
 
 def inspect(checkpoint: Path) -> None:
     contents = open_checkpoint(checkpoint)
     print(f"{find(checkpoint)}: {contents.kind}")
-    rows = [
-        (name, "x".join(map(str, x.shape)), str(x.dtype).removeprefix("torch."), " ".join(contents.state.get(name, ())))
-        for name, x in contents.weights.items()
-    ]
+    rows, states = [], []
+    for name, weight in contents.weights.items():
+        shape = "x".join(map(str, weight.shape))
+        rows.append((name, shape, str(weight.dtype).removeprefix("torch."), " ".join(contents.state.get(name, ()))))
     print(*table(rows), sep="\n")
-    weights = list({id(x): x for x in contents.weights.values()}.values())
-    states = [x for own in contents.state.values() for x in own.values() if isinstance(x, Stored)]
+    weights = list({id(weight): weight for weight in contents.weights.values()}.values())  # a tied one counts once
+    for state in contents.state.values():
+        states += [value for value in state.values() if isinstance(value, Stored)]
     steps = max((int(own.get("step", 0)) for own in contents.state.values()), default=0)
     print(f"{sum(Box.whole(x.shape).numel for x in weights):,} elements in {len(weights)} tensors")
     print(f"optimizer: {contents.optimizer}, after {steps} steps" if contents.optimizer else "no optimizer")

@@ -19,7 +19,7 @@ from autotp.core.errors import UsageError
 
 SAMPLE = Path(str(resources.files(__package__) / "sample.txt"))
 MAX_LINE = 16 * 2**20  # characters
-_CHUNK = 2**16  # plain text is tokenised in runs of lines of about this many characters
+_PASSAGE = 2**16  # plain text is tokenised in passages of about this many characters
 _JSON = (".jsonl", ".ndjson", ".json")
 
 
@@ -33,12 +33,15 @@ class Source:
 
 
 def passages(source: Source) -> Iterator[tuple[str, bool]]:
-    """The file's text, each piece with whether a document ends there. Only one piece is in memory at a time."""
+    """The file's text, a passage at a time, each with whether a document ends there. Only one is in memory."""
     path = source.path
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = _lines(path, file)
-            yield from _records(source, lines) if source.field or path.suffix.lower() in _JSON else _chunks(lines)
+            if source.field or path.suffix.lower() in _JSON:
+                yield from _records(source, lines)
+            else:
+                yield from _plain_text(lines)
     except OSError as error:
         raise UsageError(f"cannot read the data file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -54,10 +57,10 @@ def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def _chunks(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, bool]]:
+def _plain_text(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, bool]]:
     text = ""
     for _, line in itertools.dropwhile(lambda entry: entry[1].isspace(), lines):
-        if len(text) > _CHUNK and not line.isspace():
+        if len(text) > _PASSAGE and not line.isspace():
             yield text, False
             text = ""
         text += line
@@ -133,7 +136,9 @@ class Tokens:
 
     def __init__(self, source: Source, position: dict[str, Any] | None = None) -> None:
         """It goes on from an earlier ``position``, if that was in the same text."""
-        self.source, self.tokenizer, digest = source, source.tokenizer, hashlib.sha256()
+        self.source = source
+        self.tokenizer = source.tokenizer
+        digest = hashlib.sha256()
         for text, _ in passages(source):
             digest.update(text.encode())
         self.position: dict[str, Any] = {"sha256": digest.hexdigest(), "passage": 0, "token": 0}
@@ -156,7 +161,9 @@ class Tokens:
             for number, (text, ends) in itertools.islice(enumerate(passages(self.source)), passage, None):
                 ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
                 seen += len(ids)
-                for taken, value in enumerate((ids + end * ends)[token:], token + 1):
+                if ends:
+                    ids += end
+                for taken, value in enumerate(ids[token:], token + 1):
                     self.position.update(passage=number, token=taken)
                     yield value
                 token = 0

@@ -60,7 +60,7 @@ def run(job: Job, tp: int, dp: int | None) -> None:
                 pass
         except mp.ProcessExitedException as ended:
             if ended.exit_code < 0:
-                hint = ", as happens when memory runs out" * (ended.signal_name == "SIGKILL")
+                hint = ", as happens when memory runs out" if ended.signal_name == "SIGKILL" else ""
                 sys.exit(f"autotp: error: rank {ended.error_index} was killed by {ended.signal_name}{hint}")
             errors = sorted(Path(folder).glob("error-*"))
             print(errors[0].read_text() if errors else "", end="", file=sys.stderr)
@@ -80,7 +80,8 @@ def run_one_rank(job: Job, ranks: int) -> None:
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
     """Ctrl-C and SIGTERM only ask to stop. The function, which every rank calls, gives the signal that any has had."""
-    asked, mesh = torch.zeros((), dtype=torch.int32), everyone()
+    mesh = everyone()
+    asked = torch.zeros((), dtype=torch.int32)
     before = {number: signal.signal(number, lambda got, _: asked.fill_(got)) for number in _STOPS}
 
     def should_stop() -> int:

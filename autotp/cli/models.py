@@ -34,6 +34,11 @@ def causal_class(config: Any) -> Any:
     return causal
 
 
+def fitting_length(config: Any, wanted: int) -> int:
+    """The tokens in a row, where the model has positions for fewer than were asked for."""
+    return min(wanted, getattr(config, "max_position_embeddings", None) or wanted)
+
+
 def load_model(name: str, cls: Any) -> Any:
     with loading("weights", name):
         return cls.from_pretrained(name, dtype=torch.float32).train()

@@ -43,36 +43,51 @@ class Cluster:
 
 
 def show(name: str, tp: int | None, cluster: Cluster, out: Path | None, html: Path | None) -> None:
-    capacity, model = cluster.capacity, finding.empty_model(finding.load_config(name))
-    devices = cluster.devices or tp or 2
-    if devices % (tp or 1):
-        raise UsageError(f"--tp {tp} does not divide --devices {devices}")
-    tp = tp or (None if cluster.devices else devices)
+    capacity = cluster.capacity
+    model = finding.empty_model(finding.load_config(name))
+    if cluster.devices is None:
+        tp = tp or 2
+    elif tp and cluster.devices % tp:
+        raise UsageError(f"--tp {tp} does not divide --devices {cluster.devices}")
+    fits = True
     if cluster.devices or html:
-        costs = Costs(model, cluster.dtype)
-        ranked = choosing.settings(costs, devices, cluster.batch, cluster.length, (0, 2, 3), (False, True), tp)
-        fitting = [each for each in ranked if each.cost.memory <= choosing.HEADROOM * capacity][:_SHOWN]
-        smallest = sorted(ranked, key=lambda each: each.cost.memory)[:3]
-        tp = next((each.tp for each in fitting or smallest if each.tp > 1), 1)  # the best that has a plan to show
-        caption = f"{devices} devices of {cluster.memory}, {cluster.batch} x {cluster.length:,} tokens in a micro-batch"
-        caption += ". Predicted, fastest first" if fitting else f". Nothing fits in {choosing.HEADROOM:.0%} of that"
-        print(caption, *_table(fitting or smallest), "", sep="\n")
-        if html:
-            with files.blaming("write", html):
-                html.write_text(page.render(costs.under(tp), cluster, caption, fitting or smallest), encoding="utf-8")
+        tp, fits = _show_settings(Costs(model, cluster.dtype), tp, cluster, capacity, html)
     derived = plan(model, tp or 2)
     print(derived)
     if out:
         with files.blaming("write", out):
             derived.save(out)
-    if cluster.devices and not fitting:
+    if cluster.devices and not fits:
         sys.exit(1)
 
 
+def _show_settings(
+    costs: Costs, tp: int | None, cluster: Cluster, capacity: int, html: Path | None
+) -> tuple[int, bool]:
+    """Returns the best tp that has a plan to show, and whether any setting fits."""
+    devices = cluster.devices or tp or 2
+    ranked = choosing.settings(costs, devices, cluster.batch, cluster.length, (0, 2, 3), (False, True), tp)
+    fitting = [setting for setting in ranked if setting.cost.memory <= choosing.HEADROOM * capacity]
+    caption = f"{devices} devices of {cluster.memory}, {cluster.batch} x {cluster.length:,} tokens in a micro-batch"
+    if fitting:
+        shown = fitting[:_SHOWN]
+        caption += ". Predicted, fastest first"
+    else:
+        shown = sorted(ranked, key=lambda setting: setting.cost.memory)[:3]
+        caption += f". Nothing fits in {choosing.HEADROOM:.0%} of that"
+    best = next((setting.tp for setting in shown if setting.tp > 1), 1)
+    print(caption, *_table(shown), "", sep="\n")
+    if html:
+        with files.blaming("write", html):
+            html.write_text(page.render(costs.under(best), cluster, caption, shown), encoding="utf-8")
+    return best, bool(fitting)
+
+
 def _table(settings: list[Setting]) -> list[str]:
-    rows = [("tp", "dp", "zero", "checkpointing", "GB a rank", "GB sent a step", "speed")]
-    for each in settings:
-        sizes = (f"{size / 1e9:,.1f}" for size in (each.cost.memory, each.cost.traffic))
-        speed = f"{settings[0].seconds / each.seconds:.2f}"
-        rows.append((str(each.tp), str(each.dp), str(each.stage), "yes" if each.checkpointing else "no", *sizes, speed))  # type: ignore[arg-type]
+    rows: list[tuple[str, ...]] = [("tp", "dp", "zero", "checkpointing", "GB a rank", "GB sent a step", "speed")]
+    for setting in settings:
+        mesh = (str(setting.tp), str(setting.dp), str(setting.stage))
+        sizes = (f"{setting.cost.memory / 1e9:,.1f}", f"{setting.cost.traffic / 1e9:,.1f}")
+        speed = f"{settings[0].seconds / setting.seconds:.2f}"
+        rows.append((*mesh, "yes" if setting.checkpointing else "no", *sizes, speed))
     return table(rows)

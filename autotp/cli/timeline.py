@@ -34,10 +34,12 @@ def milliseconds_by_kind(events: Sequence[Event]) -> dict[str, float]:
             if event.get("cat") in ("cpu_op", "user_annotation") and (kind := _kind_of_op(event["name"])):
                 spans[kind].append(_span(event))
         precedence = (ATTENTION, PRODUCTS, COMMUNICATION, OTHER)
-    times, so_far, covered = {}, list[Span](), 0.0
+    times = {}
+    so_far: list[Span] = []
     for kind in precedence:
+        covered = _length(so_far)
         so_far += spans[kind]
-        times[kind], covered = _length(so_far) - covered, _length(so_far)
+        times[kind] = _length(so_far) - covered
     return {kind: times[kind] / 1000 for kind in KINDS}
 
 
@@ -63,8 +65,9 @@ def _kind_of_kernel(name: str, op: str) -> str:
     if name.lower().startswith(("nccl", "rccl")):
         return COMMUNICATION
     if name.startswith("triton_"):  # Inductor names a kernel after any op near it. Only its templates multiply
-        is_template = name.startswith("triton_tem")
-        return OTHER if not is_template else ATTENTION if "attention" in name else PRODUCTS
+        if not name.startswith("triton_tem"):
+            return OTHER
+        return ATTENTION if "attention" in name else PRODUCTS
     return _kind_of_op(op) or OTHER
 
 

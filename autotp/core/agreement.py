@@ -33,11 +33,20 @@ def difference(items: Mapping[str, str], group: dist.ProcessGroup) -> str | None
     if are_equal(gather_bytes(digest(items), group)):
         return None
     text = json.dumps(items).encode()
-    longest = max(map(int, gather_bytes(torch.tensor([len(text)]), group)))
+    longest = int(gather_bytes(torch.tensor([len(text)]), group).max())
     rows = gather_bytes(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group)
+    other = next(index for index, row in enumerate(rows) if not row.equal(rows[0]))
+    key, first_value, other_value = _first_difference(_parse(rows[0]), _parse(rows[other]))
     ranks = dist.get_process_group_ranks(group)
-    index = next(index for index, row in enumerate(rows) if not row.equal(rows[0]))
-    ours, theirs = (json.loads(rows[each].numpy().tobytes()) for each in (0, index))
-    key = next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), "the order")
-    values = [each.get(key, "absent" if key in ours | theirs else next(iter(each)))[:_SHOWN] for each in (ours, theirs)]
-    return f"{key} is {values[0]} on rank {ranks[0]} and {values[1]} on rank {ranks[index]}"
+    return f"{key} is {first_value[:_SHOWN]} on rank {ranks[0]} and {other_value[:_SHOWN]} on rank {ranks[other]}"
+
+
+def _parse(row: Tensor) -> dict[str, str]:
+    return json.loads(row.numpy().tobytes())
+
+
+def _first_difference(first: dict[str, str], other: dict[str, str]) -> tuple[str, str, str]:
+    for key in first | other:
+        if first.get(key) != other.get(key):
+            return key, first.get(key, "absent"), other.get(key, "absent")
+    return "the order", next(iter(first)), next(iter(other))

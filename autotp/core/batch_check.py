@@ -77,7 +77,8 @@ def checksum(x: Tensor) -> Tensor:
     flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     words = flat.view(_WORDS.get(x.element_size(), torch.int32))
     while True:
-        rows = torch.nn.functional.pad(words, (0, -len(words) % _ROW if len(words) else _ROW)).view(-1, _ROW)
+        padding = -len(words) % _ROW if len(words) else _ROW
+        rows = torch.nn.functional.pad(words, (0, padding)).view(-1, _ROW)
         words = (rows * _factors(x.device, words.dtype == torch.int64)).sum(1)
         if len(words) == 1:
             return words[0]

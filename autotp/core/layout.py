@@ -1,7 +1,7 @@
 """Which elements of a parameter a rank holds.
 
-tp cuts the whole tensor into *pieces*. From ZeRO stage 1 on, dp cuts each piece into *shards*: consecutive runs of
-its elements. The parameter object holds the shard, or the piece where there are no shards.
+tp cuts the whole tensor into *pieces*. From ZeRO stage 1 on, dp cuts each piece into *shards*: spans of its
+flattened elements. The parameter object holds the shard, or the piece where there are no shards.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _UNEVEN_ROWS = 16  # with this many rows a rank, one more or less hardly matters
 
 @dataclass(frozen=True)
 class Layout:
-    """The one description that the accessors, ZeRO and the gradient norm read. It fits gradients and moments too."""
+    """What this rank holds of a parameter, and likewise of its gradient and its optimizer state."""
 
     name: str
     shape: tuple[int, ...]
@@ -56,17 +56,18 @@ class Layout:
     def stride(self) -> int:
         """The elements of the longest shard."""
         row = math.prod(self._row)
-        return -(-math.prod(self.piece_shape) // (row * self.shards)) * row
+        rows = math.prod(self.piece_shape) // row
+        return math.ceil(rows / self.shards) * row
 
     def span(self, dp_rank: int | None = None) -> slice:
         """Where a shard lies in the flattened piece."""
         index = (self.mesh["dp"].rank if dp_rank is None else dp_rank) % self.shards
-        start, stop = (min(k * self.stride, math.prod(self.piece_shape)) for k in (index, index + 1))
-        return slice(start, stop)
+        elements = math.prod(self.piece_shape)
+        return slice(min(index * self.stride, elements), min((index + 1) * self.stride, elements))
 
     @functools.cached_property
     def shards_are_rows(self) -> bool:
-        """Whether a shard is a run of the piece's first dimension."""
+        """Whether a shard is a span of the piece's first dimension."""
         return bool(self.piece_shape) and self._row == self.piece_shape[1:]
 
     @functools.cached_property
@@ -76,8 +77,10 @@ class Layout:
 
     @functools.cached_property
     def local_shape(self) -> tuple[int, ...]:
+        if self.shards == 1:
+            return self.piece_shape
         span = self.span()
-        return self.piece_shape if self.shards == 1 else ((span.stop - span.start) // math.prod(self._row), *self._row)
+        return ((span.stop - span.start) // math.prod(self._row), *self._row)
 
     def shard_of(self, piece: Tensor) -> Tensor:
         return piece if self.shards == 1 else piece.reshape(-1)[self.span()].view(self.local_shape)
@@ -86,7 +89,7 @@ class Layout:
         return self.shard_of(redistribute(whole, WHOLE, self.placement, self.mesh["tp"].for_passes))
 
     def whole_from(self, local: Tensor) -> Tensor:
-        """Every rank must call this."""
+        """Gather the whole tensor from the shards. Every rank must call this."""
         mesh = self.mesh.on_host() if local.is_cpu else self.mesh
         if self.shards > 1:
             padded = local.new_empty(self.shards, self.stride)
@@ -97,10 +100,12 @@ class Layout:
 
     def owned(self, local: Tensor) -> list[Tensor]:
         """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
-        along, dim = self.placement.cut, self.placement.dim
-        if (self.shards == 1 and self.mesh["dp"].rank > 0) or (along is None and self.mesh["tp"].rank > 0):
+        cut, dim = self.placement.cut, self.placement.dim
+        is_dp_replica = self.shards == 1 and self.mesh["dp"].rank > 0
+        is_tp_replica = cut is None and self.mesh["tp"].rank > 0
+        if is_dp_replica or is_tp_replica:
             return []
-        if along is None or along.disjoint:
+        if cut is None or cut.disjoint:
             return [local]
         if sum(length for _, length in self._owned_spans) in (0, self.piece_shape[dim]):
             return [local] if self._owned_spans else []
@@ -111,9 +116,10 @@ class Layout:
 
     @functools.cached_property
     def _owned_spans(self) -> list[tuple[int, int]]:
-        """Where pieces overlap: the start and length of each run of the cut dimension that this rank answers for."""
+        """Where pieces overlap: the start and length of each span of the cut dimension that this rank answers for."""
         assert self.placement.cut is not None
-        held, tp_rank = self.placement.cut.over(self.shape[self.placement.dim]), self.mesh["tp"].rank
+        held = self.placement.cut.over(self.shape[self.placement.dim])
+        tp_rank = self.mesh["tp"].rank
         return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
 
 

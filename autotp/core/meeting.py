@@ -22,23 +22,32 @@ def patience() -> float:
 
 
 def meet(call: str, rank: int, size: int) -> None:
-    """It goes through the store, so giving up leaves every process group usable."""
+    """Wait until every rank has come to this call. It goes through the store, so it can give up."""
     if dist.get_backend() == "fake":
         return
-    store, number = default_store(), _meetings.get(dist.group.WORLD, 0)
-    key, start = f"autotp/{number}/{call}", time.monotonic()
-    if store.add(key, 1) == size:
-        store.set(f"autotp/{number}/met", call)
-        if number:  # everyone has left the last meeting
-            store.delete_key(f"autotp/{number - 1}/{store.get(f'autotp/{number - 1}/met').decode()}")
-            store.delete_key(f"autotp/{number - 1}/met")
-    while not store.check([f"autotp/{number}/met"]):
+    store = default_store()
+    number = _meetings.get(dist.group.WORLD, 0)
+    arrivals, all_arrived = f"autotp/{number}/{call}", f"autotp/{number}/met"
+    start = time.monotonic()
+    if store.add(arrivals, 1) == size:
+        store.set(all_arrived, call)
+        if number > 0:  # everyone has left the meeting before
+            _forget(store, number - 1)
+    while not store.check([all_arrived]):
         waited = time.monotonic() - start
-        if waited > patience() and ((present := store.add(key, 0)) <= size / 2 or waited > max(patience(), _LONG)):
-            store.add(key, -1)
-            raise UsageError(
-                f"{call} is collective, and after {waited:.0f} s only {present} of {size} ranks have called it, among "
-                f"them rank {rank}. Call it on every rank; if the others are just slow, raise AUTOTP_TIMEOUT"
-            )
+        if waited > patience():
+            present = store.add(arrivals, 0)
+            if present <= size / 2 or waited > _LONG:
+                store.add(arrivals, -1)
+                raise UsageError(
+                    f"{call} is collective, and after {waited:.0f} s only {present} of {size} ranks have called it, "
+                    f"among them rank {rank}. Call it on every rank; if the others are just slow, raise AUTOTP_TIMEOUT"
+                )
         time.sleep(min(waited / 4 + 5e-5, 0.1))
     _meetings[dist.group.WORLD] = number + 1
+
+
+def _forget(store: Any, number: int) -> None:
+    call = store.get(f"autotp/{number}/met").decode()
+    store.delete_key(f"autotp/{number}/{call}")
+    store.delete_key(f"autotp/{number}/met")

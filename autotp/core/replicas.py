@@ -47,16 +47,22 @@ def agree_on_shared_rows(gradients: Sequence[tuple[Layout, Tensor]], mesh: Mesh)
     for pairs in by_dtype.values():
         rows = [find_shared_rows(layout.placement, layout.shape, mesh["tp"].rank) for layout, _ in pairs]
         flat = pairs[0][1].new_zeros(sum(each.numel for each in rows))
-        sent, received = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
-        for (layout, gradient), shared, part in zip(
-            pairs, rows, flat.split([each.numel for each in rows]), strict=True
-        ):
-            dim, part = layout.placement.dim, part.view(shared.shape)
-            for spans, views in ((shared.owned, sent), (shared.borrowed, received)):
-                views += [(gradient.narrow(dim, local, n), part.narrow(dim, common, n)) for local, common, n in spans]
+        sent: list[tuple[Tensor, Tensor]] = []
+        received: list[tuple[Tensor, Tensor]] = []
+        parts = flat.split([each.numel for each in rows])
+        for (layout, gradient), shared, part in zip(pairs, rows, parts, strict=True):
+            sent += _matching_rows(gradient, part.view(shared.shape), layout.placement.dim, shared.owned)
+            received += _matching_rows(gradient, part.view(shared.shape), layout.placement.dim, shared.borrowed)
         _copy([(slot, own) for own, slot in sent])
         dist.all_reduce(flat, group=mesh["tp"].group_for(flat))
         _copy(received)
+
+
+def _matching_rows(
+    piece: Tensor, shared: Tensor, dim: int, spans: list[tuple[int, int, int]]
+) -> list[tuple[Tensor, Tensor]]:
+    """For each span, a view of it in the piece and one among the shared rows."""
+    return [(piece.narrow(dim, local, length), shared.narrow(dim, common, length)) for local, common, length in spans]
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -129,7 +135,8 @@ class AfterBackward:
         self._touched: dict[int, Tensor] = {}
         self._backward = -1  # the one at whose end they will be agreed
         for number, parameter in enumerate(model.parameters()):
-            layout, is_trained = layout_of(parameter), parameter.requires_grad
+            layout = layout_of(parameter)
+            is_trained = parameter.requires_grad
             if layout and has_copies(layout) and (parameter.is_floating_point() or parameter.is_complex()):
                 parameter.requires_grad_(True)  # a frozen weight takes no hook, and may be trained later
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._note, number))

@@ -46,7 +46,8 @@ def _watch(thread: int) -> None:
     last, since, worked, posted = None, 0.0, 0.0, False
     while True:
         time.sleep(_TICK)
-        now, busy = time.monotonic(), time.process_time() - worked > _IDLE * _TICK
+        now = time.monotonic()
+        busy = time.process_time() - worked > _IDLE * _TICK
         wait = None if busy else _wait_of(thread)  # to walk the frames of a thread that runs can crash the process
         if wait is None or wait != last:
             since = now

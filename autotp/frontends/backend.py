@@ -31,10 +31,10 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     if unknown := sorted(options.keys() - _OPTIONS):
         raise UsageError(f"unknown option {unknown[0]!r} for the autotp backend; it takes {', '.join(_OPTIONS)}")
     device = device_of(inputs)
-    context = next(filter(None, map(context_of, inputs)), None)
+    of_sharded_model = next(filter(None, map(context_of, inputs)), None)
+    context = of_sharded_model
     if context is None:
-        mesh = arrange(options.get("tp", 1), device)
-        context = Context(mesh, Options(**options))
+        context = Context(arrange(options.get("tp", 1), device), Options(**options))
         if "tp" in options:
             _split_compute(module, inputs, context)
     elif options.get("tp", context.mesh["tp"].size) != context.mesh["tp"].size:
@@ -42,7 +42,7 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     last = not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
     inductor = options.get("inductor", wants_inductor(context, inputs))
     compiled = compile_graph(module, inputs, context, inductor=inductor, split_outputs=last)
-    if context.mesh.size == 1 or ("tp" not in options and not any(map(context_of, inputs))):
+    if context.mesh.size == 1 or ("tp" not in options and of_sharded_model is None):
         return compiled
 
     def run(*args: Any) -> Any:

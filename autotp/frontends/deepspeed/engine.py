@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ from autotp.optim.hooks import require_elementwise
 from autotp.optim.optimizers import FusedOptimizer
 from autotp.optim.zenflow import ZenFlow
 from autotp.runtime.clipping import clip_grad_norm_
-from autotp.runtime.context import runtime_of
+from autotp.runtime.context import require_context, runtime_of
 from autotp.runtime.data_parallel import no_sync, sampler, step_status
 
 from .config import Config, Source
@@ -41,17 +42,21 @@ class Engine(nn.Module):
 
     def __init__(self, module: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any, config: Config) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler, self._config = module, optimizer, lr_scheduler, config
+        self.module = module
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self._config = config
         self._topology = api.topology(module)
-        self._rows, self._forwards = config.batch(self._topology.dp)
+        self._rows, self._micro_batches = config.batch(self._topology.dp)
         self._norm: Tensor | None = None
         self._stepped = False  # whether the last call of ``step`` reached the optimizer
         self._undo_schedule: Callable[[], None] | None = None
         self.micro_steps = self.global_steps = 0
         self.device = local_device()
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self.global_rank = self._topology.dp_rank * self._topology.tp + self._topology.tp_rank
-        self.world_size = self._topology.dp * self._topology.tp
+        mesh = require_context(module).mesh
+        self.global_rank = mesh.rank
+        self.world_size = mesh.size
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -64,7 +69,7 @@ class Engine(nn.Module):
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Returns the loss, divided by the number of micro-batches unless ``scale_wrt_gas`` is false."""
-        loss = loss / self._forwards if scale_wrt_gas else loss
+        loss = loss / self._micro_batches if scale_wrt_gas else loss
         with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else no_sync(self.module):
             loss.backward(retain_graph=retain_graph)
         return loss
@@ -92,7 +97,8 @@ class Engine(nn.Module):
 
     def _advance_schedule(self, optimizer: Optimizer) -> None:
         """A skipped update does not count. While only the device knows of that, advance, and undo it if need be."""
-        runtime, scheduler = runtime_of(self.module), self.lr_scheduler
+        runtime = runtime_of(self.module)
+        scheduler = self.lr_scheduler
         if runtime and runtime.scaler.is_waiting and hasattr(scheduler, "load_state_dict"):
             self._undo_schedule = _restorer(scheduler, optimizer)
             scheduler.step()
@@ -144,7 +150,7 @@ class Engine(nn.Module):
         state = extra if isinstance(extra, dict) else {}
         if not load_module_only:
             self.global_steps = state.get("global_steps", 0)
-            self.micro_steps = self.global_steps * self._forwards
+            self.micro_steps = self.global_steps * self._micro_batches
         return str(find(path)), state
 
     def save_16bit_model(self, save_dir: Folder, save_filename: str = "pytorch_model.bin") -> bool:
@@ -160,7 +166,7 @@ class Engine(nn.Module):
         return no_sync(self.module)
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return (self.micro_steps + 1) % self._forwards == 0
+        return (self.micro_steps + 1) % self._micro_batches == 0
 
     def was_step_applied(self) -> bool:
         self._settle_schedule()
@@ -180,7 +186,7 @@ class Engine(nn.Module):
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
     def gradient_accumulation_steps(self) -> int:
-        return self._forwards
+        return self._micro_batches
 
     def train_micro_batch_size_per_gpu(self) -> int:
         if self._rows is None:
@@ -188,7 +194,7 @@ class Engine(nn.Module):
         return self._rows
 
     def train_batch_size(self) -> int:
-        return self.train_micro_batch_size_per_gpu() * self._forwards * self._topology.dp
+        return self.train_micro_batch_size_per_gpu() * self._micro_batches * self._topology.dp
 
     def zero_optimization_stage(self) -> int:
         return self._config.zero.stage
@@ -248,9 +254,8 @@ def initialize(
         options: Passed to :func:`autotp.compile`.
     """
     with shared_errors():
-        source = next(
-            (x for x in (config, config_params, getattr(args, "deepspeed_config", None)) if x is not None), None
-        )
+        sources = (config, config_params, getattr(args, "deepspeed_config", None))
+        source = next((source for source in sources if source is not None), None)
         if model is None or source is None:
             raise UsageError("autotp.initialize needs model= and config=")
         settings = Config(source, auto)
@@ -272,22 +277,31 @@ def make_engine(
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
     """The rest of :func:`initialize`, for a model that is already compiled."""
-    topology = api.topology(model)
     if not isinstance(optimizer, Optimizer):
-        with warnings.catch_warnings(action="ignore"):  # the engine gives them
-            rows, forwards = settings.batch(topology.dp)
-        epoch = rows and training_data is not None and -(-len(training_data) // (rows * forwards * topology.dp))
-        optimizer = optimizer(groups) if optimizer else settings.make_optimizer(groups, epoch or None)
+        steps = _steps_in_epoch(settings, training_data, api.topology(model).dp)
+        optimizer = optimizer(groups) if optimizer else settings.make_optimizer(groups, steps)
     if settings.uses_zenflow and not isinstance(optimizer, ZenFlow):
         raise UsageError("zenflow needs the config's optimizer block, or optimizer=autotp.ZenFlow(...)")
     if optimizer is not None:
         require_elementwise(optimizer)
     if not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(optimizer) if lr_scheduler else settings.make_scheduler(optimizer)
-    engine, loader = Engine(model, optimizer, lr_scheduler, settings), None
+    engine = Engine(model, optimizer, lr_scheduler, settings)
+    loader = None
     if training_data is not None:
-        rows, drop = engine.train_micro_batch_size_per_gpu(), settings.values.get("dataloader_drop_last", False)
         loader = _Loader(
-            training_data, rows, sampler=sampler(model, training_data), collate_fn=collate_fn, drop_last=drop
+            training_data,
+            engine.train_micro_batch_size_per_gpu(),
+            sampler=sampler(model, training_data),
+            collate_fn=collate_fn,
+            drop_last=settings.values.get("dataloader_drop_last", False),
         )
     return engine, optimizer, loader, lr_scheduler
+
+
+def _steps_in_epoch(settings: Config, training_data: Any, dp: int) -> int | None:
+    with warnings.catch_warnings(action="ignore"):  # the engine gives them
+        rows, micro_batches = settings.batch(dp)
+    if not rows or training_data is None:
+        return None
+    return math.ceil(len(training_data) / (rows * micro_batches * dp)) or None

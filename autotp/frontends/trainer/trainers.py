@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import warnings
 from pathlib import Path
@@ -18,6 +17,7 @@ from autotp.checkpoint.saving import save
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.mesh import shared_errors
+from autotp.core.options import OPTION_NAMES
 from autotp.frontends.deepspeed.config import Source
 from autotp.optim.optimizers import AdamW
 from autotp.runtime.access import load_whole_state
@@ -41,9 +41,10 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     if not (isinstance(base, type) and hasattr(base, "create_accelerator_and_postprocess")):
         raise UsageError(f"autotp.trainer takes a class such as transformers.Trainer, not {base!r:.80}")
     transformers_internals.require_supported_trainer(base)
-    if unknown := options.keys() - inspect.signature(api.compile).parameters.keys():
+    if unknown := options.keys() - OPTION_NAMES:
         raise UsageError(f"autotp.trainer has no option {min(unknown)}")
-    options |= {} if tp is None else {"tp": tp}
+    if tp is not None:
+        options["tp"] = tp
     return type(base.__name__, (_Parallel, base), {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 
@@ -77,14 +78,10 @@ class _Parallel(_Trainer):
                 raise UsageError("DeepSpeed partitioned this model as it was loaded. Give the JSON to config= instead")
             settings = arguments.settings(self._autotp_config, self.args)
         if find_context(self.model) is None:
-            dtype = settings.precision if settings.precision.dtype else None
-            options: dict[str, Any] = {
-                "tp": settings.tp,
-                "zero": settings.zero,
-                "dtype": dtype,
-                "offload": settings.offload,
-            }
-            api.compile(self.model, **options | self._autotp_options)
+            from_config: dict[str, Any] = {"tp": settings.tp, "zero": settings.zero, "offload": settings.offload}
+            if settings.precision.dtype:
+                from_config["dtype"] = settings.precision
+            api.compile_with(self.model, api.checked_options(**from_config | self._autotp_options))
         elif self._autotp_options or self._autotp_config:
             raise UsageError("the model is already compiled, so autotp.trainer takes no options")
         context = require_context(self.model)
@@ -105,7 +102,7 @@ class _Parallel(_Trainer):
         return bool(runtime and runtime.host)
 
     def create_accelerator_and_postprocess(self) -> None:
-        from .accelerator import Accelerator
+        from .accelerator import Accelerator  # accelerate is optional
 
         named = arguments.take_over(self.args)
         self._autotp_config = self._autotp_config or named

@@ -37,12 +37,13 @@ class Check:
         """Random inputs. Labels are given to models that predict tokens; the others' outputs are weighted."""
         torch.manual_seed(0)
         rows = self.rows * max(everyone().size // self.tp, 1)
-        guess = {name: x for name, x in next(guess_inputs(model))[1].items() if isinstance(x, torch.Tensor)}
-        if model.get_output_embeddings() is None:
-            guess.pop("labels", None)
-        return {
-            name: torch.randn(rows, *x.shape[1:])
-            if x.is_floating_point()
-            else torch.randint(model.config.get_text_config().vocab_size, (rows, self.length))
-            for name, x in guess.items()
-        }
+        _, guessed = next(guess_inputs(model))
+        batch = {}
+        for name, example in guessed.items():
+            if not isinstance(example, torch.Tensor) or (name == "labels" and model.get_output_embeddings() is None):
+                continue
+            if example.is_floating_point():
+                batch[name] = torch.randn(rows, *example.shape[1:])
+            else:
+                batch[name] = torch.randint(model.config.get_text_config().vocab_size, (rows, self.length))
+        return batch

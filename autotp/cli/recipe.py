@@ -1,0 +1,87 @@
+"""How ``autotp train`` and ``autotp bench`` train: their flags, joined with a DeepSpeed config."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotp.core.errors import UsageError
+from autotp.core.options import Options
+from autotp.frontends.deepspeed.config import Config
+from autotp.frontends.deepspeed.engine import Engine
+
+
+@dataclass
+class Recipe:
+    """Most fields are flags that the config could also set. ``None`` means that a flag was not given."""
+
+    config: Path | None
+    tp: int | None
+    zero: int | None
+    dtype: torch.dtype | None
+    lr: float | None
+    batch_size: int | None
+    steps: int
+    offload: str | None
+    offload_parameters: str | None
+    nvme_path: Path | None
+    default_rows: int
+    other_options: dict[str, Any]
+
+    def settings(self, dp: int) -> Config:
+        """The config with the flags filled in. A flag that contradicts it is refused."""
+        with warnings.catch_warnings(action="ignore"):  # rank 0 gives them, once
+            settings = Config(self.config or {}, self._fallback(dp))
+        for key, (flag, value) in self._flags().items():
+            if settings.values[key] != value:
+                raise UsageError(f"{flag} disagrees with {key} in {self.config}; leave one out")
+        return settings
+
+    def for_world(self, ranks: int) -> Config:
+        dp = max(ranks // self.settings(1).tp, 1)
+        return Config(self.config or {}, self._fallback(dp))
+
+    def options(self, settings: Config) -> Options:
+        return Options(
+            settings.tp, zero=settings.zero, dtype=settings.precision, offload=settings.offload, **self.other_options
+        )
+
+    def require_rows(self, engine: Engine) -> None:
+        if self.batch_size not in (None, engine.train_batch_size()):
+            raise UsageError(
+                f"--batch-size must be a multiple of dp and agree with the config: {engine.train_batch_size()} would"
+            )
+
+    def _flags(self) -> dict[str, tuple[str, Any]]:
+        """Each flag that was given, and its value, under the config's key for it."""
+        flags: dict[str, tuple[str, Any]] = {
+            "tensor_parallel.autotp_size": ("--tp", self.tp),
+            "zero_optimization.stage": ("--zero", self.zero),
+            "optimizer.params.lr": ("--lr", self.lr),
+            "zero_optimization.offload_optimizer.device": ("--offload", self.offload),
+            "zero_optimization.offload_param.device": ("--offload-parameters", self.offload_parameters),
+        }
+        if self.dtype is not None:
+            flags["bf16.enabled"] = ("--dtype", self.dtype == torch.bfloat16)
+            flags["fp16.enabled"] = ("--dtype", self.dtype == torch.float16)
+        if self.nvme_path is not None:
+            flags["zero_optimization.offload_optimizer.nvme_path"] = ("--nvme-path", str(self.nvme_path))
+        return {key: (flag, value) for key, (flag, value) in flags.items() if value is not None}
+
+    def _fallback(self, dp: int) -> dict[str, Any]:
+        """Values for what the config leaves open."""
+        micro_batches = Config(self.config or {}).given.get("gradient_accumulation_steps", 1)
+        rows = self.batch_size or self.default_rows
+        defaults = {
+            "optimizer.type": "AdamW",
+            "optimizer.params.lr": 5e-5,
+            "scheduler.params.total_num_steps": self.steps,
+            "scheduler.params.warmup_num_steps": self.steps // 10,
+            "train_micro_batch_size_per_gpu": math.ceil(rows / (dp * micro_batches)),
+        }
+        return defaults | {key: value for key, (_, value) in self._flags().items()}
