@@ -1,22 +1,63 @@
-"""Imports run one way: the runtime uses the passes and the kernels, and they use neither it nor each other."""
+"""What import-linter cannot see: the top folder, imports inside functions, and the private names of libraries."""
 
 import ast
+import re
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
+from stored import ROOT
+
+PACKAGE = ROOT / "autotp"
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
+    for folder in ("autotp", "passes", "triton_kernels")
+    for path in (ROOT / folder).rglob("*.py")
+    if path == path.resolve()
+}
+OPTIONAL = ("accelerate", "transformers", "triton", "autotp.triton_kernels", "accelerator")
 
 
-@pytest.mark.parametrize("folder", ["passes", "triton_kernels"])
-def test_nothing_is_imported_from_above(folder):
-    paths = list((Path(__file__).parents[1] / folder).glob("*.py"))
-    assert paths
-    for path, node in [(each, node) for each in paths for node in ast.walk(ast.parse(each.read_text()))]:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            packages = {name.split(".")[0] for name in names} & {"autotp", "passes", "triton_kernels", "transformers"}
-            assert getattr(node, "level", 0) < 2 and not packages, f"{path.name}, line {node.lineno}"
+def nodes(*kinds):
+    for path, tree in SOURCES.items():
+        yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kinds))
+
+
+def imported_by(node):
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    return [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+
+
+def test_the_top_folder_holds_few_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 6
+
+
+def test_an_import_inside_a_function_is_for_an_optional_dependency():
+    for path, function in nodes(ast.FunctionDef):
+        for node in ast.walk(function):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                assert all(name.startswith(OPTIONAL) for name in imported_by(node)), f"{path}:{node.lineno}"
+
+
+def our_own_names():
+    names = {node.name for _, node in nodes(ast.FunctionDef, ast.ClassDef)}
+    names |= {node.id for _, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}
+    for path, node in nodes(ast.Attribute):
+        if isinstance(node.ctx, ast.Store) and "_internals" not in path:
+            names.add(node.attr)
+    return names | {"_replace", "_exit", "_getframe", "_current_frames"}  # documented in the standard library
+
+
+def test_the_private_names_of_a_library_are_used_in_one_place():
+    ours, found = our_own_names(), []
+    for path, node in nodes(ast.Attribute):
+        is_op = ast.unparse(node.value).endswith(("aten", "ops"))  # an op's name is part of the graphs that torch gives
+        if re.match(r"_(?!_|autotp)", node.attr) and node.attr not in ours and not is_op:
+            found.append((path, node.lineno, node.attr))
+    for path, node in nodes(ast.Import, ast.ImportFrom):
+        found += [(path, node.lineno, name) for name in imported_by(node) if re.search(r"\._[a-zA-Z]", name)]
+    assert any("_internals" in path for path, *_ in found)
+    assert [each for each in found if "_internals" not in each[0]] == []
 
 
 def test_optional_packages_are_not_needed():

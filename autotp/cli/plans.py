@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pydantic
@@ -30,20 +30,19 @@ class Cluster:
     batch: int
     length: int
     dtype: torch.dtype | None
+    capacity: int = field(init=False)  # ``memory`` in bytes
 
-    @property
-    def capacity(self) -> int:
+    def __post_init__(self) -> None:
         try:
             size = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(self.memory))
         except pydantic.ValidationError:
             size = 0
         if size < 10**6:
             raise UsageError(f"--memory must be a size with its unit, such as 80GB or 24GiB, not {self.memory!r}")
-        return size
+        self.capacity = size
 
 
 def show(name: str, tp: int | None, cluster: Cluster, out: Path | None, html: Path | None) -> None:
-    capacity = cluster.capacity
     model = finding.empty_model(finding.load_config(name))
     if cluster.devices is None:
         tp = tp or 2
@@ -51,7 +50,7 @@ def show(name: str, tp: int | None, cluster: Cluster, out: Path | None, html: Pa
         raise UsageError(f"--tp {tp} does not divide --devices {cluster.devices}")
     fits = True
     if cluster.devices or html:
-        tp, fits = _show_settings(Costs(model, cluster.dtype), tp, cluster, capacity, html)
+        tp, fits = _show_settings(Costs(model, cluster.dtype), tp, cluster, html)
     derived = plan(model, tp or 2)
     print(derived)
     if out:
@@ -61,13 +60,11 @@ def show(name: str, tp: int | None, cluster: Cluster, out: Path | None, html: Pa
         sys.exit(1)
 
 
-def _show_settings(
-    costs: Costs, tp: int | None, cluster: Cluster, capacity: int, html: Path | None
-) -> tuple[int, bool]:
+def _show_settings(costs: Costs, tp: int | None, cluster: Cluster, html: Path | None) -> tuple[int, bool]:
     """Returns the best tp that has a plan to show, and whether any setting fits."""
     devices = cluster.devices or tp or 2
     ranked = choosing.settings(costs, devices, cluster.batch, cluster.length, (0, 2, 3), (False, True), tp)
-    fitting = [setting for setting in ranked if setting.cost.memory <= choosing.HEADROOM * capacity]
+    fitting = [setting for setting in ranked if setting.cost.memory <= choosing.HEADROOM * cluster.capacity]
     caption = f"{devices} devices of {cluster.memory}, {cluster.batch} x {cluster.length:,} tokens in a micro-batch"
     if fitting:
         shown = fitting[:_SHOWN]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from marks import slow
 from testbed import compare, models
 from torch import nn
 
@@ -14,13 +15,13 @@ def assert_split(results, tp, gathers=1):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma3_text", "gpt2", "gpt_neox", "codegen", "falcon", "olmo2", "bert", "vit", "whisper"]
+    "name", ["gpt2", "codegen", "bert", "vit", *map(slow, ["gemma3_text", "gpt_neox", "falcon", "olmo2", "whisper"])]
 )
 def test_zoo_at_tp_2(ranks, name):
     assert_split(ranks(2, compare.survey_zoo, name), 2, gathers=name != "vit")
 
 
-@pytest.mark.parametrize("name", ["bloom", "mpt", "t5"])
+@pytest.mark.parametrize("name", ["bloom", slow("mpt"), slow("t5")])
 def test_each_rank_uses_the_position_bias_of_its_own_heads(ranks, name):
     assert_split(ranks(2, compare.survey_zoo, name, heads=6), 2)
 
@@ -38,7 +39,7 @@ def layer_cost(layers, masked):
     return compare.survey(model, batch)["collectives"]
 
 
-@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("masked", [True, slow(False)])
 def test_a_llama_layer_costs_four_collectives(ranks, masked):
     one, two = (ranks(2, layer_cost, layers, masked)[0] for layers in (1, 2))
     assert two == one | {"all_reduce": one["all_reduce"] + 4}
@@ -48,7 +49,7 @@ def own_model(block):
     return compare.survey(models.LanguageModel(block), models.tokens())
 
 
-@pytest.mark.parametrize("block", [models.EinsumBlock, models.BmmBlock])
+@pytest.mark.parametrize("block", [models.EinsumBlock, slow(models.BmmBlock)])
 def test_attention_written_by_hand(ranks, block):
     assert_split(ranks(2, own_model, block), 2)
 
@@ -85,12 +86,12 @@ def torch_transformer(decoder):
     return result
 
 
-@pytest.mark.parametrize("decoder", [False, True])
+@pytest.mark.parametrize("decoder", [False, slow(True)])
 def test_torch_transformer_layers(ranks, decoder):
     assert_split(ranks(2, torch_transformer, decoder), 2, gathers=0)
 
 
-@pytest.mark.parametrize("name", ["phi3", "opt", "gpt_bigcode"])
+@pytest.mark.parametrize("name", [slow("phi3"), slow("opt"), "gpt_bigcode"])
 def test_nothing_divides_at_tp_3(ranks, name):
     assert_split(ranks(3, compare.survey_zoo, name, vocab=101), 3)
 
@@ -99,8 +100,8 @@ def test_nothing_divides_at_tp_3(ranks, name):
     ("name", "sizes"),
     [
         ("llama", {"heads": 10, "kv_heads": 5, "vocab": 101}),
-        ("qwen2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),
-        ("phi3", {"heads": 8, "kv_heads": 2}),
+        slow("qwen2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),
+        slow("phi3", {"heads": 8, "kv_heads": 2}),
     ],
 )
 def test_awkward_head_counts_at_tp_4(ranks, name, sizes):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from marks import slow
 from testbed import compare, models
 from testbed.compare import assert_close, assert_same_step, build, compiled_copy, measure, step
 from torch._dynamo.utils import counters
@@ -190,7 +191,7 @@ def lengths(name):
     assert region.compilations <= 5
 
 
-@pytest.mark.parametrize("name", ["llama", "bloom"])
+@pytest.mark.parametrize("name", ["llama", slow("bloom")])
 def test_changing_shapes_and_modes_compile_a_few_times(ranks, name):
     ranks(2, lengths, name)
 
@@ -305,7 +306,7 @@ def shared_heads(kv_heads):
     assert weight.shape[0] == 16 and copies[0].equal(copies[1]) and copies[2].equal(copies[3])
 
 
-@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("kv_heads", [1, slow(2)])
 def test_fewer_key_heads_than_ranks(ranks, kv_heads):
     ranks(4, shared_heads, kv_heads)
 

@@ -39,6 +39,7 @@ def test_one_rank_from_a_config_alone(config, tmp_path):
     assert {f"autotp::{name}" for name in ranges} <= names
 
 
+@pytest.mark.slow
 def test_compare_on_real_ranks(config, tmp_path):
     text, record = bench(config, tmp_path, "--tp", 2, "--compare")
     times, best = record["comparison"]["step_seconds"], record["comparison"]["best"]

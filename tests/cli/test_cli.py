@@ -59,6 +59,7 @@ def losses(folder, log, *arguments, launcher=()):
     return [record["loss"] for record in records]
 
 
+@pytest.mark.slow
 def test_train_gives_one_curve_for_every_tp_and_launcher(folder, tmp_path):
     alone = losses(folder, tmp_path / "1.jsonl")
     assert alone[-1] < alone[0]

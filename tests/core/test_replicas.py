@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from marks import slow
 from testbed import compare, models
 from torch import nn
 
@@ -89,10 +90,10 @@ def mixture(how, **options):
     [
         (2, "compiled", {}),
         (2, "uncompiled", {}),
-        (2, "inductor", {}),
+        slow(2, "inductor", {}),
         (2, "compiled", {"sequence_parallel": True}),
-        (2, "compiled", {"offload": "cpu"}),
-        (4, "compiled", {"zero": 0}),
+        slow(2, "compiled", {"offload": "cpu"}),
+        slow(4, "compiled", {"zero": 0}),
         (4, "compiled", {"zero": 3}),
     ],
     ids=["compiled", "uncompiled", "inductor", "sequence-parallel", "offload", "dp", "stage 3"],
@@ -175,7 +176,7 @@ def shared_heads(**options):
 
 
 @pytest.mark.parametrize(
-    ("world", "options"), [(4, {}), (4, {"offload": "cpu"}), (8, {"zero": 2})], ids=["tp", "offload", "stage 2"]
+    ("world", "options"), [(4, {}), (4, {"offload": "cpu"}), slow(8, {"zero": 2})], ids=["tp", "offload", "stage 2"]
 )
 def test_rows_that_two_ranks_hold_stay_equal(ranks, world, options):
     ranks(world, shared_heads, **options)

@@ -117,6 +117,7 @@ def test_the_configs_schedule_and_contradictions(tmp_path):
             make(tmp_path, options={"config": {key: 3}})
 
 
+@pytest.mark.slow
 def test_sft_trainer_with_lora(ranks, tmp_path):
     expected = history(make(tmp_path / "plain", sft="lora"))
     assert_same_history(ranks(2, parallel, tmp_path, 1, {"tp": 2}, sft="lora")[0], expected)
