@@ -1,6 +1,8 @@
 """A plain PyTorch loop with tensor parallelism, ZeRO-3, bfloat16 and a checkpoint that resumes on any topology.
 
-torchrun --nproc-per-node 2 examples/loop.py
+torchrun --nproc-per-node 4 examples/loop.py
+
+Four ranks make two tp groups, so dp is 2, and ZeRO shards each piece of the model over those two.
 """
 
 import os
@@ -14,6 +16,7 @@ import autotp
 NAME, FOLDER = "HuggingFaceTB/SmolLM2-135M", "loop-checkpoint"
 
 model = autotp.from_pretrained(NAME, tp=2, zero=3, dtype=torch.bfloat16).train()
+where = autotp.topology(model)
 optimizer = autotp.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
 done = autotp.load(FOLDER, model, optimizer)["epochs"] if os.path.exists(FOLDER) else 0
 
@@ -28,5 +31,6 @@ for epoch in range(done, done + 2):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    print(f"epoch {epoch}: loss {loss.item():.3f}")
+    if where.tp_rank == 0:
+        print(f"epoch {epoch}, dp rank {where.dp_rank}: loss {loss.item():.3f}")
     autotp.save(FOLDER, model, optimizer, extra={"epochs": epoch + 1})

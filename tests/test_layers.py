@@ -14,7 +14,8 @@ SOURCES = {
     for path in (ROOT / folder).rglob("*.py")
     if path == path.resolve()
 }
-OPTIONAL = ("accelerate", "transformers", "triton", "autotp.triton_kernels", "accelerator")
+# A plain torch model needs none of these.
+OPTIONAL = ("accelerate", "transformers", "huggingface_hub", "triton", "autotp.triton_kernels", "accelerator")
 
 
 def nodes(*kinds):

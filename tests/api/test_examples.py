@@ -1,33 +1,64 @@
-"""The README's code and the examples, with a tiny model in place of the named one."""
+"""The code of the README, the guide and the examples, with a tiny model in place of the named one."""
 
 import contextlib
 import re
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file
 from stored import ROOT
 from testbed import compare
 from testbed.models import make_tokenizer
 from testbed.ranks import as_under_torchrun
 
+import autotp
 from autotp.passes import torch_internals
 
 SOURCES = {path.name: path.read_text() for path in sorted((ROOT / "examples").glob("*.py"))}
 SOURCES["README"] = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-WRITTEN = {"loop.py": "loop-checkpoint/autotp.json", "lora_trainer.py": "lora-adapter/adapter_model.safetensors"}
+GUIDE = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "getting-started.md").read_text(), re.DOTALL)
 
 
-def run(name, folder):
-    source, names = SOURCES[name].replace("HuggingFaceTB/SmolLM2-135M", str(folder / "model")), {}
-    quick = mock.patch.object(torch_internals, "inductor_can_run", return_value=False)
-    with as_under_torchrun(), contextlib.chdir(folder), quick:
-        exec(compile(source, name, "exec"), names)
-    return names["model"]._autotp_context.mesh.topology.tp
-
-
-@pytest.mark.parametrize("name", SOURCES)
-def test_it_runs(ranks, tmp_path, name):
+@pytest.fixture
+def folder(tmp_path):
     compare.build("llama", vocab=129)[0].save_pretrained(tmp_path / "model")
     make_tokenizer().save_pretrained(tmp_path / "model")
-    assert ranks(2, run, name, tmp_path) == [2, 2]
-    assert (tmp_path / WRITTEN.get(name, "finished/model.safetensors")).exists()
+    return tmp_path
+
+
+def execute(source, folder):
+    names = {}
+    with contextlib.chdir(folder), mock.patch.object(torch_internals, "inductor_can_run", return_value=False):
+        exec(source.replace("HuggingFaceTB/SmolLM2-135M", str(folder / "model")), names)
+    return names["model"]
+
+
+def on_a_rank(source, folder):
+    with as_under_torchrun():
+        model = execute(source, folder)
+    where = autotp.topology(model)
+    return where.tp, where.dp, sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "dp", "written"),
+    [
+        ("README", 1, "finished/model.safetensors"),
+        ("loop.py", 2, "loop-checkpoint/autotp.json"),
+        ("lora_trainer.py", 1, "lora-adapter/adapter_model.safetensors"),
+    ],
+)
+def test_it_runs(ranks, folder, name, dp, written):
+    assert {result[:2] for result in ranks(2 * dp, on_a_rank, SOURCES[name], folder)} == {(2, dp)}
+    assert (folder / written).exists()
+
+
+def test_the_guides_two_scripts_end_with_the_same_weights(ranks, folder):
+    one_device, many = GUIDE
+    start = load_file(folder / "model" / "model.safetensors")
+    expected = execute(one_device, folder).state_dict()
+    held = max(result[2] for result in ranks(4, on_a_rank, many, folder))
+    assert held < 0.3 * sum(weight.numel() for weight in expected.values())
+    for name, weight in load_file(folder / "finished" / "model.safetensors").items():
+        update = expected[name] - start[name]
+        assert (weight - expected[name]).norm() < 1e-2 * update.norm(), name
