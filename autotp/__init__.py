@@ -14,6 +14,7 @@ from autotp.optim.zenflow import ZenFlow
 from autotp.planner.costs import Cost, cost
 from autotp.planner.planning import plan
 from autotp.planner.plans import Plan
+from autotp.planner.user_rules import check_rule, register_rule
 from autotp.runtime.access import (
     get_full_grad,
     get_full_param,
@@ -51,6 +52,7 @@ __all__ = [
     "ZenFlow",
     "Zero",
     "check",
+    "check_rule",
     "clip_grad_norm_",
     "compile",
     "cost",
@@ -66,6 +68,7 @@ __all__ = [
     "loss_denominator",
     "no_sync",
     "plan",
+    "register_rule",
     "sampler",
     "save",
     "set_full_grad",

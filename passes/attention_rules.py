@@ -8,9 +8,14 @@ from .rule_table import rule_of
 
 # Kernels that take (batch, heads, tokens, width).
 _HEADS_FIRST = [
-    f"_scaled_dot_product_{kind}{direction}"
-    for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-    for direction in ("", "_backward")
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_cudnn_attention_backward",
 ]
 FLEX = ["flex_attention", "flex_attention_backward"]
 # Kernels that take (batch, tokens, heads, width), or packed rows without the batch.
@@ -41,7 +46,8 @@ def query_and_key(call: Call) -> tuple[Spec, Spec]:
 
 def key_length(call: Call) -> int:
     """How many keys a query meets. For packed rows it is an upper bound."""
-    return query_and_key(call)[1].shape[-3 if call.name in _TOKENS_FIRST else -2]
+    _, key = query_and_key(call)
+    return key.shape[-3] if call.name in _TOKENS_FIRST else key.shape[-2]
 
 
 def key_heads(heads: object, groups: object) -> Part | str | None:
@@ -53,14 +59,17 @@ def key_heads(heads: object, groups: object) -> Part | str | None:
 
 def _heads_second(spec: Spec | None) -> Dims:
     """Seeds and offsets have fewer dimensions, and no heads."""
-    return [None, "h", *[None] * (spec.ndim - 2)] if spec and spec.ndim > 2 else []
+    if spec is None or spec.ndim <= 2:
+        return []
+    return [None, "h"] + [None] * (spec.ndim - 2)
 
 
 def _heads_first_operands(call: Call) -> dict[str, Dims] | None:
     query, key = query_and_key(call)
     if query.ndim != 4 or call["value"].shape[1] != key.shape[1]:
         return None
-    if (group := key_heads(query.shape[1], key.shape[1])) is None:
+    group = key_heads(query.shape[1], key.shape[1])
+    if group is None:
         return None
     heads, groups = [None, "h", None, None], [None, group, None, None]
     operands: dict[str, Dims] = {"key": groups, "value": groups}
@@ -70,44 +79,47 @@ def _heads_first_operands(call: Call) -> dict[str, Dims] | None:
 
 @rule_of(*_HEADS_FIRST)
 def _scaled_dot_product(call: Call) -> Rule | None:
-    if (operands := _heads_first_operands(call)) is None:
+    operands = _heads_first_operands(call)
+    if operands is None:
         return None
-    if not call.name.endswith("backward"):
+    if not call.is_backward:
         return Rule(call, operands, [_heads_second(result) for result in call.results])
     results = [operands[name] for name in ("query", "key", "value", "attn_bias")]
     # The kernel redraws the forward's dropout mask from head positions, so both must see the same heads.
     pinned = "logsumexp" if call["dropout_p"] else None
-    return Rule(call, operands, results, [["grad_out", "grad_out_"]], summed="h", pinned=pinned)
+    return Rule(call, operands, results, linear=[["grad_out", "grad_out_"]], summed="h", pinned=pinned)
 
 
 @rule_of(*FLEX)
 def _flex(call: Call) -> Rule | None:
     """What the score and mask functions capture stays whole, so its gradient is a sum over the ranks' heads."""
-    if (operands := _heads_first_operands(call)) is None:
+    operands = _heads_first_operands(call)
+    if operands is None:
         return None
     for name, spec in call.operands.items():
         if name.startswith("block_mask."):
             if spec.ndim < 3 or spec.shape[1] not in (1, call["query"].shape[1]):
                 return None
             operands[name] = _heads_second(spec)
-    if not call.name.endswith("backward"):
+    if not call.is_backward:
         return Rule(call, operands, [_heads_second(result) for result in call.results])
     results = [operands[name] for name in ("query", "key", "value")]
-    return Rule(call, operands, results, [["grad_out", "grad_logsumexp"]], summed="h")
+    return Rule(call, operands, results, linear=[["grad_out", "grad_logsumexp"]], summed="h")
 
 
 @rule_of(*_TOKENS_FIRST)
 def _flash(call: Call) -> Rule | None:
     """These libraries gain arguments with each release. A tensor that is not known here makes the op run whole."""
     query, key = query_and_key(call)
-    if (group := key_heads(query.shape[-2], key.shape[-2])) is None:
+    group = key_heads(query.shape[-2], key.shape[-2])
+    if group is None:
         return None
     heads, groups = ["h", None], [group, None]
     known: dict[str, Dims] = dict.fromkeys(_QUERY_LIKE + _STATISTICS, heads) | dict.fromkeys(_KEY_LIKE, groups)
     known |= dict.fromkeys(_ONE_A_HEAD, "h") | dict.fromkeys(_ONE_A_KEY_HEAD, (group,))
     if not all(name in known or name.startswith(_NO_HEADS) for name in call.operands):
         return None
-    if not call.name.endswith("backward"):
+    if not call.is_backward:
         extras = [_extra_result(call, index) for index in range(2, len(call.results))]
         return Rule(call, known, [heads, heads, *extras])
     if "dout" in call.operands:  # it returns row sums, and writes the gradients
@@ -118,7 +130,7 @@ def _flash(call: Call) -> Rule | None:
         return None
     statistics = next(name for name in _STATISTICS if name in call.operands)
     pinned = statistics if call.arguments.get("dropout_p") else None
-    return Rule(call, known, results, [["grad_out", "dout"]], summed="h", pinned=pinned)
+    return Rule(call, known, results, linear=[["grad_out", "dout"]], summed="h", pinned=pinned)
 
 
 def _extra_result(call: Call, index: int) -> Dims:

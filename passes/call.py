@@ -1,4 +1,4 @@
-"""One use of an ATen op, described by the whole shapes of its tensors."""
+"""One use of an op, described by the whole shapes of its tensors, and helpers for an op's arguments."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,19 +21,23 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True)
 class Spec:
-    """What a rule may know of a tensor."""
+    """What a rule may know of a tensor. ``shape`` may be symbolic; ``sizes`` are the numbers seen while tracing."""
 
     shape: Shape
     dtype: torch.dtype
-    numel: int
+    sizes: tuple[int, ...]
 
     @staticmethod
     def of(tensor: Tensor) -> Spec:
-        return Spec(tuple(map(extent, tensor.shape)), tensor.dtype, math.prod(map(estimate, tensor.shape)))
+        return Spec(tuple(map(extent, tensor.shape)), tensor.dtype, tuple(map(estimate, tensor.shape)))
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
 
     @property
     def nbytes(self) -> int:
@@ -42,24 +46,30 @@ class Spec:
 
 @dataclass
 class Call:
-    """``operands`` are the tensor arguments by name; the members of a list are ``tensors.0``, ``tensors.1``, ..."""
+    """One use of an op. In ``arguments``, each tensor is replaced by its :class:`Spec`; ``given`` has the originals.
+
+    ``operands`` are the tensor arguments by name. The members of a list are ``tensors.0``, ``tensors.1``, ...
+    """
 
     op: Op
     arguments: Arguments
     operands: dict[str, Spec]
     results: list[Spec | None]
+    given: Arguments = field(repr=False, compare=False)
 
     @staticmethod
     def of(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Call:
-        arguments = {name: _describe(value) for name, value in named(op, args, kwargs).items()}
+        given = named(op, args, kwargs)
+        arguments = {name: _describe(value) for name, value in given.items()}
+        operands = dict(members(arguments, lambda value: isinstance(value, Spec)))
         results = [Spec.of(value) if isinstance(value, Tensor) else None for value in as_list(result)]
-        return Call(op, arguments, dict(members(arguments, lambda value: isinstance(value, Spec))), results)
+        return Call(op, arguments, operands, results, given)
 
     @staticmethod
     def of_node(node: fx.Node) -> Call:
         operation = operation_of(node)
         assert operation is not None
-        args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), lambda arg: arg.meta.get("val"))
+        args, kwargs = traced_values((operation.args, operation.kwargs))
         return Call.of(operation.op, args, kwargs, node.meta.get("val"))
 
     def __getitem__(self, name: str) -> Any:
@@ -70,11 +80,17 @@ class Call:
         return op_name(self.op)
 
     @property
+    def is_backward(self) -> bool:
+        return self.name.endswith("backward")
+
+    @property
     def first(self) -> Spec:
+        """The first operand."""
         return next(iter(self.operands.values()))
 
     @property
     def result(self) -> Spec:
+        """The first result."""
         assert self.results[0] is not None
         return self.results[0]
 
@@ -85,7 +101,7 @@ def op_name(op: Op) -> str:
 
 
 def name_of(node: fx.Node) -> str:
-    """That of the node's op, or nothing if it has none."""
+    """The name of the node's op, or an empty string if it has no op."""
     operation = operation_of(node)
     return op_name(operation.op) if operation else ""
 
@@ -95,6 +111,11 @@ def _common_name(name: str) -> str:
     """Each version and each build of flash-attention has a namespace of its own."""
     name = re.sub(r"^\w*flash_?attn\w*::", "flash_attn::", name.removeprefix("aten::"))
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def traced_values(arguments: Any) -> Any:
+    """``arguments`` with each node replaced by the value that it had while it was traced."""
+    return fx.node.map_arg(arguments, lambda node: node.meta.get("val"))
 
 
 def named(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
@@ -107,12 +128,19 @@ def named(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
 
 def unnamed(op: Op, arguments: Arguments) -> tuple[list[Any], Arguments]:
     """The inverse of :func:`named`. Keywords left at their default are dropped."""
-    args = [arguments[formal.name] for formal in internals.schema_of(op).arguments if not formal.kwarg_only]
-    keywords = [formal for formal in internals.schema_of(op).arguments if formal.kwarg_only]
-    return args, {f.name: arguments[f.name] for f in keywords if arguments[f.name] is not _default(f)}
+    args = []
+    kwargs = {}
+    for formal in internals.schema_of(op).arguments:
+        value = arguments[formal.name]
+        if not formal.kwarg_only:
+            args.append(value)
+        elif value is not _default(formal):
+            kwargs[formal.name] = value
+    return args, kwargs
 
 
 def members(arguments: Arguments, wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """The wanted arguments and members of lists, each under its name as an operand."""
     for name, value in arguments.items():
         if isinstance(value, (list, tuple)):
             yield from ((f"{name}.{index}", item) for index, item in enumerate(value) if wanted(item))
@@ -122,31 +150,35 @@ def members(arguments: Arguments, wanted: Callable[[Any], bool]) -> Iterator[tup
 
 def replaced(arguments: Arguments, operands: Mapping[str, Any]) -> Arguments:
     """``arguments`` with the named operands swapped in."""
-    return {
-        name: [operands.get(f"{name}.{index}", item) for index, item in enumerate(value)]
-        if isinstance(value, (list, tuple))
-        else operands.get(name, value)
-        for name, value in arguments.items()
-    }
+    changed = {}
+    for name, value in arguments.items():
+        if isinstance(value, (list, tuple)):
+            changed[name] = [operands.get(f"{name}.{index}", item) for index, item in enumerate(value)]
+        else:
+            changed[name] = operands.get(name, value)
+    return changed
 
 
 def run_for_shapes(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The op on tensors without values. torch knows the shapes of a grouped product only in bfloat16."""
+    """Run the op on tensors without values. torch knows the shapes of a grouped product only in bfloat16."""
     if op is not torch.ops.aten._grouped_mm.default:
         return op(*args, **kwargs)
-    a = named(op, args, kwargs)
-    left, right = a["self"], a["mat2"]
+    arguments = named(op, args, kwargs)
+    left, right = arguments["self"], arguments["mat2"]
     experts = ()
     if left.ndim == right.ndim:
-        experts = a["offs"].shape if left.ndim == 2 else left.shape[:1]
-    return left.new_empty((*experts, left.shape[-2], right.shape[-1]), dtype=a["out_dtype"])
+        experts = arguments["offs"].shape if left.ndim == 2 else left.shape[:1]
+    return left.new_empty((*experts, left.shape[-2], right.shape[-1]), dtype=arguments["out_dtype"])
 
 
 def as_list(result: Any) -> list[Any]:
     """An op's results, one after another even where it nests them."""
     if not isinstance(result, (list, tuple)):
         return [result]
-    return [leaf for item in result for leaf in as_list(item)]
+    leaves = []
+    for item in result:
+        leaves += as_list(item)
+    return leaves
 
 
 def _default(formal: Any) -> Any:

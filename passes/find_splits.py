@@ -7,44 +7,38 @@ runs on pieces. Fused weights need no special case: each use asks for its own ro
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import sympy
 from torch import fx
 
-from . import torch_internals as internals
+from . import reasons
 from .call import name_of
-from .placement import Cut, Placement, cut, deal, place, reshaped
-from .product_rules import GROUPED, SCALED, SCALED_GROUPED
-from .propagate import Ops, Value, value_of
-from .rule import Reshape
+from .placement import Cut, Placement, cut, deal, place
+from .product_rules import PRODUCTS
+from .propagate import Value, value_of
+from .pulling import Claim, Pull, Puller, united
 from .spans import Spans
+from .weight_flow import WeightFlow, shape_of
 
-PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", *GROUPED, *SCALED, *SCALED_GROUPED)
-LOOKUPS = ("embedding", "index", "index_select")
+__all__ = ["PRODUCTS", "Choice", "find_splits"]
+
 _MIN_ROWS_A_RANK = 4  # a smaller table is not worth a collective
 
 
 @dataclass(frozen=True)
 class Choice:
-    """``dims`` says which dimension a column, row or vocabulary split of this weight would cut."""
+    """How one weight is split, or the ``reason`` why it is not.
+
+    ``dims`` says which dimension a column, row or vocabulary split of this weight would cut.
+    """
 
     style: str = "replicated"
     placement: Placement = field(default_factory=Placement)
     reason: str = ""
     dims: Mapping[str, int] = field(default_factory=dict)
-
-
-@dataclass
-class _Pull:
-    """What a cut asks of the graph behind it."""
-
-    demands: dict[Value, Placement] = field(default_factory=dict)
-    products: list[fx.Node] = field(default_factory=list)  # weight products that would be cut by column
-    exact: bool = True  # no rank needs rows that another has too
-    failure: str = ""
 
 
 def find_splits(
@@ -60,296 +54,234 @@ def find_splits(
     The weights in ``raw`` are also read in a way that the graph does not show, and stay whole.
     With ``is_part``, the outputs go on into a model that is not seen, and should be whole.
     """
-    finder = _Finder(graph, weights, inputs, ranks)
-    finder.pinned |= dict.fromkeys(raw, "forward reads it, or a weight split with it, other than as an attribute")
-    return finder.choices(is_part)
+    finder = _Finder(WeightFlow(graph, weights, inputs, raw), ranks)
+    if ranks > 1:
+        vocabularies = finder.split_tables()
+        finder.split_heads(vocabularies)
+        finder.split_pairs()
+        if not is_part:
+            finder.split_heads(None)
+        finder.split_experts()
+    return finder.choices()
+
+
+class _Pair(NamedTuple):
+    """One way to split a product by row: what it asks of the product's weight, and of its input."""
+
+    rows: Pull
+    columns: Pull
+
+
+class _End(NamedTuple):
+    """A dimension of a value that leaves the model or enters its loss."""
+
+    value: Value
+    dim: int
+    is_loss: bool
 
 
 class _Finder:
-    def __init__(self, graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: set[fx.Node], ranks: int) -> None:
-        self.graph, self.weights, self.ranks, self.ops = graph, weights, ranks, Ops(graph)
-        self.order = {node: index for index, node in enumerate(graph.nodes)}
-        self.claims: dict[fx.Node, tuple[str, Placement]] = {}
+    def __init__(self, flow: WeightFlow, ranks: int) -> None:
+        self.flow = flow
+        self.ranks = ranks
+        self.claims: dict[fx.Node, Claim] = {}
         self.reasons: dict[fx.Node, str] = {}
-        self.data, weighted = set(inputs), set(weights)
-        self.projected: set[fx.Node] = set()  # comes after a weight product
-        self.products: dict[fx.Node, tuple[str, str]] = {}  # the names of the activation and of the weight
-        self.lookups: list[fx.Node] = []
-        self.pinned: dict[fx.Node, str] = {}  # weights that must stay whole, and why
-        for node in graph.nodes:
-            for marked in (self.data, weighted, self.projected):
-                if not marked.isdisjoint(node.all_input_nodes):
-                    marked.add(node)
-            if node in self.ops.operands and node in weighted:
-                self._classify(node, weighted)
+        self.puller = Puller(flow, self.claims)
 
-    def _classify(self, node: fx.Node, weighted: set[fx.Node]) -> None:
-        name, operands = name_of(node), self.ops.operands[node]
-        if isinstance(node.target, internals.OpOverload) and internals.schema_of(node.target).is_mutable and operands:
-            target = next(iter(operands.values()))[0]
-            while getattr(target.target, "is_view", False):
-                target = self.ops.operands[target]["self"][0]
-            if target in self.weights:
-                self.pinned[target] = "forward writes to it, or to a weight that is split with it"
-        fixed = [key for key, (source, _) in operands.items() if source in weighted and source not in self.data]
-        if name in LOOKUPS and fixed == list(operands)[:1] and self.ops.rule(node):
-            self.lookups.append(node)
-        elif name in PRODUCTS and node in self.data and (rule := self.ops.rule(node)):
-            contracted = sorted((key for key in operands if rule.dim_of(key, "k") is not None), key=fixed.count)
-            if [key in fixed for key in contracted] == [False, True]:
-                self.products[node] = (contracted[0], contracted[1])
-                self.projected.add(node)
+    def _pull(self, node: fx.Node, name: str, factor: str, along: Cut | None, off_residual_path: bool = False) -> Pull:
+        """Pull a cut of one of the node's factors back from the operand ``name``."""
+        return self.puller.pull(self.flow.demand(node, name, factor, along), node, off_residual_path)
 
-    def choices(self, is_part: bool) -> dict[str, Choice]:
-        if self.ranks > 1:
-            vocabularies = self._split_tables()
-            self._split_heads(vocabularies)
-            # Narrowing products first, so that the two halves of a low-rank product are not taken for a pair.
-            for node in sorted(self.products, key=lambda node: -min(self._narrowing(node), 1)):
-                self._split_pair(node)
-            if not is_part:
-                self._split_heads(None)
-            self._split_experts()
-        dims, choices = self._dims(), {}
-        for node, name in self.weights.items():
-            style, placement = self.claims.get(node, ("", Placement()))
-            if filled := self._filled(placement):
-                choices[name] = Choice(style, filled, dims={**dims.get(node, {}), style: filled.dim})
-            else:
-                choices[name] = Choice(reason=self._reason(node), dims=dims.get(node, {}))
-        return choices
+    def _probe(self, node: fx.Node, name: str, factor: str) -> Pull:
+        """Pull any cut, only to see which weights it reaches."""
+        return self._pull(node, name, factor, deal(self.flow.length(node, name, factor), 2))
 
-    # The kinds of split
+    def _claim(self, pull: Pull, style: str) -> None:
+        """A weight keeps the style of its first claim, and gets the rows of all."""
+        for weight, wanted in pull.weights.items():
+            first_style, held = self.claims.get(weight, (style, None))
+            self.claims[weight] = Claim(first_style, united((weight, 0), held, wanted))
 
-    def _split_tables(self) -> set[int]:
-        sizes = set()
-        for node in self.lookups:
-            table = next(iter(self.ops.operands[node]))
-            rows = self._length(node, table, "v")
-            pull = self._pull(self._seed(node, table, "v", deal(rows, self.ranks)))
-            if node not in self.data:
-                self._explain(pull, "looked up by position, not by token")
+    def _explain(self, pull: Pull, reason: str) -> None:
+        for weight in pull.weights:
+            self.reasons.setdefault(weight, reason)
+
+    # Tables, heads and experts
+
+    def split_tables(self) -> set[int]:
+        """Cut the tables that tokens are looked up in. Returns their numbers of rows."""
+        vocabularies = set()
+        for node in self.flow.lookups:
+            table = self.flow.first_operand(node)
+            rows = self.flow.length(node, table, "v")
+            pull = self._pull(node, table, "v", deal(rows, self.ranks))
+            if node not in self.flow.from_data:
+                self._explain(pull, reasons.looked_up_by_position(node))
             elif rows < _MIN_ROWS_A_RANK * self.ranks:
-                self._explain(pull, "too few rows to be worth a collective")
+                self._explain(pull, reasons.too_few_rows(node))
             elif pull.failure:
                 self._explain(pull, pull.failure)
             else:
                 self._claim(pull, "vocabulary")
-                sizes.add(rows)
-        return sizes
+                vocabularies.add(rows)
+        return vocabularies
 
-    def _split_heads(self, vocabularies: set[int] | None) -> None:
+    def split_heads(self, vocabularies: set[int] | None) -> None:
         """Cut by column the last products before a loss or an output. Without ``vocabularies``: any that widens."""
-        ends = [(value_of(node), -1, False) for node in self.graph.output_node().all_input_nodes]
-        for node, operands in self.ops.operands.items():
-            if name_of(node) in ("nll_loss_forward", "nll_loss2d_forward"):
-                ends.insert(0, (operands["self"], min(1, self.ops.call(node).first.ndim - 1), True))
-        for value, dim, is_loss in ends:
-            shape = self._shape(value)
-            if not shape or not isinstance(shape[dim], int) or shape[dim] < _MIN_ROWS_A_RANK * self.ranks:
+        for value, dim, is_loss in self._ends():
+            shape = shape_of(value)
+            width = shape[dim] if shape else None
+            if not isinstance(width, int) or width < _MIN_ROWS_A_RANK * self.ranks:
                 continue
-            pull = self._pull({value: place(deal(shape[dim], self.ranks), dim % len(shape))})
-            if not pull.failure and len(pull.products) == 1 and pull.exact:
-                known, widens = shape[dim] in (vocabularies or ()), self._narrowing(pull.products[0]) < 1
-                if known or (widens and (is_loss or vocabularies is None)):
-                    self._claim(pull, "vocabulary" if known or is_loss else "column")
+            pull = self.puller.pull({value: place(deal(width, self.ranks), dim % len(shape))}, value[0])
+            if pull.failure or len(pull.products) != 1 or not pull.exact:
+                continue
+            widens = self.flow.narrowing(pull.products[0]) < 1
+            is_vocabulary = vocabularies is not None and width in vocabularies
+            if is_vocabulary or (widens and is_loss):
+                self._claim(pull, "vocabulary")
+            elif widens and vocabularies is None:
+                self._claim(pull, "column")
 
-    def _split_experts(self) -> None:
+    def _ends(self) -> list[_End]:
+        """The classes of each loss, from the last loss to the first; then the last dimension of each output."""
+        ops = self.flow.ops
+        ends = []
+        for node in reversed(ops.operands):
+            if name_of(node) in ("nll_loss_forward", "nll_loss2d_forward"):
+                classes = min(1, ops.call(node).first.ndim - 1)
+                ends.append(_End(ops.operands[node]["self"], classes, is_loss=True))
+        for node in self.flow.graph.output_node().all_input_nodes:
+            ends.append(_End(value_of(node), -1, is_loss=False))
+        return ends
+
+    def split_experts(self) -> None:
         """Whole experts cost an all-reduce after each product, so they are dealt only where width cannot be."""
-        for node, (_, weight) in self.products.items():
-            if (count := self._length(node, weight, "e")) >= self.ranks:
-                pull = self._pull(self._seed(node, weight, "e", deal(count, self.ranks)))
-                if not pull.failure and not any(reached in self.claims for reached, _ in self._reached(pull)):
+        for node, product in self.flow.products.items():
+            experts = self.flow.length(node, product.weight, "e")
+            if experts >= self.ranks:
+                pull = self._pull(node, product.weight, "e", deal(experts, self.ranks))
+                if not pull.failure and self.claims.keys().isdisjoint(pull.weights):
                     self._claim(pull, "expert")
 
+    # A product by row, with those before it by column
+
+    def split_pairs(self) -> None:
+        # Those that do not widen come first, so that the two halves of a low-rank product are not taken for a pair.
+        for node in sorted(self.flow.products, key=lambda node: -min(self.flow.narrowing(node), 1)):
+            self._split_pair(node)
+
     def _split_pair(self, node: fx.Node) -> None:
-        activation, weight = self.products[node]
-        length = self._length(node, weight, "k")
-        probe, tried = self._pull(self._seed(node, weight, "k", deal(length, 2))), []
-        # A weight with more than two dimensions may have been flattened with its heads on the inside.
-        inner = [size for w, _ in self._reached(probe) if w.meta["val"].ndim > 2 for size in w.meta["val"].shape]
-        for period in dict.fromkeys(size for size in [length, *inner] if length % size == 0):
+        activation, weight = self.flow.products[node]
+        probe = self._probe(node, weight, "k")
+        pairs = []
+        for period in _periods(self.flow.length(node, weight, "k"), probe):
             for along in self._cuts(period):
-                rows = self._pull(self._seed(node, weight, "k", along))
-                columns = self._pull(self._seed(node, activation, "k", along), node)
-                if rows.failure or columns.failure:
-                    self._explain(probe, rows.failure or columns.failure)
-                    return
+                rows = self._pull(node, weight, "k", along)
+                columns = self._pull(node, activation, "k", along, off_residual_path=True)
+                for pull in (rows, columns):
+                    if pull.failure:
+                        self._explain(probe, pull.failure)
+                        return
                 if columns.products:
-                    tried.append((rows, columns))
+                    pairs.append(_Pair(rows, columns))
                 if rows.exact and columns.exact and along.disjoint:
                     break
-        if not tried:
-            self._explain(probe, "its input does not come from a product that can be split")
+        if not pairs:
+            self._explain(probe, reasons.no_product_before(node))
             return
-        rows, columns = min(tried, key=lambda pair: self._price(*pair))
-        self._claim(rows, "row")
-        self._claim(columns, "column")
+        best = min(pairs, key=self._price)
+        self._claim(best.rows, "row")
+        self._claim(best.columns, "column")
 
     def _cuts(self, length: int) -> Iterator[Cut]:
         """Cuts from the finest to the coarsest; then those that keep each rank within one group."""
-        counts = sympy.divisors(length)[::-1]
-        options = [(units, groups) for groups in range(1, self.ranks) for units in counts if units % groups == 0]
+        unit_counts = sympy.divisors(length)[::-1]
         seen = set()
-        for along in (deal(length, self.ranks, units, groups) for units, groups in options):
-            if along and along not in seen:
-                seen.add(along)
-                yield along
+        for groups in range(1, self.ranks):
+            for units in unit_counts:
+                along = deal(length, self.ranks, units, groups) if units % groups == 0 else None
+                if along and along not in seen:
+                    seen.add(along)
+                    yield along
 
-    def _price(self, rows: _Pull, columns: _Pull) -> tuple[int, int, float, float]:
+    def _price(self, pair: _Pair) -> tuple[int, int, float, float]:
         """Most products split; then fewest weights with shared rows, as those cost collectives; then least held."""
-        saved, shared = [0.0] * self.ranks, 0
-        for node, placement in [*self._reached(rows), *self._reached(columns)]:
-            shared += placement.cut is not None and not placement.cut.disjoint
-            along = (self._filled(placement) or Placement()).cut
-            for rank, piece in enumerate(along.pieces if along else ()):
-                saved[rank] += node.meta["val"].numel() * (1 - piece.count / along.size)  # type: ignore[union-attr]
-        return -len(columns.products), shared, -min(saved), -sum(saved)
-
-    # Pulling a cut backward
-
-    def _pull(self, seeds: Mapping[Value, Placement], seed: fx.Node | None = None) -> _Pull:
-        pull = _Pull({value: placement for value, placement in seeds.items() if placement.cut})
-        waiting = [(-self.order[node], index, node) for node, index in pull.demands]
-        while waiting and not pull.failure:
-            _, index, node = heapq.heappop(waiting)  # all of a node's users come before it
-            demand = pull.demands[node, index]
-            pull.failure = self._objection((node, index), demand, pull, seed)
-            for value, wanted in self._through(node, index, demand, pull):
-                if value not in pull.demands:
-                    heapq.heappush(waiting, (-self.order[value[0]], value[1], value[0]))
-                pull.demands[value] = self._united(value, pull.demands.get(value), wanted)
-        return pull
-
-    def _through(self, node: fx.Node, index: int, demand: Placement, pull: _Pull) -> Iterator[tuple[Value, Placement]]:
-        rule = self.ops.rule(node)
-        if rule is None or not (lifted := rule.lift(index, demand, holes=True)):
-            return
-        if node in self.products and rule.dim_of(self.products[node][1], lifted[0]) is not None:
-            pull.products.append(node)
-        for name, value in self.ops.operands[node].items():
-            wanted = rule.project(name, *lifted)
-            if wanted is None:
-                pull.exact = False
-                if not isinstance(rule, Reshape):
-                    continue
-                wanted = reshaped(demand, rule.call.result.shape, rule.call.first.shape)
-            if wanted and wanted.cut and any(wanted.cut.pieces):
-                pull.exact &= wanted.cut.disjoint
-                yield value, wanted
-
-    def _objection(self, value: Value, demand: Placement, pull: _Pull, seed: fx.Node | None) -> str:
-        node = value[0]
-        if node in self.claims and self.claims[node][1].dim != demand.dim:
-            return "its input is a sum over the ranks, and no later product contracts its output"
-        if node in self.pinned:
-            return self.pinned[node]
-        if node not in self.projected:
-            return ""
-        for user, name in self.ops.users.get(value, ()):
-            if seed is None or user is seed or user not in self.ops.operands:
-                continue
-            skips = self.ops.call(user).name == "add" and self.order[user] > self.order[seed]
-            widens = user in self.products and self._contracts(user, name, demand) and self._narrowing(user) <= 1
-            if skips or widens:
-                return "its input is on the residual path, and no later product contracts its output"
-        return ""
-
-    def _contracts(self, node: fx.Node, name: str, demand: Placement) -> bool:
-        rule = self.ops.rule(node)
-        return rule is not None and rule.dim_of(name, "k") == demand.dim
-
-    def _seed(self, node: fx.Node, name: str, factor: str, along: Cut | None) -> dict[Value, Placement]:
-        rule = self.ops.rule(node)
-        placement = rule.project(name, factor, along) if rule and along else None
-        return {self.ops.operands[node][name]: placement} if placement else {}
-
-    def _united(self, value: Value, old: Placement | None, new: Placement) -> Placement:
-        if old is None or old == new or old.cut is None or new.cut is None or old.dim != new.dim:
-            return old or new
-        length = self._shape(value)[old.dim]
-        if not isinstance(length, int):
-            return old
-        pieces = tuple(a | b for a, b in zip(old.cut.over(length), new.cut.over(length), strict=True))
-        return Placement(cut(length, pieces), old.dim)
+        saved = [0.0] * self.ranks
+        shared = 0
+        for weight, placement in [*pair.rows.weights.items(), *pair.columns.weights.items()]:
+            if placement.cut and not placement.cut.disjoint:
+                shared += 1
+            filled = _filled(placement)
+            if filled and filled.cut:
+                for rank, piece in enumerate(filled.cut.pieces):
+                    saved[rank] += weight.meta["val"].numel() * (1 - piece.count / filled.cut.size)
+        return -len(pair.columns.products), shared, -min(saved), -sum(saved)
 
     # Results
 
-    def _reached(self, pull: _Pull) -> list[tuple[fx.Node, Placement]]:
-        return [(node, wanted) for (node, _), wanted in pull.demands.items() if node in self.weights and wanted.cut]
+    def choices(self) -> dict[str, Choice]:
+        dims_by_weight = self._dims_by_style()
+        choices = {}
+        for weight, name in self.flow.weights.items():
+            dims = dims_by_weight.get(weight, {})
+            claim = self.claims.get(weight)
+            filled = _filled(claim.placement) if claim else None
+            if claim and filled:
+                choices[name] = Choice(claim.style, filled, dims=dims | {claim.style: filled.dim})
+            else:
+                choices[name] = Choice(reason=self._reason(weight), dims=dims)
+        return choices
 
-    def _claim(self, pull: _Pull, style: str) -> None:
-        for node, wanted in self._reached(pull):
-            first, held = self.claims.get(node, (style, None))
-            self.claims[node] = (first, self._united((node, 0), held, wanted))
-
-    def _explain(self, pull: _Pull, reason: str) -> None:
-        for node, _ in self._reached(pull):
-            self.reasons.setdefault(node, reason)
-
-    def _filled(self, placement: Placement) -> Placement | None:
-        """Rows that no split asked for, such as a lone key head in a fused weight, go to every rank."""
-        if placement.cut is None:
-            return None
-        along = placement.cut
-        rest = Spans.span(0, along.size) - Spans.union(along.pieces)
-        filled = cut(along.size, tuple(piece | rest for piece in along.pieces), along.inner)
-        return Placement(filled, placement.dim) if filled and filled.covers else None
-
-    def _dims(self) -> dict[fx.Node, dict[str, int]]:
+    def _dims_by_style(self) -> dict[fx.Node, dict[str, int]]:
+        """The dimension that each style would cut in each weight, for a user who edits the plan."""
         dims: dict[fx.Node, dict[str, int]] = {}
-        uses = [
-            (node, next(iter(self.ops.operands[node])), {"vocabulary": "v", "column": "e"}) for node in self.lookups
-        ]
-        for node, (activation, weight) in self.products.items():
-            rule = self.ops.rule(node)
-            outer = "n" if rule and rule.dim_of(weight, "n") is not None else "m"
-            uses.append((node, weight, {"row": "k", "column": outer, "expert": "e"}))
-            uses += [(node, name, {"column": outer}) for name in self.ops.operands[node].keys() - {activation, weight}]
-        for node, name, factors in uses:
+        for node, name, factors in self._uses():
             for style, factor in factors.items():
-                length = self._length(node, name, factor)
-                for weight_node, wanted in self._reached(self._pull(self._seed(node, name, factor, deal(length, 2)))):
-                    dims.setdefault(weight_node, {}).setdefault(style, wanted.dim)
+                for weight, wanted in self._probe(node, name, factor).weights.items():
+                    dims.setdefault(weight, {}).setdefault(style, wanted.dim)
         return dims
 
-    def _reason(self, node: fx.Node) -> str:
+    def _uses(self) -> Iterator[tuple[fx.Node, str, dict[str, str]]]:
+        """Each operand that may come from a weight, with the factor that each style cuts in it."""
+        flow = self.flow
+        for node in flow.lookups:
+            yield node, flow.first_operand(node), {"vocabulary": "v", "column": "e"}
+        for node, (activation, weight) in flow.products.items():
+            outputs = "m" if flow.dim_of(node, weight, "n") is None else "n"
+            yield node, weight, {"row": "k", "column": outputs, "expert": "e"}
+            for name in flow.ops.operands[node]:
+                if name not in (activation, weight):  # a bias or a scale
+                    yield node, name, {"column": outputs}
+
+    def _reason(self, weight: fx.Node) -> str:
         if self.ranks == 1:
-            return "tp is 1"
-        if not node.users:
-            return "not used by the example inputs"
-        if node.meta["val"].ndim > 1 and (op := self._unknown_op_after(node)):
-            return f"no rule for {op}"
-        return self.reasons.get(node, "applied to activations that every rank holds whole")
+            return reasons.ONE_RANK
+        if not weight.users:
+            return reasons.UNUSED
+        obstacle = self.flow.op_without_rule_after(weight) if weight.meta["val"].ndim > 1 else None
+        if obstacle:
+            return reasons.no_rule(obstacle)
+        return self.reasons.get(weight, reasons.WHOLE_ACTIVATIONS)
 
-    def _unknown_op_after(self, start: fx.Node) -> str | None:
-        """An op without a rule between a weight and the next product."""
-        frontier = [(start, False)]
-        seen: set[fx.Node] = set()
-        while frontier and len(seen) < 64:
-            node, past_product = frontier.pop(0)
-            for user in node.users:
-                if user in seen or user.op == "output" or (past_product and user in self.products):
-                    continue
-                if user in self.ops.operands and self.ops.rule(user) is None:
-                    return str(user.target)
-                seen.add(user)
-                frontier.append((user, past_product or user in self.data))
+
+def _periods(length: int, probe: Pull) -> list[int]:
+    """The lengths after which a cut of a contracted dimension might repeat.
+
+    A weight with more than two dimensions may have been flattened with its attention heads on the inside.
+    """
+    sizes = [length]
+    for weight in probe.weights:
+        if weight.meta["val"].ndim > 2:
+            sizes += weight.meta["val"].shape
+    return [size for size in dict.fromkeys(sizes) if length % size == 0]
+
+
+def _filled(placement: Placement) -> Placement | None:
+    """Rows that no split asked for, such as a lone key head in a fused weight, go to every rank."""
+    along = placement.cut
+    if along is None:
         return None
-
-    def _shape(self, value: Value) -> tuple[int, ...]:
-        node, index = value
-        result = node.meta.get("val")
-        result = result[index] if isinstance(result, (list, tuple)) else result
-        return tuple(getattr(result, "shape", ()))
-
-    def _length(self, node: fx.Node, name: str, factor: str) -> int:
-        rule = self.ops.rule(node)
-        dim = rule.dim_of(name, factor) if rule else None
-        length = 1 if dim is None else self.ops.call(node).operands[name].shape[dim]
-        return length if isinstance(length, int) else 1
-
-    def _narrowing(self, node: fx.Node) -> float:
-        """How many times wider a product's input is than its output."""
-        weight = self.products[node][1]
-        return self._length(node, weight, "k") / max(self._length(node, weight, "n"), self._length(node, weight, "m"))
+    rest = Spans.span(0, along.size) - Spans.union(along.pieces)
+    filled = cut(along.size, tuple(piece | rest for piece in along.pieces), along.inner)
+    return Placement(filled, placement.dim) if filled and filled.covers else None

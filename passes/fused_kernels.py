@@ -32,6 +32,7 @@ class FusedKernel:
     unsupported: tuple[str, ...] = ()  # arguments that change what is returned
 
     def letters(self, operand: str, ndim: int) -> str | None:
+        """The operand's word with this many dimensions, if it has one."""
         return next((word for word in self.operands[operand].split() if len(word) == ndim), None)
 
 
@@ -79,22 +80,26 @@ KERNELS = {
 }
 
 
-@rule_of(*(f"{NAMESPACE}::{name}{direction}" for name in KERNELS for direction in ("", "_backward")))
+@rule_of(*(f"{NAMESPACE}::{name}" for name in KERNELS))
+@rule_of(*(f"{NAMESPACE}::{name}_backward" for name in KERNELS))
 def _by_heads(call: Call) -> Rule | None:
     """Backward takes the results' gradients, and returns one for each floating-point operand."""
     kernel = KERNELS[call.name.removeprefix(f"{NAMESPACE}::").removesuffix("_backward")]
     given = {name: call.operands[name] for name in kernel.operands if name in call.operands}
     words = {name: kernel.letters(name, spec.ndim) or "" for name, spec in given.items()}
-    heads = given[kernel.output_like].shape[words[kernel.output_like].index("h")]
+    heads_dim = words[kernel.output_like].index("h")
+    heads = given[kernel.output_like].shape[heads_dim]
     operands: dict[str, Dims] = {}
     for name, word in words.items():
         group = key_heads(heads, given[name].shape[word.index("g")]) if "g" in word else "h"
         if group is None:
             return None
-        operands[name] = [{"h": "h", "g": group}.get(letter) for letter in word]
-    results = [operands[kernel.output_like], ["h" if letter == "h" else None for letter in kernel.state]]
-    if not call.name.endswith("backward"):
+        factors = {"h": "h", "g": group}  # every other letter is needed whole
+        operands[name] = [factors.get(letter) for letter in word]
+    state = ["h" if letter == "h" else None for letter in kernel.state]
+    results = [operands[kernel.output_like], state]
+    if not call.is_backward:
         return Rule(call, operands, results)
     gradients = [operands[name] for name, spec in given.items() if spec.dtype.is_floating_point]
     operands |= {"grads.0": results[0], "grads.1": results[1]}
-    return Rule(call, operands, gradients, [["grads.0", "grads.1"]], summed="h")
+    return Rule(call, operands, gradients, linear=[["grads.0", "grads.1"]], summed="h")

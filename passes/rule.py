@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .call import Call, Spec
 from .extents import Extent
@@ -16,7 +17,10 @@ Slot = str | int  # an operand's name, or a result's position
 
 @dataclass(frozen=True)
 class Part:
-    """A dimension that is not simply its factor: its index ``i`` stands for ``repeat`` indices from ``offset`` on."""
+    """A dimension that is not simply its factor, as that of a slice or of grouped key heads is not.
+
+    Each of its indices stands for ``repeat`` of the factor's, and the first of those is ``offset``.
+    """
 
     factor: Factor
     offset: int = 0
@@ -28,10 +32,18 @@ class Part:
 Dims = Sequence[Factor | Part | None]  # ``None`` marks a dimension that is needed whole
 
 
+class _Carrier(NamedTuple):
+    """The dimension of one tensor that carries a factor."""
+
+    dim: int
+    part: Part
+
+
 @dataclass
 class Rule:
-    """An op may run on any cut of one factor, with each tensor cut along the dimension that carries it.
+    """Says along which dimensions one call of an op can run on pieces.
 
+    The op may run on any cut of one factor, with each tensor cut along the dimension that carries it.
     Dimensions align from the right and those of size 1 broadcast. A tensor that is not listed is needed whole.
     """
 
@@ -45,28 +57,37 @@ class Rule:
     idempotent: bool = False  # a coupled op may meet an index on several ranks, as a maximum may
     ignored: Collection[str] = ()  # only their type and device are read
     pinned: str | None = None  # the op must be cut as this operand already is
-    _axes: dict[Slot, dict[Factor, tuple[int, Part]]] = field(init=False, repr=False)
+    _carriers: dict[Slot, dict[Factor, _Carrier]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.summed, self.apart, self.coupled, self._axes = set(self.summed), set(self.apart), set(self.coupled), {}
+        self.summed, self.apart, self.coupled = set(self.summed), set(self.apart), set(self.coupled)
+        self._carriers = {}
         listed: list[tuple[Slot, Dims]] = [*self.operands.items(), *enumerate(self.results)]
         for slot, dims in listed:
             if spec := self.spec(slot):
-                axes = self._axes[slot] = {}
-                for dim, entry in zip(reversed(range(spec.ndim)), reversed(dims), strict=False):
-                    part = entry if isinstance(entry, Part) else Part(entry)
-                    window = isinstance(entry, Part) and entry.repeat == 1
-                    if entry is not None and (window or spec.shape[dim] != 1):
-                        axes[part.factor] = (dim, part)
-        present = ([name for name in group if name in self.call.operands] for group in self.linear)
-        self.linear = [g for g in present if g and all(self.call.operands[n].dtype.is_floating_point for n in g)]
+                self._carriers[slot] = _find_carriers(spec, dims)
+        self.linear = self._usable_linear_groups()
+
+    def _usable_linear_groups(self) -> list[list[str]]:
+        """Only operands that were given, and only floating-point ones, can be partial."""
+        groups = []
+        for group in self.linear:
+            given = [name for name in group if name in self.call.operands]
+            if given and all(self.call.operands[name].dtype.is_floating_point for name in given):
+                groups.append(given)
+        return groups
 
     def __str__(self) -> str:
-        def show(slot: Slot) -> str:
-            spec, by_dim = self.spec(slot), dict(self._axes.get(slot, {}).values())
-            return "".join(str(by_dim[d].factor) if d in by_dim else "." for d in range(spec.ndim if spec else 0))
+        operands = ",".join(self._show(name) for name in self.call.operands)
+        results = ",".join(self._show(index) for index in range(len(self.call.results)))
+        return f"{operands}->{results}"
 
-        return f"{','.join(map(show, self.call.operands))}->{','.join(map(show, range(len(self.call.results))))}"
+    def _show(self, slot: Slot) -> str:
+        spec = self.spec(slot)
+        symbols = ["_"] * spec.ndim if spec else []
+        for factor, carrier in self._carriers.get(slot, {}).items():
+            symbols[carrier.dim] = str(factor)
+        return "".join(symbols)
 
     def spec(self, slot: Slot) -> Spec | None:
         if isinstance(slot, str):
@@ -74,18 +95,20 @@ class Rule:
         return self.call.results[slot] if slot < len(self.call.results) else None
 
     def dim_of(self, slot: Slot, factor: Factor) -> int | None:
-        axis = self._axes.get(slot, {}).get(factor)
-        return axis[0] if axis else None
+        """The tensor's dimension that carries the factor, if it has one."""
+        carrier = self._carriers.get(slot, {}).get(factor)
+        return carrier.dim if carrier else None
 
     def lift(self, slot: Slot, placement: Placement, holes: bool = False) -> tuple[Factor, Cut] | None:
         """The cut of a factor that a tensor's placement stands for.
 
         What lies outside the tensor goes to every rank, or with ``holes`` to none.
         """
-        for factor, (dim, part) in self._axes.get(slot, {}).items():
+        for factor, (dim, part) in self._carriers.get(slot, {}).items():
             if placement.cut is None or dim != placement.dim or part.tiled:
                 continue
-            length, total = self._length(slot, dim), self._extent(factor)
+            length = self._length(slot, dim)
+            total = self._extent(factor)
             if total is None or length == total:
                 return factor, placement.cut
             inside = Spans.span(part.offset, part.offset + length * part.repeat)
@@ -97,24 +120,20 @@ class Rule:
 
     def project(self, slot: Slot, factor: Factor, along: Cut) -> Placement | None:
         """A tensor's placement when ``factor`` is cut ``along``; ``None`` if the op cannot run that way."""
-        if factor not in self._axes.get(slot, {}):
+        if factor not in self._carriers.get(slot, {}):
             return WHOLE
-        dim, part = self._axes[slot][factor]
-        length, total = self._length(slot, dim), self._extent(factor)
+        dim, part = self._carriers[slot][factor]
+        length = self._length(slot, dim)
+        total = self._extent(factor)
         if total is None or length == total or part.tiled:
             return place(along, dim)
         inside = Spans.span(0, length * part.repeat)
-        pieces = tuple(piece.shift(-part.offset) & inside for piece in along.over(total))
-        projected = tuple(piece.coarsen(part.repeat) for piece in pieces)
-        if part.whole_blocks:
-            if any(blocks.scale(part.repeat) != piece for piece, blocks in zip(pieces, projected, strict=True)):
-                return None
-        elif part.repeat > 1:  # kernels pair heads by position, so each of a rank's groups must be equally full
-            for piece, groups in zip(pieces, projected, strict=True):
-                blocks = (Spans.span(k, k + 1).scale(part.repeat) for span in groups for k in range(*span))
-                if len({(piece & block).count for block in blocks}) > 1:
-                    return None
-        return place(cut(length, projected), dim) if length else WHOLE
+        pieces = [piece.shift(-part.offset) & inside for piece in along.over(total)]
+        if not all(_fits_blocks(piece, part) for piece in pieces):
+            return None
+        if length == 0:
+            return WHOLE
+        return place(cut(length, tuple(piece.coarsen(part.repeat) for piece in pieces)), dim)
 
     def _length(self, slot: Slot, dim: int) -> Extent:
         spec = self.spec(slot)
@@ -123,9 +142,38 @@ class Rule:
 
     def _extent(self, factor: Factor) -> int | None:
         """The factor's size, unless it is symbolic. Rules use :class:`Part` only where it is not."""
-        found = [(slot, *axes[factor]) for slot, axes in self._axes.items() if factor in axes]
-        lengths = [self._length(slot, dim) for slot, dim, part in found if not part.tiled]
-        return max(lengths) if lengths and all(isinstance(length, int) for length in lengths) else None
+        lengths = []
+        for slot, carriers in self._carriers.items():
+            if factor in carriers and not carriers[factor].part.tiled:
+                lengths.append(self._length(slot, carriers[factor].dim))
+        if not lengths or not all(isinstance(length, int) for length in lengths):
+            return None
+        return max(lengths)
+
+
+def _find_carriers(spec: Spec, dims: Dims) -> dict[Factor, _Carrier]:
+    carriers = {}
+    for dim, entry in zip(reversed(range(spec.ndim)), reversed(dims), strict=False):
+        part = entry if isinstance(entry, Part) else Part(entry)
+        is_window = isinstance(entry, Part) and entry.repeat == 1  # a slice of length 1 does not broadcast
+        if entry is not None and (is_window or spec.shape[dim] != 1):
+            carriers[part.factor] = _Carrier(dim, part)
+    return carriers
+
+
+def _fits_blocks(piece: Spans, part: Part) -> bool:
+    """Whether a rank can hold this piece of a factor whose indices the tensor has in blocks of ``part.repeat``."""
+    blocks = piece.coarsen(part.repeat)
+    if part.whole_blocks:
+        return blocks.scale(part.repeat) == piece
+    if part.repeat == 1:
+        return True
+    # Kernels pair heads by position, so each of a rank's groups must be equally full.
+    counts = set()
+    for start, stop in blocks:
+        for block in range(start, stop):
+            counts.add((piece & Spans.span(block, block + 1).scale(part.repeat)).count)
+    return len(counts) <= 1
 
 
 class Reshape(Rule):
@@ -147,6 +195,6 @@ class Reshape(Rule):
         if slot == 0:
             return result
         operand = reshaped(result, self.call.result.shape, self.call.first.shape)
-        return (
-            operand if operand and reshaped(operand, self.call.first.shape, self.call.result.shape) == result else None
-        )
+        if operand is None or reshaped(operand, self.call.first.shape, self.call.result.shape) != result:
+            return None  # the operand's pieces would hold more than the result's
+        return operand

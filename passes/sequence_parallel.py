@@ -21,10 +21,10 @@ from . import torch_internals as internals
 from .call import Arguments, Call, as_list, replaced, unnamed
 from .chunked import OWN_ROWS, START_GATHER, START_REDUCE_SCATTER, piece_rows
 from .extents import Shape, extent
+from .movement_rules import RESHAPES
 from .randomness import run_on_own_stream
 from .redistribute import Group
 from .rule import Rule
-from .rules import RESHAPES
 from .strategy import is_random
 
 _ROWWISE = """_to_copy alias clone detach expand empty_like bernoulli native_dropout native_dropout_backward sum mean

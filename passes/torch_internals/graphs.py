@@ -16,11 +16,14 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims.rng_prims import run_with_rng_state
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes as outside_dispatch_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -36,9 +39,12 @@ __all__ = [
     "boxed",
     "donate_no_buffers",
     "evaluate_expression",
+    "is_composite",
     "is_tracing",
     "min_cut_rematerialization_partition",
     "new_nodes",
+    "outside_dispatch_modes",
+    "overloads_of",
     "pytree",
     "refusing_pointers",
     "rename_node",
@@ -50,6 +56,8 @@ __all__ = [
 ]
 
 require(functorch_config, "backward_pass_autocast donated_buffer fake_tensor_allow_unsafe_data_ptr_access")
+require(OpOverload, "has_kernel_for_dispatch_key")
+require(OpOverloadPacket, "overloads")
 rename_node = fx.Node._rename
 
 
@@ -76,14 +84,16 @@ def add_traced(function: Callable[..., Any], inputs: Sequence[fx.Node], like: fx
 def user_inputs(module: fx.GraphModule) -> dict[int, fx.Node]:
     """The inputs of one of AOTAutograd's graphs that the captured code takes, by their position there."""
     described = ((node.meta.get("desc"), node) for node in module.graph.find_nodes(op="placeholder"))
-    return {d.idx: node for d, node in described if isinstance(d, PlainAOTInput)}
+    return {role.idx: node for role, node in described if isinstance(role, PlainAOTInput)}
 
 
 def user_outputs(module: fx.GraphModule) -> dict[int, fx.Node]:
     """The outputs of one of AOTAutograd's graphs that the captured code returns, by their position there."""
     output = module.graph.output_node()
     described = zip(output.meta["desc"], pytree.tree_leaves(output.args), strict=True)
-    return {d.idx: node for d, node in described if isinstance(d, PlainAOTOutput) and isinstance(node, fx.Node)}
+    return {
+        role.idx: node for role, node in described if isinstance(role, PlainAOTOutput) and isinstance(node, fx.Node)
+    }
 
 
 def boxed(module: fx.GraphModule) -> Callable[..., Any]:
@@ -101,7 +111,8 @@ def boxed(module: fx.GraphModule) -> Callable[..., Any]:
 @contextlib.contextmanager
 def new_nodes() -> Iterator[list[fx.Node]]:
     """While tracing. Afterwards, the list holds the nodes that were added."""
-    mode, made = get_proxy_mode(), list[fx.Node]()
+    mode = get_proxy_mode()
+    made: list[fx.Node] = []
     assert mode is not None
     nodes = mode.tracer.graph.nodes
     before = len(nodes)
@@ -136,3 +147,17 @@ def donate_no_buffers() -> None:
     """While forward is compiled. Left unsaid, AOTAutograd assumes that some are, and refuses ``retain_graph``."""
     metadata: Any = TracingContext.get().fw_metadata
     metadata.bw_donated_idxs = []
+
+
+def overloads_of(op: Any) -> list[OpOverload]:
+    """What a graph may hold for an overload, a packet of them or a ``custom_op``. Empty for anything else."""
+    if isinstance(op, CustomOpDef):
+        return [op._opoverload]
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch replaces the op by the ops that it calls, so that no graph holds it."""
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)

@@ -1,0 +1,136 @@
+"""Where weights meet data in a forward graph: its products, its lookups, and the weights that must stay whole."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from torch import fx
+
+from . import reasons
+from . import torch_internals as internals
+from .call import name_of
+from .placement import Cut, Placement
+from .product_rules import PRODUCTS
+from .propagate import Ops, Value
+from .rule_table import USER_RULES
+
+_LOOKUPS = ("embedding", "index", "index_select")
+
+
+class WeightProduct(NamedTuple):
+    """The names of the two operands that a product contracts."""
+
+    activation: str
+    weight: str
+
+
+class WeightFlow:
+    """What the search for splits knows of a graph. ``inputs`` and ``raw`` are as in ``find_splits``."""
+
+    def __init__(
+        self, graph: fx.Graph, weights: Mapping[fx.Node, str], inputs: Collection[fx.Node], raw: Collection[fx.Node]
+    ) -> None:
+        self.graph = graph
+        self.weights = weights
+        self.ops = Ops(graph)
+        self.order = {node: index for index, node in enumerate(graph.nodes)}
+        self.from_data = set(inputs)  # the nodes that depend on an input
+        self.from_weights = set(weights)  # those that depend on a weight
+        self.from_products: set[fx.Node] = set()  # those that depend on a product with a weight
+        self.products: dict[fx.Node, WeightProduct] = {}
+        self.lookups: list[fx.Node] = []
+        self.pinned: dict[fx.Node, str] = {}  # weights that must stay whole, and why
+        for node in graph.nodes:
+            for marked in (self.from_data, self.from_weights, self.from_products):
+                if not marked.isdisjoint(node.all_input_nodes):
+                    marked.add(node)
+            if node in self.ops.operands and node in self.from_weights:
+                self._pin_if_written(node)
+                self._classify(node)
+        self.pinned |= dict.fromkeys(raw, reasons.READ_RAW)
+
+    def _pin_if_written(self, node: fx.Node) -> None:
+        writes = isinstance(node.target, internals.OpOverload) and internals.schema_of(node.target).is_mutable
+        if not writes or not self.ops.operands[node]:
+            return
+        written, _ = self.ops.operands[node][self.first_operand(node)]
+        while getattr(written.target, "is_view", False):
+            written, _ = self.ops.operands[written]["self"]
+        if written in self.weights:
+            self.pinned[written] = reasons.written(node)
+
+    def _classify(self, node: fx.Node) -> None:
+        operands = self.ops.operands[node]
+        of_weights_alone = [
+            name
+            for name, (source, _) in operands.items()
+            if source in self.from_weights and source not in self.from_data
+        ]
+        if name_of(node) in _LOOKUPS:
+            if of_weights_alone == [self.first_operand(node)] and self.ops.rule(node):
+                self.lookups.append(node)
+        elif node in self.from_data and self._is_product(node):
+            contracted = [name for name in operands if self.dim_of(node, name, "k") is not None]
+            weights = [name for name in contracted if name in of_weights_alone]
+            activations = [name for name in contracted if name not in of_weights_alone]
+            if len(weights) == len(activations) == 1:
+                self.products[node] = WeightProduct(activations[0], weights[0])
+                self.from_products.add(node)
+
+    def _is_product(self, node: fx.Node) -> bool:
+        """A user's op counts as one if its rule sums over ``k``."""
+        if node.target not in USER_RULES:
+            return name_of(node) in PRODUCTS
+        rule = self.ops.rule(node)
+        return rule is not None and "k" in rule.apart
+
+    def first_operand(self, node: fx.Node) -> str:
+        return next(iter(self.ops.operands[node]))
+
+    def dim_of(self, node: fx.Node, name: str, factor: str) -> int | None:
+        rule = self.ops.rule(node)
+        return rule.dim_of(name, factor) if rule else None
+
+    def length(self, node: fx.Node, name: str, factor: str) -> int:
+        """The factor's size in this operand. It is 1 if the operand lacks the factor, or if the size is symbolic."""
+        dim = self.dim_of(node, name, factor)
+        if dim is None:
+            return 1
+        length = self.ops.call(node).operands[name].shape[dim]
+        return length if isinstance(length, int) else 1
+
+    def narrowing(self, node: fx.Node) -> float:
+        """How many times wider a product's input is than its output."""
+        weight = self.products[node].weight
+        outputs = max(self.length(node, weight, "n"), self.length(node, weight, "m"))
+        return self.length(node, weight, "k") / outputs
+
+    def demand(self, node: fx.Node, name: str, factor: str, along: Cut | None) -> dict[Value, Placement]:
+        """What cutting ``factor`` asks of one operand. It is empty if the op cannot be cut so."""
+        rule = self.ops.rule(node)
+        placement = rule.project(name, factor, along) if rule and along else None
+        return {self.ops.operands[node][name]: placement} if placement else {}
+
+    def op_without_rule_after(self, weight: fx.Node, limit: int = 64) -> fx.Node | None:
+        """An op without a rule between a weight and the next product, among the nearest ``limit`` nodes."""
+        frontier = [(weight, False)]
+        seen: set[fx.Node] = set()
+        while frontier and len(seen) < limit:
+            node, has_met_data = frontier.pop(0)
+            for user in node.users:
+                if user in seen or user.op == "output" or (has_met_data and user in self.products):
+                    continue
+                if user in self.ops.operands and self.ops.rule(user) is None:
+                    return user
+                seen.add(user)
+                frontier.append((user, has_met_data or user in self.from_data))
+        return None
+
+
+def shape_of(value: Value) -> tuple[int, ...]:
+    node, index = value
+    result = node.meta.get("val")
+    if isinstance(result, (list, tuple)):
+        result = result[index]
+    return tuple(getattr(result, "shape", ()))
