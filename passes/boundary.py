@@ -28,6 +28,7 @@ def encode(placement: Placement, group: Group) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def decode(text: str) -> tuple[Placement, Group]:
+    """The inverse of :func:`encode`."""
     name, rank, dim, size, inner, pieces = json.loads(text)
     along = Cut(size, inner, tuple(Spans.of(map(tuple, piece)) for piece in pieces))
     return Placement(along, dim), Group(name, rank, len(pieces))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from . import torch_internals as internals
-from .call import Arguments, named, op_name
+from .call import Arguments, named, op_name, traced_values
 from .placement import WHOLE
 from .propagate import Propagation
 from .redistribute import Group
@@ -29,6 +29,7 @@ EQUALITIES = {"eq", "ne"}
 
 
 def is_choice(op: internals.OpOverload, arguments: Arguments) -> bool:
+    """Whether this call turns floating-point values into indices or flags."""
     tensors = [x for x in arguments.values() if isinstance(x, Tensor)]
     if not any(x.is_floating_point() for x in tensors) or internals.schema_of(op).is_mutable:
         return False
@@ -46,7 +47,8 @@ def agreed_result(arguments: Arguments, result: Any, group: Group) -> Any:
     """What a choice gave on the first rank. Selected values stay this rank's own, at the agreed indices."""
     if isinstance(result, Tensor):
         return _from_first_rank(result, group)
-    source, dim, indices = arguments["self"], arguments["dim"], _from_first_rank(result[1], group)
+    source, dim = arguments["self"], arguments["dim"]
+    indices = _from_first_rank(result[1], group)
     if indices.ndim < source.ndim:
         return source.gather(dim, indices.unsqueeze(dim)).squeeze(dim), indices
     return source.gather(dim, indices), indices
@@ -69,29 +71,33 @@ def agree_on_choices(module: fx.GraphModule, propagation: Propagation, group: Gr
 
 def _reached_by_rounding(graph: fx.Graph) -> list[fx.Node]:
     """The forward nodes that read a floating-point input, or a floating-point value that was computed from one."""
-    readers, inexact = [], set[fx.Node]()
+    readers = []
+    inexact: set[fx.Node] = set()
     for node in graph.nodes:
         reads = not inexact.isdisjoint(node.all_input_nodes)
         if reads and not node.meta.get("partitioner_tag", "").endswith("backward"):
             readers.append(node)
         value = node.meta.get("val")
         is_exact = isinstance(value, Tensor) and not value.is_floating_point()
-        if (reads or (node.op == "placeholder" and isinstance(value, Tensor))) and not is_exact:
+        is_tensor_input = node.op == "placeholder" and isinstance(value, Tensor)
+        if (reads or is_tensor_input) and not is_exact:
             inexact.add(node)
     return readers
 
 
 def _is_open_choice(node: fx.Node, propagation: Propagation) -> bool:
+    """Whether each rank would make this choice for itself, and something would read it."""
     if not isinstance(node.target, internals.OpOverload) or propagation.placement((node, 0)) != WHOLE:
         return False
-    if not is_choice(node.target, named(node.target, *_values((node.args, node.kwargs)))):
+    if not is_choice(node.target, named(node.target, *traced_values((node.args, node.kwargs)))):
         return False
     return isinstance(node.meta["val"], Tensor) or any(user.args[1] == 1 for user in node.users)  # indices are used
 
 
 def _agree(node: fx.Node, group: Group) -> None:
     assert isinstance(node.target, internals.OpOverload)
-    arguments, users = named(node.target, node.args, node.kwargs), list(node.users)
+    arguments = named(node.target, node.args, node.kwargs)
+    users = list(node.users)
     if isinstance(node.meta["val"], Tensor):
         with node.graph.inserting_before(node.next):
             agreed = internals.add_traced(lambda result: agreed_result({}, result, group), [node], like=node)
@@ -108,7 +114,3 @@ def _agree(node: fx.Node, group: Group) -> None:
     for user in users:
         user.replace_all_uses_with(agreed[user.args[1]])
         node.graph.erase_node(user)
-
-
-def _values(arguments: Any) -> Any:
-    return fx.node.map_arg(arguments, lambda node: node.meta.get("val"))

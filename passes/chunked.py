@@ -10,11 +10,14 @@ and nothing has to be rearranged. Rows that are missing from the last chunks are
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .extents import divide_rounding_up
 
 _collectives = torch.ops._c10d_functional
 _library = torch.library.Library("autotp_graph", "FRAGMENT")
@@ -30,19 +33,21 @@ def default_chunks(rows: int, device: torch.device) -> int:
 
 
 def piece_rows(rows: Any, ranks: int) -> Any:
-    return (rows + ranks - 1) // ranks
+    """How many rows each rank's piece has, with its padding."""
+    return divide_rounding_up(rows, ranks)
 
 
 def _spans(rows: int, ranks: int, chunks: int | None, device: torch.device) -> list[tuple[slice, slice]]:
     """Where each chunk lies in the whole, and in a piece. It is decided at run time, so it needs no shape guard."""
     length = piece_rows(rows, ranks)
-    count = max(min(chunks or default_chunks(rows, device), length), 1)
-    edges = [(length * index // count, length * (index + 1) // count) for index in range(count)]
-    return [(slice(start * ranks, stop * ranks), slice(start, stop)) for start, stop in edges]
+    wanted = chunks or default_chunks(rows, device)
+    count = max(min(wanted, length), 1)
+    edges = [length * index // count for index in range(count + 1)]
+    return [(slice(start * ranks, stop * ranks), slice(start, stop)) for start, stop in itertools.pairwise(edges)]
 
 
 def _define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Unlike ``custom_op``, this adds no Python wrappers to each call."""
+    """Make an op of ``function``. Unlike ``custom_op``, this adds no Python wrappers to each call."""
     name = _library.define(schema, tags=[torch.Tag.needs_fixed_stride_order])
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"autotp_graph::{name}", fake, lib=_library)
@@ -75,7 +80,8 @@ def gather_products(
     """The whole matrix, then its product with each of ``rights``. The collectives are those of ``start_gather``."""
     piece = piece.contiguous()
     padded = piece.new_empty(len(piece) * ranks, piece.shape[1])
-    whole, products = padded[:rows], [piece.new_empty(rows, right.shape[1]) for right in rights]
+    whole = padded[:rows]
+    products = [piece.new_empty(rows, right.shape[1]) for right in rights]
 
     def start(in_whole: slice, in_piece: slice) -> None:
         _collectives.all_gather_into_tensor_out.default(piece[in_piece], ranks, group, out=padded[in_whole])
@@ -112,7 +118,7 @@ def start_reduce_scatter(
     like, rows, width = _describe_sum(addend, lefts, rights)
     piece = like.new_empty(piece_rows(rows, ranks), width)
     is_even = rows % ranks == 0
-    is_ready = not lefts and is_even and like.is_contiguous()
+    is_ready = not lefts and is_even and like.is_contiguous()  # the addend can be sent as it is
     padded = like if is_ready else like.new_empty(len(piece) * ranks, width)
     if not is_even:
         padded[rows:].zero_()
@@ -159,7 +165,9 @@ def _fake_gather_products(piece: Tensor, rights: list[Tensor], rows: Any, *_: An
 
 
 def _fake_all_reduce(addend: Any, lefts: list[Tensor], rights: list[Tensor], *_: Any) -> Tensor:
-    return lefts[0].new_empty(lefts[0].shape[0], rights[0].shape[1]) if lefts else addend.new_empty(addend.shape)
+    if lefts:
+        return lefts[0].new_empty(lefts[0].shape[0], rights[0].shape[1])
+    return addend.new_empty(addend.shape)
 
 
 def _fake_reduce_scatter(addend: Any, lefts: list[Tensor], rights: list[Tensor], ranks: int, *_: Any) -> Tensor:

@@ -13,17 +13,18 @@ from torch import fx
 
 from .products import add_node, follows_product
 
-aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
+aten = torch.ops.aten
+_collectives = torch.ops._c10d_functional
 SMALL = 2**16  # elements
 
 
 def is_final(node: fx.Node) -> bool:
-    """Nothing but casts and views waits for it, as with the gradient of a weight."""
+    """Whether nothing but casts and views waits for it, as with the gradient of a weight."""
     return all(user.op == "output" or (len(user.all_input_nodes) == 1 and is_final(user)) for user in node.users)
 
 
 def mark(made: list[fx.Node], final: bool, source: fx.Node) -> None:
-    """``made`` sums the partial results of ``source``."""
+    """Mark the all-reduces among the nodes ``made``, which sum the partial results of ``source``."""
     for node in filter(_is_sum, made):
         node.meta.update(is_final=final, follows_product=follows_product(source))
 
@@ -35,43 +36,61 @@ def _is_sum(node: fx.Node) -> bool:
 
 
 def merge_small(module: fx.GraphModule) -> None:
-    """Final ones, such as those for the gradients of norm weights, travel as one at the end."""
-    graph, kinds = module.graph, defaultdict(list)
-    for node in (node for node in graph.nodes if node.meta.get("is_final")):
-        if isinstance(size := node.meta["val"].numel(), int) and size <= SMALL:
-            kinds[node.target, repr(node.args[1:]), node.meta["val"].dtype].append(node)
-    for nodes in kinds.values():
+    """Have the small final all-reduces, such as those for the gradients of norm weights, travel as one at the end."""
+    by_kind = defaultdict(list)
+    for node in filter(_is_small_and_final, module.graph.nodes):
+        by_kind[node.target, repr(node.args[1:]), node.meta["val"].dtype].append(node)
+    for nodes in by_kind.values():
         if len(nodes) > 1:
-            _merge(graph, nodes)
+            _merge(module.graph, nodes)
     module.recompile()
 
 
+def _is_small_and_final(node: fx.Node) -> bool:
+    if not node.meta.get("is_final"):
+        return False
+    size = node.meta["val"].numel()
+    return isinstance(size, int) and size <= SMALL
+
+
 def _merge(graph: fx.Graph, nodes: list[fx.Node]) -> None:
-    output, late = graph.output_node(), set(nodes)
+    output = graph.output_node()
+    late = set(nodes)  # and all that depends on them
     for node in graph.nodes:
         if node is not output and not late.isdisjoint(node.all_input_nodes):
             late.add(node)
     with graph.inserting_before(output):
         rows = [add_node(graph, aten.reshape.default, node.args[0], [1, -1]) for node in nodes]
-        started = add_node(graph, nodes[0].target, add_node(graph, aten.cat.default, rows, 1), *nodes[0].args[1:])
-        merged, start = add_node(graph, _collectives.wait_tensor.default, started), 0
+        joined = add_node(graph, aten.cat.default, rows, 1)
+        started = add_node(graph, nodes[0].target, joined, *nodes[0].args[1:])
+        merged = add_node(graph, _collectives.wait_tensor.default, started)
+        start = 0
         for node in nodes:
-            like, (wait,) = node.meta["val"], node.users
+            like = node.meta["val"]
             part = add_node(graph, aten.slice.Tensor, merged, 1, start, start + like.numel())
+            shaped = add_node(graph, aten.view.default, part, list(like.shape))
+            late -= {node, *node.users}
+            replace_collective(node, add_node(graph, aten.clone.default, shaped))
             start += like.numel()
-            own = add_node(graph, aten.clone.default, add_node(graph, aten.view.default, part, list(like.shape)))
-            wait.replace_all_uses_with(own)
-            for old in (wait, node):
-                late.remove(old)
-                graph.erase_node(old)
     for node in sorted(late):  # the casts and views that follow
         output.prepend(node)
 
 
+def replace_collective(start: fx.Node, result: fx.Node) -> None:
+    """Remove a collective and the wait for it, and give its users ``result``."""
+    (wait,) = start.users
+    wait.replace_all_uses_with(result)
+    start.graph.erase_node(wait)
+    start.graph.erase_node(start)
+
+
 def drop_unused(module: fx.GraphModule) -> None:
-    """The partitioner repeats a forward collective in backward, unused, on whichever ranks saved its operands."""
+    """Remove the collectives whose results nothing reads.
+
+    The partitioner repeats a forward collective in backward, unused, on whichever ranks saved its operands.
+    """
 
     def must_stay(node: fx.Node) -> bool:
-        return node.is_impure() and node.target is not torch.ops._c10d_functional.wait_tensor.default
+        return node.is_impure() and node.target is not _collectives.wait_tensor.default
 
     module.graph.eliminate_dead_code(must_stay)

@@ -10,14 +10,16 @@ from fractions import Fraction
 import torch
 from torch import fx
 
+from . import torch_internals as internals
 from .attention_rules import ATTENTION, key_length, query_and_key
-from .call import name_of
-from .find_splits import PRODUCTS
+from .call import Call, name_of
+from .extents import Shape
 from .placement import Placement
+from .product_rules import PRODUCTS
 from .propagate import Propagation, Value
 from .redistribute import Route, payloads
+from .reduction_rules import EXTREMES
 
-_EXTREMES = ("amax", "amin", "max", "min")
 _COPIES = ("clone", "_unsafe_view")
 _CHEAP = ("_to_copy", "cat", "mean", "sum", "var", "var_mean", "native_layer_norm", "repeat")
 
@@ -32,28 +34,41 @@ class Amount:
 
 
 def largest_share(placement: Placement) -> Fraction:
+    """How much of a tensor the rank with the largest piece holds."""
     along = placement.cut
-    return Fraction(max(piece.count for piece in along.pieces), along.size) if along else Fraction(1)
+    if along is None:
+        return Fraction(1)
+    return Fraction(max(piece.count for piece in along.pieces), along.size)
 
 
 def _bytes(propagation: Propagation, value: Value, share: Fraction) -> Amount:
-    spec = propagation.ops.call(value[0]).results[value[1]] if value[0] in propagation.ops.operands else None
-    like = spec or value[0].meta["val"]
-    return Amount(value[0], tuple(like.shape), share * like.dtype.itemsize)
+    node, index = value
+    spec = propagation.ops.call(node).results[index] if node in propagation.ops.operands else None
+    like = spec or node.meta["val"]
+    return Amount(node, tuple(like.shape), share * like.dtype.itemsize)
 
 
 def transfers(propagation: Propagation) -> Iterator[tuple[Route, Amount]]:
     """Each collective of the lowered graph, with the bytes that a rank puts in."""
     for value, users in propagation.ops.users.items():
-        for wanted in dict.fromkeys(propagation.wanted(*user) for user in users):
+        for wanted in dict.fromkeys(propagation.wanted(user, name) for user, name in users):
             for route, share in payloads(propagation.placement(value), wanted, propagation.ranks):
                 yield route, _bytes(propagation, value, share)
     for node, strategy in propagation.strategies.items():
-        if strategy.coupled:  # a few float32 statistics for each row
-            call = propagation.ops.call(node)
-            route = "all_gather" if call.name.endswith(("softmax", "logsumexp", "max", "min")) else "all_reduce"
-            rows = Amount(node, tuple(call.result.shape if call.name in _EXTREMES else call.first.shape[:-1]), 4)
-            yield from [(route, rows)] * (2 if call.name == "native_layer_norm" else 1)
+        if strategy.coupled:
+            yield from _statistics(node, propagation.ops.call(node))
+
+
+def _statistics(node: fx.Node, call: Call) -> Iterator[tuple[Route, Amount]]:
+    """The collectives that a coupled op makes by itself, of a few float32 statistics for each row."""
+    shape = call.result.shape if call.name in EXTREMES else call.first.shape[:-1]
+    rows = Amount(node, tuple(shape), torch.float32.itemsize)
+    if call.name.endswith(("softmax", "logsumexp", "max", "min")):
+        yield "all_gather", rows
+        return
+    yield "all_reduce", rows
+    if call.name == "native_layer_norm":  # the mean, and then the variance
+        yield "all_reduce", rows
 
 
 def _is_product(node: fx.Node) -> bool:
@@ -61,50 +76,70 @@ def _is_product(node: fx.Node) -> bool:
     return name.removesuffix("_backward") in PRODUCTS or name in ATTENTION
 
 
+def _is_cheap(node: fx.Node) -> bool:
+    if not isinstance(node.target, internals.OpOverload):
+        return False
+    return torch.Tag.pointwise in node.target.tags or internals.packet_name(node.target) in _CHEAP
+
+
 def _origin(propagation: Propagation, value: Value) -> Value:
     """The value whose memory this one shares, or would share once its copies are fused away."""
-    while operands := propagation.ops.operands.get(value[0]):
-        if not (getattr(value[0].target, "is_view", False) or name_of(value[0]) in _COPIES):
-            break
+    while True:
+        node, _ = value
+        operands = propagation.ops.operands.get(node)
+        if not operands or not (getattr(node.target, "is_view", False) or name_of(node) in _COPIES):
+            return value
         value = next(iter(operands.values()))
-    return value
 
 
 def kept(propagation: Propagation, forward: Collection[fx.Node]) -> dict[Value, Amount]:
     """What backward needs of forward. As the partitioner does, it recomputes cheap ops unless a product reads them."""
-    ops, found, seen = propagation.ops, {}, set()
-    waiting = [
-        (_origin(propagation, value), _is_product(node))
-        for node, operands in ops.operands.items()
-        if node not in forward
-        for value in operands.values()
-    ]
+
+    def needs_of(node: fx.Node) -> list[tuple[Value, bool]]:
+        """The node's operands, each with whether it is for a product."""
+        return [(_origin(propagation, value), _is_product(node)) for value in propagation.ops.operands[node].values()]
+
+    waiting = []
+    for node in propagation.ops.operands:
+        if node not in forward:
+            waiting += needs_of(node)
+    found = {}
+    seen = set()
     while waiting:
-        value, for_product = entry = waiting.pop()
-        if entry in seen or value[0] not in forward:
+        need = waiting.pop()
+        value, is_for_product = need
+        source, _ = value
+        if need in seen or source not in forward:
             continue
-        seen.add(entry)
-        op = value[0].target
-        cheap = torch.Tag.pointwise in getattr(op, "tags", ()) or getattr(op, "_opname", "") in _CHEAP
-        if cheap and not for_product:
-            waiting += [(_origin(propagation, each), False) for each in ops.operands[value[0]].values()]
+        seen.add(need)
+        if _is_cheap(source) and not is_for_product:
+            waiting += needs_of(source)
         else:
             found[value] = _bytes(propagation, value, largest_share(propagation.placement(value)))
     return found
 
 
 def multiplications(propagation: Propagation) -> Iterator[Amount]:
+    """The multiplications of each product, on the rank that has the most."""
     for node in filter(_is_product, propagation.ops.operands):
-        call, strategy = propagation.ops.call(node), propagation.strategies.get(node)
+        strategy = propagation.strategies.get(node)
         share = min(map(largest_share, strategy.operands.values())) if strategy else 1
-        backward, shapes = call.name.endswith("backward"), [tuple(spec.shape) for spec in call.operands.values()]
-        if call.name in ATTENTION:  # half of the scores are masked
-            shape = (*query_and_key(call)[0].shape, key_length(call))
-            yield Amount(node, shape, share * Fraction(5 if backward else 2, 2))
-        elif "convolution" in call.name:
-            outputs = shapes[0] if backward else tuple(call.result.shape)
-            yield Amount(node, outputs, share * (1 + backward) * math.prod(call.operands["weight"].shape[1:]))
-        else:
-            left, right = shapes[1:3] if "add" in call.name else shapes[:2]
-            rows = left if not backward else right
-            yield Amount(node, (*rows, left[-1] if backward else right[-1]), share * (1 + backward))
+        shape, factor = _whole_multiplications(propagation.ops.call(node))
+        yield Amount(node, shape, share * factor)
+
+
+def _whole_multiplications(call: Call) -> tuple[Shape, Fraction | int]:
+    """A shape, and how many multiplications the op makes for each element of it."""
+    if call.name in ATTENTION:
+        query, _ = query_and_key(call)
+        products = 5 if call.is_backward else 2
+        return (*query.shape, key_length(call)), Fraction(products, 2)  # half of the scores are masked
+    products = 2 if call.is_backward else 1
+    if "convolution" in call.name:
+        output = call.first if call.is_backward else call.result
+        return output.shape, products * math.prod(call.operands["weight"].shape[1:])
+    shapes = [spec.shape for spec in call.operands.values()]
+    left, right = shapes[1:3] if "add" in call.name else shapes[:2]
+    if call.is_backward:
+        return (*right, left[-1]), products
+    return (*left, right[-1]), products

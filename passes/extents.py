@@ -17,6 +17,7 @@ _UNKNOWN_SIZE = 64  # stands in for a data-dependent size when costs are compare
 
 
 def extent(size: int | torch.SymInt) -> Extent:
+    """A tensor's size in a form that can be compared and hashed."""
     return _plain(size.node.expr) if isinstance(size, torch.SymInt) else size
 
 
@@ -42,6 +43,10 @@ def quotient(numerator: Extent, denominator: Extent) -> Extent | None:
         return numerator // denominator if denominator and numerator % denominator == 0 else None
     result = ratio(numerator, denominator)
     return _plain(result) if result.is_integer else None
+
+
+def divide_rounding_up(count: Any, divisor: int) -> Any:
+    return (count + divisor - 1) // divisor
 
 
 def _plain(size: Extent) -> Extent:

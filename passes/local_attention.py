@@ -14,17 +14,20 @@ from .site import Site, lowering
 from .spans import Spans
 
 _BIAS_ALIGNMENT = 16  # elements between the rows of a bias
+_HEAD_IN_SCORE_MOD = 2  # score_mod(score, batch, head, query, key)
+_HEAD_IN_MASK_MOD = 1  # mask_mod(batch, head, query, key)
 
 
 @lowering(*FLEX)
-def _flex(site: Site, a: Arguments) -> Any:
+def _flex(site: Site, args: Arguments) -> Any:
     """The kernel counts this rank's heads from zero, and the user's functions expect the model's numbers."""
     heads = site.piece(site.call["query"].shape[1])
-    *blocks, mask_mod = a["block_mask"]
+    *blocks, mask_mod = args["block_mask"]
     # The kernel finds a head's blocks as in a contiguous tensor.
     blocks = [x.contiguous() if isinstance(x, Tensor) else x for x in blocks]
-    changes = {name: _renumbering(a[name], 2, heads) for name in ("score_mod", "score_mod_backward") if name in a}
-    return site.run(a, block_mask=[*blocks, _renumbering(mask_mod, 1, heads)], **changes)
+    score_mods = [name for name in ("score_mod", "score_mod_backward") if name in args]
+    changes = {name: _renumbering(args[name], _HEAD_IN_SCORE_MOD, heads) for name in score_mods}
+    return site.run(args, block_mask=[*blocks, _renumbering(mask_mod, _HEAD_IN_MASK_MOD, heads)], **changes)
 
 
 def _renumbering(function: fx.GraphModule, position: int, heads: Spans) -> Callable[..., Any]:
@@ -45,10 +48,11 @@ def _renumbering(function: fx.GraphModule, position: int, heads: Spans) -> Calla
 
 
 @lowering("_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward")
-def _efficient(site: Site, a: Arguments) -> Any:
+def _efficient(site: Site, args: Arguments) -> Any:
     """torch aligned the rows of the whole bias. Heads that were joined from several places have lost that."""
-    bias = a["attn_bias"]
+    bias = args["attn_bias"]
     if bias is None or len(site.piece(site.call["query"].shape[1]).spans) == 1:
-        return site.run(a)
+        return site.run(args)
     length = bias.shape[-1]
-    return site.run(a, attn_bias=torch.constant_pad_nd(bias, (0, -length % _BIAS_ALIGNMENT))[..., :length])
+    padded = torch.constant_pad_nd(bias, (0, -length % _BIAS_ALIGNMENT))
+    return site.run(args, attn_bias=padded[..., :length])

@@ -15,98 +15,125 @@ _ALIGNMENT = 16  # bytes between the rows or columns of a matrix
 
 
 @lowering(*GROUPED, GROUPED_BACKWARD)
-def _grouped(site: Site, a: Arguments) -> Any:
+def _grouped(site: Site, args: Arguments) -> Any:
     if site.strategy.factor != "e" or "offs" not in site.call.operands:
-        return _run_grouped(site, a)
+        return _run_grouped(site, args)
     left, right, *_ = site.call.operands
-    if a[left].ndim == 3:  # the transpose has its rows sorted by expert
-        return _own_experts(site, a | {left: a[right].T, right: a[left].mT}).T.contiguous()
-    return _own_experts(site, a)
+    if args[left].ndim == 3:  # the transpose has its rows sorted by expert
+        transposed = args | {left: args[right].T, right: args[left].mT}
+        return _own_experts(site, transposed).T.contiguous()
+    return _own_experts(site, args)
 
 
-def _own_experts(site: Site, a: Arguments) -> Any:
-    """This rank's experts' rows go first. The kernel leaves the results of the others unset."""
+def _own_experts(site: Site, args: Arguments) -> Any:
+    """A grouped product for this rank's experts. Their rows go first, and the kernel leaves the others unset."""
     left, right, *_ = site.call.operands
-    ends, flat = a["offs"], a[right].ndim == 2
-    mine = torch.cat([torch.arange(*span, device=ends.device) for span in site.piece(site.call["offs"].shape[0])])
-    rows = torch.arange(a[left].shape[flat], device=ends.device, dtype=ends.dtype)
-    held = (torch.searchsorted(ends, rows, right=True)[:, None] == mine).any(1)
+    sums_rows = args[right].ndim == 2  # as the experts' gradient does, with the rows along left's columns
+    ends = args["offs"]
+    piece = site.piece(site.call["offs"].shape[0])
+    experts = torch.cat([torch.arange(start, stop, device=ends.device) for start, stop in piece])
+    row_count = args[left].shape[1] if sums_rows else args[left].shape[0]
+    rows = torch.arange(row_count, device=ends.device, dtype=ends.dtype)
+    expert_of_row = torch.searchsorted(ends, rows, right=True)
+    held = (expert_of_row[:, None] == experts).any(1)
     order = (~held).to(torch.uint8).sort(stable=True).indices
-    changes = {name: a[name].index_select(0, order) for name in (right if flat else left, "grad_output") if name in a}
-    changes |= {left: a[left].T.index_select(0, order).T} if flat else {}
-    counts = torch.diff(ends, prepend=ends.new_zeros(1))[mine]
-    result = _run_grouped(site, a | changes | {"offs": counts.cumsum(0, dtype=ends.dtype)})
-    if flat:
+
+    with_rows = (right if sums_rows else left, "grad_output")
+    changes = {name: args[name].index_select(0, order) for name in with_rows if name in args}
+    if sums_rows:
+        changes[left] = args[left].T.index_select(0, order).T
+    counts = torch.diff(ends, prepend=ends.new_zeros(1))[experts]
+    changes["offs"] = counts.cumsum(0, dtype=ends.dtype)
+    result = _run_grouped(site, args | changes)
+    if sums_rows:
         return result
-    first, *rest = as_list(result)
-    first = torch.where(held[:, None], first.index_select(0, order.argsort()), 0)
-    return (first, *rest) if rest else first
+    by_row, *rest = as_list(result)
+    by_row = torch.where(held[:, None], by_row.index_select(0, order.argsort()), 0)
+    return (by_row, *rest) if rest else by_row
 
 
-def _run_grouped(site: Site, a: Arguments) -> Any:
+def _run_grouped(site: Site, args: Arguments) -> Any:
     if site.call.name != "_grouped_mm":
-        return site.run(a)
-    return _run_aligned(site, a, GROUPED_FORMS[a["self"].ndim, a["mat2"].ndim], "mkn")
+        return site.run(args)
+    return _run_aligned(site, args, GROUPED_FORMS[args["self"].ndim, args["mat2"].ndim], "mkn")
 
 
 @lowering(*SCALED_GROUPED)
-def _scaled_grouped(site: Site, a: Arguments) -> Tensor:
-    form, scales = GROUPED_FORMS[a["self"].ndim, a["mat2"].ndim], _scales(site, a)
-    groups = a["offs"].shape[0] if form[2] == "emn" and "offs" in site.call.operands else None
+def _scaled_grouped(site: Site, args: Arguments) -> Tensor:
+    form = GROUPED_FORMS[args["self"].ndim, args["mat2"].ndim]
+    is_tiled = form[2] == "emn" and "offs" in site.call.operands  # each group's scales follow the last group's
+    scales = _scales(site, args)
     for name, factor, letters in zip(scales, "mn", form, strict=False):
         scale = scales[name]
-        if factor in letters and groups is not None:
-            scale = _padded(scale.reshape(groups, -1), -1, _ALIGNMENT).flatten()
+        if factor in letters and is_tiled:
+            scale = _padded(scale.reshape(args["offs"].shape[0], -1), -1, _ALIGNMENT).flatten()
         elif factor in letters:
             scale = _padded(scale, -1, _ALIGNMENT)
         scales[name] = scale.contiguous()
-    return _run_aligned(site, replaced(a, scales), form, "mkn")
+    return _run_aligned(site, replaced(args, scales), form, "mkn")
 
 
 @lowering(*SCALED)
-def _scaled(site: Site, a: Arguments) -> Tensor:
-    """The rows may be any number, and what is not cut was aligned in the whole product."""
-    vectors, factor = _scales(site, a), site.strategy.factor
-    if a["bias"] is not None:
-        vectors["bias"] = a["bias"]
+def _scaled(site: Site, args: Arguments) -> Tensor:
+    """Only the cut factor is padded: the rows may be any number, and what is not cut was aligned already."""
+    vectors = _scales(site, args)
+    if args["bias"] is not None:
+        vectors["bias"] = args["bias"]
+    factor = str(site.strategy.factor)
     if factor == "n":
-        along_columns = [name for name in list(vectors)[1:] if site.strategy.operands[name].cut]
-        vectors |= {name: _padded(vectors[name], -1, _ALIGNMENT) for name in along_columns}
+        for name in vectors:
+            if site.strategy.operands[name].cut:
+                vectors[name] = _padded(vectors[name], -1, _ALIGNMENT)
     vectors = {name: vector.contiguous() for name, vector in vectors.items()}
-    return _run_aligned(site, replaced(a, vectors), ("mk", "kn", "mn"), "" if factor == "m" else str(factor))
+    return _run_aligned(site, replaced(args, vectors), ("mk", "kn", "mn"), "" if factor == "m" else factor)
 
 
-def _scales(site: Site, a: Arguments) -> dict[str, Tensor]:
-    tensors = dict(members(a, lambda value: isinstance(value, Tensor)))
+def _scales(site: Site, args: Arguments) -> dict[str, Tensor]:
+    tensors = dict(members(args, lambda value: isinstance(value, Tensor)))
     return {name: tensors[name] for name in scale_names(site.call)}
 
 
-def _run_aligned(site: Site, a: Arguments, form: tuple[str, str, str], factors: str) -> Tensor:
+def _run_aligned(site: Site, args: Arguments, form: tuple[str, str, str], factors: str) -> Tensor:
     """Pad these ``factors`` with zeros, and take the padding off the result. ``form`` names the dimensions."""
-    unit, is_float8 = _ALIGNMENT // a["self"].itemsize, a["self"].itemsize == 1
-    matrices, lengths = dict[str, Tensor](), dict[str, int]()
-    for name, letters in zip(("self", "mat2"), form, strict=False):
-        matrix = a[name]
-        lengths |= dict(zip(letters, matrix.shape, strict=True))
-        # Float8 kernels take one layout. The others keep theirs, as groups may not end inside an aligned run.
-        by_column = name == "mat2" if is_float8 else matrix.stride(-1) != 1 and matrix.stride(-2) == 1
-        if by_column:
-            matrix, letters = matrix.mT, letters[:-2] + letters[-1] + letters[-2]
-        for dim, letter in enumerate(letters):
-            matrix = _padded(matrix, dim, unit) if letter in factors else matrix
-        matrices[name] = matrix.contiguous().mT if by_column else matrix.contiguous()
-    result = site.run(a, **matrices)
-    for dim, letter in enumerate(form[2]):
-        result = result.narrow(dim, 0, lengths[letter]) if letter in factors else result
+    left_letters, right_letters, result_letters = form
+    left, right = args["self"], args["mat2"]
+    lengths = dict(zip(left_letters + right_letters, [*left.shape, *right.shape], strict=True))
+    # Float8 kernels take one layout. The others keep theirs, as groups may not end inside an aligned span.
+    is_float8 = left.itemsize == 1
+    unit = _ALIGNMENT // left.itemsize
+    matrices = {
+        "self": _aligned(left, left_letters, factors, unit, by_column=not is_float8 and _is_by_column(left)),
+        "mat2": _aligned(right, right_letters, factors, unit, by_column=is_float8 or _is_by_column(right)),
+    }
+    result = site.run(args, **matrices)
+    for dim, letter in enumerate(result_letters):
+        if letter in factors:
+            result = result.narrow(dim, 0, lengths[letter])
     return result.contiguous()
 
 
+def _is_by_column(matrix: Tensor) -> bool:
+    return matrix.stride(-1) != 1 and matrix.stride(-2) == 1
+
+
+def _aligned(matrix: Tensor, letters: str, factors: str, unit: int, by_column: bool) -> Tensor:
+    """The matrix, padded along ``factors`` and dense by rows or by columns."""
+    if by_column:
+        transposed_letters = letters[:-2] + letters[-1] + letters[-2]
+        return _aligned(matrix.mT, transposed_letters, factors, unit, by_column=False).mT
+    for dim, letter in enumerate(letters):
+        if letter in factors:
+            matrix = _padded(matrix, dim, unit)
+    return matrix.contiguous()
+
+
 def _padded(x: Tensor, dim: int, unit: int) -> Tensor:
-    """With zeros up to a multiple of ``unit``. Float8 has no kernel for that, so its bytes are padded."""
+    """``x`` with zeros up to a multiple of ``unit``. Float8 has no kernel for that, so its bytes are padded."""
     missing = -x.shape[dim] % unit
     if not missing:
         return x
-    widths = [0, 0] * (x.ndim - 1 - dim % x.ndim) + [0, missing]
+    later_dims = x.ndim - 1 - dim % x.ndim
+    widths = [0, 0] * later_dims + [0, missing]
     if x.itemsize == 1:
         return torch.constant_pad_nd(x.view(torch.uint8), widths).view(x.dtype)
     return torch.constant_pad_nd(x, widths)

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 def merge_narrow_products(module: fx.GraphModule) -> None:
-    """Ranks with uneven pieces may merge different products, so no collective is added, removed or moved."""
+    """Rewrite the graph. No collective is added, removed or moved, as ranks with uneven pieces may merge others."""
     graph = module.graph
     for node in reversed(list(graph.nodes)):
         if node.users and adds_alike(node):
@@ -45,13 +45,16 @@ def _is_worth_it(narrow: Sequence[Any], wide: Any, rows: Any) -> bool:
 
 def _merge_siblings(products: Sequence[Product]) -> None:
     """``x @ a``, ``x @ b`` become slices of ``x @ [a b]``."""
-    left, graph = products[0].left, products[0].node.graph
-    widths, (rows, wide) = [_shape(product.right)[1] for product in products], _shape(left)
-    biases = [product.bias for product in products if product.bias and len(_shape(product.bias)) == 1]
-    if not _is_worth_it(widths, wide, rows) or len(biases) not in (0, len(products)):
+    left = products[0].left
+    graph = left.graph
+    rows, wide = _shape(left)
+    if not _is_worth_it([_shape(product.right)[1] for product in products], wide, rows):
+        return
+    biases = [product.bias for product in products if product.bias]
+    if len(biases) not in (0, len(products)) or any(len(_shape(bias)) != 1 for bias in biases):
         return
     nodes = [product.node for product in products]
-    if any(product.bias for product in products) != bool(biases) or not _bring_together(nodes):
+    if not _bring_together(nodes):
         return
     with graph.inserting_before(nodes[0]):
         weights = add_node(graph, aten.cat.default, [_transposed(graph, product.right) for product in products])
@@ -65,19 +68,24 @@ def _merge_siblings(products: Sequence[Product]) -> None:
 
 def _merge_sum(node: fx.Node) -> None:
     """``g @ a + h @ b`` becomes ``[g h] @ [a; b]``. It is the backward of siblings."""
-    graph, (first, second) = node.graph, map(as_sum, node.all_input_nodes)
-    products, shape = first.products + second.products, first.shape or second.shape
+    graph = node.graph
+    first, second = map(as_sum, node.all_input_nodes)
+    products = first.products + second.products
+    shape = first.shape or second.shape
     lefts = [product.left for product in products]
     if first.others or second.others:
         return
-    if not _is_worth_it([_shape(left)[1] for left in lefts], _shape(node)[-1], _shape(lefts[0])[0]):
+    widths = [_shape(left)[1] for left in lefts]
+    if not _is_worth_it(widths, wide=_shape(node)[-1], rows=_shape(lefts[0])[0]):
         return
     with graph.inserting_after(max(lefts)):
         joined = add_node(graph, aten.cat.default, lefts, 1)
     with graph.inserting_before(node):
         weights = add_node(graph, aten.cat.default, [product.right for product in products])
         merged = add_node(graph, aten.mm.default, joined, weights)
-        node.replace_all_uses_with(merged if shape is None else add_node(graph, aten.view.default, merged, shape))
+        if shape is not None:
+            merged = add_node(graph, aten.view.default, merged, shape)
+        node.replace_all_uses_with(merged)
     graph.eliminate_dead_code()
     _merge_weight_gradients(lefts, joined)
 
@@ -97,19 +105,21 @@ def _merge_weight_gradients(parts: Sequence[fx.Node], joined: fx.Node) -> None:
 
 
 def _products_of_transpose(node: fx.Node) -> dict[fx.Node, Product]:
-    """By their right operand."""
-    products = [as_product(user) for turned in node.users if _is_transpose(turned) for user in turned.users]
-    return {
-        _without_views(each.right): each
-        for each in products
-        if each and not each.bias and _is_transpose(each.left) and each.left.args[0] is node
-    }
+    """The products ``node.T @ x`` without a bias, by their ``x``."""
+    found = {}
+    for transpose in filter(_is_transpose, node.users):
+        for product in filter(None, map(as_product, transpose.users)):
+            if not product.bias and _is_transpose(product.left) and product.left.args[0] is node:
+                found[_without_views(product.right)] = product
+    return found
 
 
 def _bring_together(nodes: Sequence[fx.Node]) -> bool:
     """Move the nodes, and what reads them in between, to the last one's place. False if that is not safe."""
-    last, moved, readers = max(nodes), set(nodes), list[fx.Node]()
-    between = [node for node in last.graph.nodes if min(nodes) < node <= last]
+    first, last = min(nodes), max(nodes)
+    moved = set(nodes)
+    readers = []
+    between = [node for node in last.graph.nodes if first < node <= last]
     for node in between:
         if not moved.isdisjoint(node.all_input_nodes):
             moved.add(node)
@@ -123,7 +133,8 @@ def _bring_together(nodes: Sequence[fx.Node]) -> bool:
 
 
 def _replace_with_slices(nodes: Sequence[fx.Node], merged: fx.Node, dim: int) -> None:
-    graph, start = merged.graph, 0
+    graph = merged.graph
+    start = 0
     for node in nodes:
         stop = start + _shape(node)[dim]
         part = add_node(graph, aten.slice.Tensor, merged, dim, start, stop)

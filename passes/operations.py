@@ -11,7 +11,7 @@ from . import torch_internals as internals
 
 
 class Adapter:
-    """It has what the passes read of an op: a schema and tags. Calling it runs the kernel."""
+    """Stands for an op. It has what the passes read of one, a schema and tags, and calling it runs the kernel."""
 
     op: Any
     _schema: Any
@@ -51,25 +51,29 @@ class Writing(Adapter):
     """An op that writes to the arguments ``written``. Those that are given follow its own results."""
 
     def __init__(self, op: internals.OpOverload, written: Sequence[str]) -> None:
-        self.op, self.written = op, written
-        self._schema, self.tags = internals.schema_of(op), op.tags
+        self.op = op
+        self.written = written
+        self._schema = internals.schema_of(op)
+        self.tags = op.tags
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = (formal.name for formal in self._schema.arguments)
         return {**dict(zip(names, args, strict=False)), **kwargs}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result, arguments = self.op(*args, **kwargs), self.by_name(args, kwargs)
+        result = self.op(*args, **kwargs)
+        arguments = self.by_name(args, kwargs)
         written = [arguments[name] for name in self.written if arguments.get(name) is not None]
         return (*result, *written) if isinstance(result, tuple) else (result, *written)
 
 
 class Functional(Writing):
-    """The same in a graph, where it returns what it would have written and leaves its arguments alone."""
+    """A writing op in a graph, where it returns what it would have written and leaves its arguments alone."""
 
     def keywords(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments as torch's wrapper takes them."""
-        keywords, bases = self.by_name(args, kwargs), list[Any]()
+        keywords = self.by_name(args, kwargs)
+        bases: list[Any] = []
         for name in self.written:
             tensor = keywords.pop(name, None)
             keywords[f"_{name}_base_index"] = None if tensor is None else len(bases)
@@ -82,12 +86,14 @@ class Functional(Writing):
 
 
 def written_by(op: internals.OpOverload) -> list[str]:
-    return [
-        formal.name for formal in internals.schema_of(op).arguments if formal.alias_info and formal.alias_info.is_write
-    ]
+    """The names of the arguments that the op writes to."""
+    formals = internals.schema_of(op).arguments
+    return [formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write]
 
 
 class Operation(NamedTuple):
+    """An op, and the arguments that a node gives it."""
+
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -97,8 +103,9 @@ def operation_of(node: fx.Node) -> Operation | None:
     """What a node computes, if a rule could describe it."""
     if isinstance(node.target, internals.OpOverload):
         return Operation(node.target, node.args, node.kwargs)
-    if node.target is FLEX.op or node.target is FLEX_BACKWARD.op:
-        return Operation(FLEX if node.target is FLEX.op else FLEX_BACKWARD, node.args, node.kwargs)
+    for flex in (FLEX, FLEX_BACKWARD):
+        if node.target is flex.op:
+            return Operation(flex, node.args, node.kwargs)
     if node.target is internals.auto_functionalized_v2 and isinstance(node.args[0], internals.OpOverload):
         return _unwrapped(node.args[0], dict(node.kwargs))
     return None
@@ -106,7 +113,8 @@ def operation_of(node: fx.Node) -> Operation | None:
 
 def _unwrapped(op: internals.OpOverload, keywords: dict[str, Any]) -> Operation | None:
     """``None`` unless each argument that the op writes is a tensor of its own, not a view of one."""
-    bases, written = keywords.pop("_all_bases"), written_by(op)
+    bases = keywords.pop("_all_bases")
+    written = written_by(op)
     positions = {name: keywords.pop(f"_{name}_base_index", None) for name in written}
     positions = {name: position for name, position in positions.items() if position is not None}
     if list(positions.values()) != list(range(len(bases))) or any(key.startswith("_") for key in keywords):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from torch import fx
 
 from . import chunked
+from . import torch_internals as internals
 
 _HEAVY = ("mm", "convolution", "attention")  # parts of the names of ops that are worth waiting behind
 
@@ -18,19 +19,23 @@ def is_collective(node: fx.Node) -> bool:
     return node.target in chunked.COLLECTIVES or (is_torchs and not _waits(node))
 
 
+def _op_name(node: fx.Node) -> str:
+    return internals.packet_name(node.target) if isinstance(node.target, internals.OpOverload) else ""
+
+
 def _waits(node: fx.Node) -> bool:
-    return getattr(node.target, "_opname", "") == "wait_tensor"
+    return _op_name(node) == "wait_tensor"
 
 
 def _is_heavy(node: fx.Node) -> bool:
-    return any(part in getattr(node.target, "_opname", "") for part in _HEAVY)
+    return any(part in _op_name(node) for part in _HEAVY)
 
 
 def overlap(module: fx.GraphModule) -> None:
-    """Collectives keep their order, which is all that the ranks must agree on."""
+    """Reorder the graph. Collectives keep their order, which is all that the ranks must agree on."""
     nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     starts = [index for index, node in enumerate(nodes) if is_collective(node)]
-    placed = dict.fromkeys(module.graph.find_nodes(op="placeholder"))
+    placed = dict.fromkeys(module.graph.find_nodes(op="placeholder"))  # the new order, as an ordered set
 
     def place(wanted: list[fx.Node]) -> None:
         """Append these nodes and all that they need, in the order of the graph."""

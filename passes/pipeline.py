@@ -15,15 +15,17 @@ import torch
 from torch import fx
 
 from . import chunked
+from .collectives import replace_collective
 from .extents import extent
 from .overlap import is_collective
 from .products import Product, Sum, add_node, as_sum, products_of
 
-aten, _collectives = torch.ops.aten, torch.ops._c10d_functional
+aten = torch.ops.aten
+_collectives = torch.ops._c10d_functional
 
 
 def pipeline(module: fx.GraphModule, chunks: int | None) -> None:
-    """``chunks`` is for the all-reduces. The collectives of sequence parallelism carry their own count."""
+    """Rewrite the graph. ``chunks`` is for the all-reduces; sequence parallelism's collectives carry their own."""
     graph = module.graph
     for node in list(graph.nodes):
         if node.target is _collectives.all_reduce.default and "follows_product" in node.meta:  # not the model's own
@@ -49,7 +51,7 @@ def mark_for_async_tp(graph: fx.Graph, ranks: int) -> None:
 
 
 def reduce_in_place(module: fx.GraphModule) -> None:
-    """For a graph that runs without Inductor, where an all-reduce would first copy the product that it is given."""
+    """Have all-reduces overwrite the product that they are given. Without Inductor they would first copy it."""
     for node in module.graph.find_nodes(op="call_function", target=_collectives.all_reduce.default):
         terms = as_sum(node.args[0])
         if len(terms.products) == 1 and terms.others in ([], [terms.products[0].bias]):
@@ -57,14 +59,19 @@ def reduce_in_place(module: fx.GraphModule) -> None:
 
 
 def _may_be_cut(node: fx.Node, chunks: int | None) -> bool:
+    """Whether some call of the graph would run this collective in several chunks."""
     value = node.meta["val"]
     rows = math.prod(value.shape[:-1])
-    return (chunks or chunked.default_chunks(rows if isinstance(rows, int) else sys.maxsize, value.device)) > 1
+    most_rows = rows if isinstance(rows, int) else sys.maxsize
+    count = chunks or chunked.default_chunks(most_rows, value.device)
+    return count > 1
 
 
 def _join_all_reduce(node: fx.Node, chunks: int | None) -> None:
     """Even in one chunk, several products gain: each adds to the last one's result, with no pass for the sum."""
-    graph, (source, _, group), wait = node.graph, _arguments(node), next(iter(node.users))
+    graph = node.graph
+    source, _, group = _arguments(node)
+    wait = next(iter(node.users))
     terms = as_sum(source)
     if not (len(terms.products) > 1 or _may_be_cut(node, chunks)):
         return
@@ -74,11 +81,12 @@ def _join_all_reduce(node: fx.Node, chunks: int | None) -> None:
         total = add_node(graph, wait.target, started)
         if terms.shape is not None:
             total = add_node(graph, aten.view.default, total, terms.shape)
-    _replace(node, total)
+    replace_collective(node, total)
 
 
 def _join_reduce_scatter(node: fx.Node) -> None:
-    graph, (source, _, _, ranks, chunks, group) = node.graph, _arguments(node)
+    graph = node.graph
+    source, _, _, ranks, chunks, group = _arguments(node)
     terms = as_sum(source)
     if not terms.products:
         return
@@ -86,14 +94,15 @@ def _join_reduce_scatter(node: fx.Node) -> None:
         addend, lefts, rights = _operands(graph, terms)
         is_one_product = len(lefts) == 1 and (addend is None or extent(addend.meta["val"].shape[0]) == 1)
         if node.meta.get("async_tp") and is_one_product:
-            _replace(node, _async_reduce_scatter(node, lefts[0], rights[0], addend, group))
+            replace_collective(node, _async_reduce_scatter(node, lefts[0], rights[0], addend, group))
         else:
             node.args = (addend, lefts, rights, ranks, chunks, group)
 
 
 def _async_reduce_scatter(node: fx.Node, left: fx.Node, right: fx.Node, bias: fx.Node | None, group: str) -> fx.Node:
     """torch's op takes one product and no bias, so the ranks' shares of that are summed apart."""
-    graph, fused = node.graph, torch.ops.symm_mem.fused_matmul_reduce_scatter.default
+    graph = node.graph
+    fused = torch.ops.symm_mem.fused_matmul_reduce_scatter.default
     piece = graph.call_function(fused, (left, right, "sum", 0, group))
     piece.meta["val"] = node.meta["val"]
     if bias is None:
@@ -114,7 +123,9 @@ def _operands(graph: fx.Graph, terms: Sum) -> tuple[fx.Node | None, list[fx.Node
 
 
 def _join_gather(node: fx.Node) -> None:
-    graph, (piece, rows, ranks, chunks, group), wait = node.graph, _arguments(node), next(iter(node.users))
+    graph = node.graph
+    piece, rows, ranks, chunks, group = _arguments(node)
+    wait = next(iter(node.users))
     if not (node.meta.get("async_tp") or _may_be_cut(node, chunks)):
         return
     products = [product for product in products_of(wait) if _move_before(product.right, node)]
@@ -126,26 +137,33 @@ def _join_gather(node: fx.Node) -> None:
             whole, *results = _async_gather(node, piece, products, group)
         else:
             joined = add_node(graph, chunked.GATHER_PRODUCTS, piece, rights, rows, ranks, chunks, group)
-            whole, *results = (add_node(graph, operator.getitem, joined, k) for k in range(1 + len(rights)))
+            whole, *results = _picks(joined, 1 + len(rights))
     for product, result in zip(products, results, strict=True):
         if product.bias:
             with graph.inserting_before(product.node):
                 result = add_node(graph, aten.add.Tensor, result, product.bias)
         product.node.replace_all_uses_with(result)
-    _replace(node, whole)
+    replace_collective(node, whole)
 
 
 def _async_gather(node: fx.Node, piece: fx.Node, products: list[Product], group: str) -> list[fx.Node]:
-    graph, fused = node.graph, torch.ops.symm_mem.fused_all_gather_matmul.default
+    graph = node.graph
+    fused = torch.ops.symm_mem.fused_all_gather_matmul.default
     joined = graph.call_function(fused, (piece, [product.right for product in products], 0, group))
     joined.meta["val"] = (node.meta["val"], [product.node.meta["val"] for product in products])
-    whole, results = (add_node(graph, operator.getitem, joined, k) for k in range(2))
-    return [whole, *(add_node(graph, operator.getitem, results, k) for k in range(len(products)))]
+    whole, results = _picks(joined, 2)
+    return [whole, *_picks(results, len(products))]
+
+
+def _picks(node: fx.Node, count: int) -> list[fx.Node]:
+    """A new node for each of the node's results."""
+    return [add_node(node.graph, operator.getitem, node, index) for index in range(count)]
 
 
 def _move_before(node: fx.Node, anchor: fx.Node) -> bool:
     """Compute ``node`` before ``anchor``, unless that would move a collective or change what is drawn at random."""
-    late, stack = set(), [node]
+    late = set()
+    stack = [node]
     while stack:
         each = stack.pop()
         if each >= anchor and each not in late:
@@ -158,13 +176,6 @@ def _move_before(node: fx.Node, anchor: fx.Node) -> bool:
     return True
 
 
-def _replace(start: fx.Node, result: fx.Node) -> None:
-    """Remove a collective and the wait for it."""
-    (wait,) = start.users
-    wait.replace_all_uses_with(result)
-    start.graph.erase_node(wait)
-    start.graph.erase_node(start)
-
-
 def _arguments(node: fx.Node) -> tuple[Any, ...]:
+    """The node's arguments, in a type that lets them be unpacked."""
     return node.args

@@ -15,6 +15,7 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
 
 def add_node(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Call ``op`` at the graph's insertion point, and give the node the traced value that later passes read."""
     node = graph.call_function(op, args, kwargs)
     values = fx.node.map_arg(args, lambda arg: arg.meta["val"])
     node.meta["val"] = op(*values, **kwargs)
@@ -41,7 +42,7 @@ class Sum:
 
 
 def as_sum(node: fx.Node) -> Sum:
-    """Only what nothing else reads is taken apart, so that no product would be computed twice."""
+    """The node's terms. Only what nothing else reads is taken apart, so that no product would be computed twice."""
     if len(node.users) > 1:
         return Sum(others=[node])
     if product := as_product(node):
@@ -62,7 +63,9 @@ def follows_product(node: fx.Node) -> bool:
     """Whether a product is among the tensor's terms, whoever else reads them."""
     if keeps_rows(node):
         return follows_product(node.all_input_nodes[0])
-    return as_product(node) is not None or (adds_alike(node) and any(map(follows_product, node.all_input_nodes)))
+    if adds_alike(node):
+        return any(map(follows_product, node.all_input_nodes))
+    return as_product(node) is not None
 
 
 def products_of(node: fx.Node) -> list[Product]:
@@ -78,6 +81,7 @@ def products_of(node: fx.Node) -> list[Product]:
 
 
 def as_product(node: fx.Node) -> Product | None:
+    """The node as a plain floating-point product of a fixed width, if it is one."""
     operands: Any = node.args
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
@@ -90,11 +94,12 @@ def as_product(node: fx.Node) -> Product | None:
 
 
 def keeps_rows(node: fx.Node) -> bool:
+    """Whether the node is a view that leaves the last dimension as it is."""
     return node.target in _VIEWS and _width(node) is not None and _width(node) == _width(node.all_input_nodes[0])
 
 
 def adds_alike(node: fx.Node) -> bool:
-    """An addition of two tensors, with no factor, broadcast or cast."""
+    """Whether the node adds two tensors, with no factor, broadcast or cast."""
     if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return False
     values = [each.meta["val"] for each in (node, *node.all_input_nodes)]

@@ -26,7 +26,11 @@ from .site import Site
 from .strategy import is_random
 
 SEED = torch.ops.aten.randint.default
-_TENSOR, _SIZE = "<tensor>", "<size>"
+_MERSENNE_TWISTER_BYTES = 5056
+_PHILOX_BYTES = 16
+# In the text that describes a call, these stand for the arguments that are passed beside it.
+_TENSOR = "<tensor>"
+_SIZE = "<size>"
 
 
 @torch.library.custom_op("autotp_graph::generator_state", mutates_args=())
@@ -37,22 +41,24 @@ def generator_state(seed: Tensor, rank: int, device: str) -> Tensor:
 
 @generator_state.register_fake
 def _(seed: Tensor, rank: int, device: str) -> Tensor:
-    return seed.new_empty(5056 if device == "cpu" else 16, dtype=torch.uint8)  # Mersenne Twister, or Philox
+    return seed.new_empty(_MERSENNE_TWISTER_BYTES if device == "cpu" else _PHILOX_BYTES, dtype=torch.uint8)
 
 
 def run_op(site: Site, arguments: Arguments) -> Any:
     """This rank's share of any op."""
     along = site.strategy.cut
-    if along is None or not is_random(site.call) or site.call.name.endswith("backward"):
+    if along is None or not is_random(site.call) or site.call.is_backward:
         return run_local(site, arguments)
     if site.exact_rng or not along.disjoint:  # ranks that hold copies must agree on them
         return _slice_of_whole_draw(site, arguments)
     if site.call.name in ATTENTION and internals.is_tracing():
-        return run_local(replace(site, call=replace(site.call, op=_TracedAttention(site))), arguments)
+        call = replace(site.call, op=_TracedAttention(site))
+        return run_local(replace(site, call=call), arguments)
     return run_on_own_stream(site.call.op, *unnamed(site.call.op, arguments), site.group)
 
 
 def run_on_own_stream(op: Any, args: list[Any], kwargs: Arguments, group: Group) -> Any:
+    """Run a random op with numbers that no other rank draws. The shared generator advances by one seed."""
     return internals.run_with_rng_state(_own_state(args[0], group), op, *args, **kwargs)
 
 
@@ -68,22 +74,31 @@ class _TracedAttention(Adapter):
     """
 
     def __init__(self, site: Site) -> None:
-        self.op, self.site, self._schema = site.call.op, site, internals.schema_of(site.call.op)
+        self.op = site.call.op
+        self.site = site
+        self._schema = internals.schema_of(site.call.op)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = list(named(self.op, args, kwargs).values())
         tensors = [x for x in values if isinstance(x, Tensor)]
         sizes = [x for x in values if isinstance(x, torch.SymInt)]
-        marked = [_TENSOR if isinstance(x, Tensor) else _SIZE if isinstance(x, torch.SymInt) else x for x in values]
-        results = with_state(tensors, sizes, json.dumps([str(self.op), marked]), _own_state(args[0], self.site.group))
+        description = json.dumps([str(self.op), [_marked(value) for value in values]])
+        results = with_state(tensors, sizes, description, _own_state(args[0], self.site.group))
         with internals.untraced():
             likes = self.op(*args, **kwargs)
-        return tuple(
-            x if isinstance(like, Tensor) else self._other(like) for x, like in zip(results, likes, strict=True)
-        )
+        return tuple(self._restored(result, like) for result, like in zip(results, likes, strict=True))
 
-    def _other(self, result: Any) -> Any:
-        return self.site.evaluate(extent(result)) if isinstance(result, torch.SymInt) else result
+    def _restored(self, result: Tensor, like: Any) -> Any:
+        """``with_state`` returns only tensors, so any other result is taken from the op's untraced call."""
+        if isinstance(like, Tensor):
+            return result
+        return self.site.evaluate(extent(like)) if isinstance(like, torch.SymInt) else like
+
+
+def _marked(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _TENSOR
+    return _SIZE if isinstance(value, torch.SymInt) else value
 
 
 @torch.library.custom_op("autotp_graph::with_state", mutates_args=())
@@ -101,8 +116,9 @@ def _(tensors: list[Tensor], sizes: list[int], call: str, state: Tensor) -> list
 
 def _unpacked(call: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Any, list[Any], Arguments]:
     name, marked = json.loads(call)
-    op, left = operator.attrgetter(name)(torch.ops), {_TENSOR: iter(tensors), _SIZE: iter(sizes)}
-    values = [next(left[x]) if x in (_TENSOR, _SIZE) else x for x in marked]
+    op = operator.attrgetter(name)(torch.ops)
+    supplies: dict[str, Any] = {_TENSOR: iter(tensors), _SIZE: iter(sizes)}
+    values = [next(supplies[value]) if value in (_TENSOR, _SIZE) else value for value in marked]
     return op, *unnamed(op, named(op, values, {}))
 
 
@@ -111,6 +127,7 @@ def _as_tensors(results: Any, state: Tensor) -> list[Tensor]:
 
 
 def _slice_of_whole_draw(site: Site, arguments: Arguments) -> Any:
+    """Draw what one device would draw for the whole tensor, and keep this rank's piece."""
     name, placement = next(iter(site.strategy.operands.items()))
     x = arguments[name]
     drawn = site.run(arguments, **{name: x.new_ones(placement.whole_shape(x.shape, site.group.rank))})
@@ -118,4 +135,5 @@ def _slice_of_whole_draw(site: Site, arguments: Arguments) -> Any:
         return redistribute(drawn, WHOLE, placement, site.group, site.evaluate).contiguous()
     mask = redistribute(drawn[1], WHOLE, placement, site.group, site.evaluate).contiguous()
     kept = 1 if arguments["train"] is False else 1 - arguments["p"]
-    return x * mask * (1 / kept if kept else 0), mask
+    scale = 1 / kept if kept else 0
+    return x * mask * scale, mask

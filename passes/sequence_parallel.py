@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import torch_internals as internals
-from .call import Arguments, Call, as_list, replaced, unnamed
+from .call import Arguments, Call, Spec, as_list, replaced, unnamed
 from .chunked import OWN_ROWS, START_GATHER, START_REDUCE_SCATTER, piece_rows
 from .extents import Shape, extent
 from .movement_rules import RESHAPES
@@ -27,8 +27,13 @@ from .redistribute import Group
 from .rule import Rule
 from .strategy import is_random
 
-_ROWWISE = """_to_copy alias clone detach expand empty_like bernoulli native_dropout native_dropout_backward sum mean
-var var_mean native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"""
+# Besides the pointwise ops, these may treat each token by itself. Their rules number factors as the dimensions.
+_ROWWISE = {
+    *("_to_copy", "alias", "clone", "detach", "expand", "empty_like"),
+    *("bernoulli", "native_dropout", "native_dropout_backward"),
+    *("sum", "mean", "var", "var_mean"),
+    *("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"),
+}
 _wait = torch.ops._c10d_functional.wait_tensor.default
 
 
@@ -45,12 +50,19 @@ def slice_tokens(whole: Tensor, ruler: Tensor, ranks: int) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-    ctx.ruler_shape, ctx.ranks = inputs[1].shape, inputs[2]
+    _, ruler, ctx.ranks = inputs
+    ctx.ruler_shape = ruler.shape
 
 
 def _backward(op: Any) -> Any:
-    """A ruler made with ``grad.new_empty`` would read the gradient, which would be gathered for it."""
-    return lambda ctx, grad: (op(grad, torch.empty(ctx.ruler_shape, device=grad.device), ctx.ranks), None, None)
+    """The backward function that runs ``op`` on the gradient."""
+
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # A ruler made with ``grad.new_empty`` would read the gradient, which would be gathered for it.
+        ruler = torch.empty(ctx.ruler_shape, device=grad.device)
+        return op(grad, ruler, ctx.ranks), None, None
+
+    return backward
 
 
 @gather_tokens.register_fake
@@ -71,6 +83,7 @@ SLICE_TOKENS = torch.ops.autotp_graph.slice_tokens.default
 
 
 def slice_of(whole: Tensor, group: Group) -> Tensor:
+    """This rank's slice of a tensor that all ranks have."""
     return OWN_ROWS(whole.flatten(0, -2), group.rank, group.size, group.chunks)
 
 
@@ -92,14 +105,18 @@ class Tokens:
     """The ops on slices, for a graph whose tokens are ``(batch, length)``, or those two flattened."""
 
     def __init__(self, batch: Any, length: Any, group: Group, exact_rng: bool) -> None:
-        self.batch, self.length, self.group, self.exact_rng = batch, length, group, exact_rng
+        self.batch, self.length = batch, length
+        self.group = group
+        self.exact_rng = exact_rng
         self.rows = piece_rows(batch * length, group.size)
-        self._leads = ((extent(batch), extent(length)), (extent(batch * length),))
+        self._token_shapes = ((extent(batch), extent(length)), (extent(batch * length),))
 
     def has(self, shape: Shape) -> bool:
-        return shape[:-1] in self._leads
+        """Whether a tensor of this shape has one row for each token."""
+        return shape[:-1] in self._token_shapes
 
     def scatter(self, partial: Tensor) -> Sliced:
+        """This rank's slice of the sum over the ranks."""
         group = self.group
         started = START_REDUCE_SCATTER(partial.flatten(0, -2), [], [], group.size, group.chunks, group.name)
         return Sliced(_wait(started), tuple(partial.shape))
@@ -108,12 +125,15 @@ class Tokens:
         return x.piece if isinstance(x, Sliced) else slice_of(x, self.group)
 
     def whole(self, x: Any) -> Any:
-        if isinstance(x, Sliced) and x.whole is None:
+        """All tokens of a sliced value, which are gathered only once. Any other value is returned as it is."""
+        if not isinstance(x, Sliced):
+            return x
+        if x.whole is None:
             with internals.new_nodes() as made:
                 x.whole = all_tokens(x.piece, x.shape, self.group)
             for node in made:  # backward keeps the slice, and gathers again
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        return x.whole if isinstance(x, Sliced) else x
+        return x.whole
 
     def can_run(self, rule: Rule | None) -> bool:
         """Whether the op treats each token by itself, or sums over all of them."""
@@ -122,48 +142,70 @@ class Tokens:
         call = rule.call
         if call.name in RESHAPES:
             return self.has(call.first.shape) and self.has(call.result.shape)
-        if (
-            not (torch.Tag.pointwise in call.op.tags or call.name in _ROWWISE.split())
-            or internals.schema_of(call.op).is_mutable
-        ):
+        is_rowwise = torch.Tag.pointwise in call.op.tags or call.name in _ROWWISE
+        if not is_rowwise or internals.schema_of(call.op).is_mutable:
             return False
         if self.exact_rng and (is_random(call) or call.name == "empty_like"):
             return False
-        specs = [*call.operands.values(), *filter(None, call.results)]
-        leads = {spec.shape[:-1] for spec in specs if self.has(spec.shape)}
-        if len(leads) != 1 or not all(self.has(x.shape) or set(x.shape[:-1]) <= {1} for x in specs):
+        factors = self._token_factors(call)
+        if factors is None or not factors.isdisjoint(rule.coupled):
             return False
-        factors = {dim for dim, size in enumerate(leads.pop()) if size != 1}  # these rules number them as dimensions
-        summed = call.name != "mean" and factors <= set(rule.summed)
-        return all(
-            all(rule.dim_of(slot, factor) == factor for factor in factors) if self.has(spec.shape) else summed
-            for slot, spec in enumerate(call.results)
-            if spec
-        ) and factors.isdisjoint(rule.coupled)
+        sums_tokens = call.name != "mean" and factors <= set(rule.summed)
+        for index, spec in enumerate(call.results):
+            if spec and self.has(spec.shape):
+                if any(rule.dim_of(index, factor) != factor for factor in factors):
+                    return False
+            elif spec and not sums_tokens:
+                return False
+        return True
+
+    def _token_factors(self, call: Call) -> set[int] | None:
+        """The factors that count the tokens. ``None`` unless each tensor has them in one form or broadcasts them."""
+        token_shapes = set()
+        for spec in [*call.operands.values(), *filter(None, call.results)]:
+            if self.has(spec.shape):
+                token_shapes.add(spec.shape[:-1])
+            elif any(size != 1 for size in spec.shape[:-1]):
+                return None
+        if len(token_shapes) != 1:
+            return None
+        return {dim for dim, size in enumerate(token_shapes.pop()) if size != 1}
 
     def run(self, call: Call, arguments: Arguments, operands: dict[str, Tensor | Sliced]) -> Any:
+        """Run on this rank's slice an op that :meth:`can_run` allows."""
         if call.name in RESHAPES:
             piece = self.piece(operands["self"])
             return Sliced(piece, self._whole_shape(call.result.ndim, piece.shape[-1]))
-        sums, local = any(spec and not self.has(spec.shape) for spec in call.results), {}
-        for name, x in operands.items():
-            if self.has(call.operands[name].shape):
-                x = self._without_padding(self.piece(x)) if sums else self.piece(x)
-                local[name] = x.view(self._local_shape(call.operands[name].ndim, x.shape[-1]))
-        arguments = replaced(arguments, operands | local)
+        arguments = replaced(arguments, operands | self._local_operands(call, operands))
         if call.name == "expand":
             arguments["size"] = self._local_shape(call.result.ndim, arguments["size"][-1])
         args, kwargs = unnamed(call.op, arguments)
-        random = is_random(call) and not call.name.endswith("backward")
-        result = run_on_own_stream(call.op, args, kwargs, self.group) if random else call.op(*args, **kwargs)
-        results = []
-        for x, spec in zip(as_list(result), call.results, strict=True):
-            if spec and self.has(spec.shape):
-                x = Sliced(x.flatten(0, -2), self._whole_shape(x.ndim, x.shape[-1]))
-            elif spec:
-                x = self.group.all_reduce(x)
-            results.append(x)
+        if is_random(call) and not call.is_backward:
+            result = run_on_own_stream(call.op, args, kwargs, self.group)
+        else:
+            result = call.op(*args, **kwargs)
+        results = [self._finished(local, spec) for local, spec in zip(as_list(result), call.results, strict=True)]
         return results if isinstance(result, (list, tuple)) else results[0]
+
+    def _local_operands(self, call: Call, operands: dict[str, Tensor | Sliced]) -> dict[str, Tensor]:
+        """The slice of each operand that has tokens, with as many dimensions as the op expects."""
+        sums_tokens = any(spec and not self.has(spec.shape) for spec in call.results)
+        local = {}
+        for name, spec in call.operands.items():
+            if self.has(spec.shape):
+                piece = self.piece(operands[name])
+                if sums_tokens:
+                    piece = self._without_padding(piece)
+                local[name] = piece.view(self._local_shape(spec.ndim, piece.shape[-1]))
+        return local
+
+    def _finished(self, local: Any, spec: Spec | None) -> Any:
+        """A result with tokens is a slice. One without is this rank's term of a sum over them."""
+        if spec is None:
+            return local
+        if self.has(spec.shape):
+            return Sliced(local.flatten(0, -2), self._whole_shape(local.ndim, local.shape[-1]))
+        return self.group.all_reduce(local)
 
     def _whole_shape(self, ndim: int, width: Any) -> tuple[Any, ...]:
         return (self.batch, self.length, width) if ndim == 3 else (self.batch * self.length, width)
@@ -172,7 +214,7 @@ class Tokens:
         return [1, self.rows, width] if ndim == 3 else [self.rows, width]
 
     def _without_padding(self, piece: Tensor) -> Tensor:
-        """For a sum over the tokens. With a dynamic length, the mask is there whether or not it is needed."""
+        """The slice with zeros in its padding. With a dynamic length, the mask is there even if not needed."""
         tokens = self.batch * self.length
         if isinstance(tokens, int) and tokens % self.group.size == 0:
             return piece

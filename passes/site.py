@@ -24,6 +24,7 @@ class Site:
     evaluate: Callable[[Extent], Any] = int
 
     def run(self, arguments: Arguments, /, **changes: Any) -> Any:
+        """Call the op with these arguments, some of them changed."""
         args, kwargs = unnamed(self.call.op, arguments | changes)
         return self.call.op(*args, **kwargs)
 
@@ -39,7 +40,7 @@ class Site:
         return size if inferred else result.local_shape(size, self.group.rank)
 
     def cuts(self, dim: int) -> bool:
-        """Whether the cut runs along the argument ``dim``. Such rules number factors as the dimensions."""
+        """Whether the dimension ``dim`` is the one that is cut. It is for rules that number their factors."""
         return self.strategy.factor == dim % self.call.result.ndim
 
 
@@ -48,6 +49,8 @@ LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowering(*names: str) -> Callable[[Lowering], Lowering]:
+    """Make the decorated function the way in which these ops run on pieces."""
+
     def register(function: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(names, function))
         return function

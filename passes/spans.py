@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+
+from .extents import divide_rounding_up
 
 Span = tuple[int, int]
 
@@ -16,6 +19,7 @@ class Spans:
 
     @staticmethod
     def of(spans: Iterable[Span]) -> Spans:
+        """The set that these spans cover. They may be empty, overlap and come in any order."""
         merged: list[Span] = []
         for start, stop in sorted(spans):
             if start >= stop:
@@ -32,7 +36,7 @@ class Spans:
 
     @staticmethod
     def union(sets: Iterable[Spans]) -> Spans:
-        return Spans.of(span for runs in sets for span in runs)
+        return Spans.of(itertools.chain.from_iterable(sets))
 
     def __iter__(self) -> Iterator[Span]:
         return iter(self.spans)
@@ -44,18 +48,24 @@ class Spans:
         return Spans.of(self.spans + other.spans)
 
     def __and__(self, other: Spans) -> Spans:
-        shared, i, j = [], 0, 0
-        while i < len(self.spans) and j < len(other.spans):
-            (a, b), (c, d) = self.spans[i], other.spans[j]
-            shared.append((max(a, c), min(b, d)))
-            i, j = (i + 1, j) if b < d else (i, j + 1)
+        shared = []
+        ours = theirs = 0
+        while ours < len(self.spans) and theirs < len(other.spans):
+            our_start, our_stop = self.spans[ours]
+            their_start, their_stop = other.spans[theirs]
+            shared.append((max(our_start, their_start), min(our_stop, their_stop)))
+            if our_stop < their_stop:
+                ours += 1
+            else:
+                theirs += 1
         return Spans.of(shared)
 
     def __sub__(self, other: Spans) -> Spans:
         if not self:
             return self
-        edges = [self.spans[0][0], *(edge for span in other for edge in span), self.spans[-1][1]]
-        return self & Spans.of(zip(edges[::2], edges[1::2], strict=True))
+        gap_starts = [self.spans[0][0], *(stop for _, stop in other)]
+        gap_stops = [*(start for start, _ in other), self.spans[-1][1]]
+        return self & Spans.of(zip(gap_starts, gap_stops, strict=True))
 
     def __le__(self, other: Spans) -> bool:
         return self & other == self
@@ -73,7 +83,8 @@ class Spans:
 
     def take(self, first: int, last: int) -> Spans:
         """The members at these positions of the packed set."""
-        spans, seen = [], 0
+        spans = []
+        seen = 0
         for start, stop in self:
             spans.append((start + max(first - seen, 0), min(start + last - seen, stop)))
             seen += stop - start
@@ -83,11 +94,13 @@ class Spans:
         return Spans(tuple((start + offset, stop + offset) for start, stop in self))
 
     def scale(self, factor: int) -> Spans:
+        """The set in which each member has become a block of ``factor`` indices."""
         return Spans(tuple((start * factor, stop * factor) for start, stop in self))
 
     def coarsen(self, factor: int) -> Spans:
         """The blocks of ``factor`` indices that hold a member."""
-        return Spans.of((start // factor, -(-stop // factor)) for start, stop in self)
+        return Spans.of((start // factor, divide_rounding_up(stop, factor)) for start, stop in self)
 
     def tile(self, period: int, times: int) -> Spans:
-        return Spans.of((start + k * period, stop + k * period) for k in range(times) for start, stop in self)
+        """The set repeated ``times`` times, each ``period`` after the last."""
+        return Spans.union(self.shift(repeat * period) for repeat in range(times))

@@ -29,13 +29,14 @@ def save_only_weights(joint: fx.Graph, weights: Collection[fx.Node]) -> None:
 
 
 def buckets(weights: Iterable[Weight], size: Callable[[Weight], int], limit: float) -> Iterator[list[Weight]]:
-    """Consecutive runs of at most ``limit`` elements. A larger weight travels alone."""
+    """The weights in their order, in buckets of at most ``limit`` elements. A larger weight travels alone."""
     bucket: list[Weight] = []
     filled = 0
     for weight in weights:
         if bucket and filled + size(weight) > limit:
             yield bucket
-            bucket, filled = [], 0
+            bucket = []
+            filled = 0
         bucket.append(weight)
         filled += size(weight)
     if bucket:
@@ -58,16 +59,19 @@ def lookahead(
     """
     wanted: list[Weight] = []
     seen: set[Weight] = set()
-    distance = 0
+    distance = 0  # the elements of the uses before this one
     for use in upcoming:
         if distance > max(prefetch or 0, reuse_distance):
             break
         reached = distance
-        for weight in (weight for weight in use if weight not in seen):
+        for weight in use:
+            if weight in seen:
+                continue
             seen.add(weight)
             reached += size(weight)
-            near = distance == 0 if prefetch is None else reached <= prefetch
-            if weight not in busy and (near or (weight in held and distance <= reuse_distance)):
+            is_prefetched = (distance == 0) if prefetch is None else (reached <= prefetch)
+            is_reused = weight in held and distance <= reuse_distance
+            if weight not in busy and (is_prefetched or is_reused):
                 if size(weight) > room:
                     return wanted
                 room -= size(weight)

@@ -14,7 +14,7 @@ import triton.language as tl
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """From ``exp``, which every backend has, and by a series where that would cancel."""
+    """The hyperbolic tangent from ``exp``, which every backend has, and by a series where that would cancel."""
     decay = tl.exp(-2 * tl.abs(x))
     size = (1 - decay) / (1 + decay)
     square = x * x
@@ -41,9 +41,9 @@ def statistics(
     logits: tl.tensor, targets: tl.tensor, out: tl.tensor, out_stride: int, first: int, inner: float, outer: float,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a row. Writes its log-sum-exp, its target's score or 0 if another rank has that, and its sum.
+    """Write each row's log-sum-exp, its target's score or 0 if another rank has that, and its sum.
 
-    ``first`` is the vocabulary's index of column 0.
+    Each program takes one row. ``first`` is the vocabulary's index of column 0.
     """
     row = tl.program_id(0).to(tl.int64)
     logits += row * STRIDE
@@ -75,9 +75,9 @@ def gradient(
     RANKS: tl.constexpr, RANKS_BLOCK: tl.constexpr,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program a block of a row. Replaces logits by their gradient, given ``grads`` of the three statistics.
+    """Replace the logits by their gradient, given ``grads`` of the three statistics.
 
-    ``partials`` has each rank's log-sum-exp of each row.
+    Each program takes one block of a row. ``partials`` has each rank's log-sum-exp of each row.
     """
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # the rows that were read last are still in the cache

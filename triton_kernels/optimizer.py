@@ -37,8 +37,9 @@ def _locate(table: tl.tensor, rows: int, COLUMNS: tl.constexpr, BLOCK: tl.conste
 def _block(
     cell: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Every type is promised the alignment of four elements, so that a thread has the same ones of each tensor.
+    """The pointers to one block of the tensor whose address is in ``cell``.
 
+    Every type is promised the alignment of four elements, so that a thread has the same ones of each tensor.
     With 16 bytes of a 16-bit tensor, Triton would pass the values between threads through shared memory.
     """
     pointer = tl.load(cell).to(tl.pointer_type(TYPE)) + start
@@ -56,6 +57,7 @@ def _bfloat16(x: tl.tensor, carry: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _nearest(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """``x`` rounded to the nearest value of ``TYPE``."""
     if tl.bfloat16 == TYPE:  # spelled out, so that the interpreter rounds as a GPU does
         return _bfloat16(x, 0x7FFF + ((x.to(tl.uint32, bitcast=True) >> 16) & 1))
     else:
@@ -89,13 +91,16 @@ def _update_block(
     GRAD: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, COPY: tl.constexpr, FOLLOW_COPY: tl.constexpr,
     ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Update one block. ``w`` is the weight, ``g`` its gradient, and ``m`` and ``v`` the two moments."""
     lr, l2, keep, beta1, rest1, beta2, rest2, log_beta1, log_beta2, eps = rates
     step = tl.load(tl.load(row + 7).to(tl.pointer_type(tl.float32))) + 1
     seed = tl.load(row + 8) + step.to(tl.int64)
-    master, first = _block(row + 2, start, tl.float32, ALIGNED, BLOCK), _block(row + 4, start, FIRST, ALIGNED, BLOCK)
-    w, m = tl.load(master, mask), tl.load(first, mask).to(tl.float32)
+    master = _block(row + 2, start, tl.float32, ALIGNED, BLOCK)
+    first = _block(row + 4, start, FIRST, ALIGNED, BLOCK)
+    w = tl.load(master, mask)
+    m = tl.load(first, mask).to(tl.float32)
     g = tl.load(_block(row + 3, start, GRAD, ALIGNED, BLOCK), mask).to(tl.float32) * scale
-    if FOLLOW_COPY:
+    if FOLLOW_COPY:  # where the copy no longer matches the master, it has been written to, and it wins
         current = tl.load(_block(row + 6, start, COPY, ALIGNED, BLOCK), mask).to(tl.float32)
         w = tl.where(current == _nearest(w, COPY).to(tl.float32), w, current)
     g += w * l2
@@ -124,9 +129,10 @@ def update(
     GRAD: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, COPY: tl.constexpr, FOLLOW_COPY: tl.constexpr,
     ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Addresses: master, gradient, first and second moment, 16-bit copy, step count; then a seed.
+    """One step of Adam, or of Lion if there is no second moment. Nothing is written if ``scale`` is not finite.
 
-    Adam, or Lion if there is no second moment. Nothing is written if ``scale`` is not finite.
+    Columns 2 to 7 of the table hold the addresses of the master, the gradient, the first and the second moment, the
+    16-bit copy and the step count. Column 8 holds a seed.
     """
     factor = tl.load(scale)
     row, start, left = _locate(table, rows, 9, BLOCK)
@@ -143,7 +149,7 @@ def update(
 def squares(
     table: tl.tensor, rows: int, sums: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Address: the gradient. Writes each block's sum of squares, which is not finite if an element is not."""
+    """Write each block's sum of squares, which is not finite if an element is not. Column 2 has the address."""
     row, start, left = _locate(table, rows, 3, BLOCK)
     pointers = _block(row + 2, start, TYPE, ALIGNED, BLOCK)
     if left >= BLOCK:

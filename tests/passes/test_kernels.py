@@ -42,7 +42,8 @@ def flex_attention(heads, key_heads, mask_heads, how):
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "mask_heads", "how"), [(6, 3, 6, "compiled"), (4, 1, None, "compiled"), (4, 2, 4, "eager")]
+    ("heads", "key_heads", "mask_heads", "how"),
+    [(6, 3, 6, "compiled"), pytest.param(4, 1, None, "compiled", marks=pytest.mark.slow), (4, 2, 4, "eager")],
 )
 def test_flex_attention(ranks, heads, key_heads, mask_heads, how):
     ranks(2, flex_attention, heads, key_heads, mask_heads, how)
@@ -233,7 +234,7 @@ def fused(name, training, how):
         pytest.param("mamba", True, "compiled", marks=pytest.mark.slow),
         ("mamba2", True, "compiled"),
         ("mamba", False, "eager"),
-        ("mamba2", False, "eager"),
+        pytest.param("mamba2", False, "eager", marks=pytest.mark.slow),
         pytest.param("qwen3_5_text", True, "eager", marks=pytest.mark.slow),
         pytest.param("mamba2", True, "inductor", marks=pytest.mark.slow),
         pytest.param("qwen3_5_text", True, "compiled", marks=pytest.mark.slow),

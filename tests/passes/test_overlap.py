@@ -142,7 +142,9 @@ def as_on_a_gpu(sequence_parallel):
     return counts
 
 
-@pytest.mark.parametrize(("sequence_parallel", "expected"), [(False, [6, 4, 6]), (True, [8, 4, 8])])
+@pytest.mark.parametrize(
+    ("sequence_parallel", "expected"), [(False, [6, 4, 6]), pytest.param(True, [8, 4, 8], marks=pytest.mark.slow)]
+)
 def test_the_default_follows_the_length(ranks, sequence_parallel, expected):
     assert ranks(2, as_on_a_gpu, sequence_parallel)[0] == expected
 
@@ -192,6 +194,11 @@ def fused_ops(lengths, inductor=False, **kind):
 BOTH = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
 
 
+def test_async_tp_fuses_a_gather_and_a_reduce_scatter(ranks):
+    assert ranks(2, fused_ops, [4], gated=False, bias=True) == [[BOTH] * 2] * 2
+
+
+@pytest.mark.slow
 def test_async_tp_fuses_the_lengths_that_need_no_padding(ranks):
     assert ranks(2, fused_ops, [4, 6, 8, 7], gated=False, bias=True) == [[BOTH] * 4 + [[], []]] * 2
 
@@ -228,7 +235,7 @@ def in_bfloat16(sequence_parallel):
     compare.assert_same_gradients(model, reference, 3e-2)
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("sequence_parallel", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_chunks_under_autocast(ranks, sequence_parallel):
     ranks(3, in_bfloat16, sequence_parallel)
 

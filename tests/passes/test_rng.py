@@ -55,8 +55,17 @@ def masks(tp, engine, recompute):
     return seen[0]
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("engine", ["eager", "compiled", "inductor"])
+@pytest.mark.parametrize(
+    ("engine", "recompute"),
+    [
+        ("eager", False),
+        ("eager", True),
+        pytest.param("compiled", False, marks=pytest.mark.slow),
+        ("compiled", True),
+        ("inductor", False),
+        pytest.param("inductor", True, marks=pytest.mark.slow),
+    ],
+)
 def test_replicas_share_masks_and_pieces_do_not(ranks, engine, recompute):
     ranks(2, masks, 2, engine, recompute)
 
@@ -83,7 +92,10 @@ def exact(recompute):
     compare.assert_same_gradients(model, reference)
 
 
-@pytest.mark.parametrize(("tp", "recompute"), [(4, False), (2, True), (1, False)])
+@pytest.mark.parametrize(
+    ("tp", "recompute"),
+    [pytest.param(4, False, marks=pytest.mark.slow), (2, True), pytest.param(1, False, marks=pytest.mark.slow)],
+)
 def test_exact_mode_follows_one_plain_process(ranks, tp, recompute):
     ranks(tp, exact, recompute)
 
@@ -97,5 +109,6 @@ def exact_with_inductor():
     compare.assert_same_gradients(model, reference)
 
 
+@pytest.mark.slow
 def test_exact_mode_with_inductor(ranks):
     ranks(2, exact_with_inductor)

@@ -6,6 +6,7 @@ import torch
 from testbed import compare, models
 from testbed.compare import assert_same_step, build, compiled_copy
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def saved_bytes(model, batch):
@@ -42,7 +43,11 @@ def any_shape(name, shapes, recompute=None, inductor=False, chunks=None, **sizes
 
 @pytest.mark.parametrize(
     ("shapes", "chunks"),
-    [([(2, 12)], None), ([(3, 13)], 2), ([(3, 12), (3, 13), (3, 16), (3, 21)], 3)],
+    [
+        pytest.param([(2, 12)], None, marks=pytest.mark.slow),
+        ([(3, 13)], 2),
+        pytest.param([(3, 12), (3, 13), (3, 16), (3, 21)], 3, marks=pytest.mark.slow),
+    ],
     ids=["even", "odd", "changing"],
 )
 def test_any_length(ranks, shapes, chunks):
@@ -52,10 +57,12 @@ def test_any_length(ranks, shapes, chunks):
     assert counts["all_gather"] <= (2 * 6 + 1) * (chunks or 1)
 
 
+@pytest.mark.slow
 def test_layer_norms_and_checkpoints_at_tp_3(ranks):
     assert ranks(3, any_shape, "gpt2", [(2, 11)], False, chunks=2, heads=6)[0]["reduce_scatter"]
 
 
+@pytest.mark.slow
 def test_slices_cross_reentrant_checkpoints(ranks):
     assert ranks(2, any_shape, "llama", [(2, 12)], True)[0]["reduce_scatter"]
 
@@ -121,5 +128,28 @@ def merged():
     assert counts[1] == counts[0] + 2
 
 
+@pytest.mark.slow
 def test_small_all_reduces_travel_as_one(ranks):
     ranks(2, merged)
+
+
+class Checkpointed(nn.Sequential):
+    """Its blocks are recomputed, one in each of torch's two ways."""
+
+    def forward(self, x):
+        x = checkpoint(self[0], x, use_reentrant=False)
+        return checkpoint(self[1], x, use_reentrant=True)
+
+
+def small_checkpointed_blocks():
+    reference = Checkpointed(Block(dropout=0), Block(dropout=0))
+    model = compiled_copy(reference, sequence_parallel=True, example_inputs=(torch.randn(1, 5, 16),))
+    for length in (5, 6):
+        assert_same_step(model, reference, batch := (torch.randn(1, length, 16, requires_grad=True),))
+    launched = graphs.launched(lambda: compare.step(model, batch))
+    # A block's three small gradients that are sums over the tokens or the ranks travel as one.
+    assert launched["reduce_scatter"] and launched["all_reduce"] == 2
+
+
+def test_slices_with_changing_lengths_checkpoints_and_merged_all_reduces(ranks):
+    ranks(2, small_checkpointed_blocks)
