@@ -15,7 +15,11 @@ from autotp.core.options import Options
 from .costs import Cost, Costs
 
 # Nominal figures for hosts of eight H100s. Only their ratios decide the order.
-_HOST, _FLOPS, _LINK, _NETWORK = 8, 500e12, 200e9, 40e9
+_GPUS_A_HOST = 8
+_FLOPS = 500e12  # of a GPU, in a second
+_LINK_BANDWIDTH = 200e9  # bytes a second between the GPUs of a host
+_NETWORK_BANDWIDTH = 40e9  # bytes a second of one network link
+
 _LARGEST_TP = 32
 _LENGTH = 2048  # of the one row that tp="auto" assumes
 HEADROOM = 0.9  # of the memory; the rest is for the allocator and the libraries
@@ -23,6 +27,8 @@ HEADROOM = 0.9  # of the memory; the rest is for the allocator and the libraries
 
 @dataclass(frozen=True)
 class Setting:
+    """One way to train, and what it costs in numbers."""
+
     tp: int
     dp: int
     stage: int
@@ -31,18 +37,22 @@ class Setting:
 
     @property
     def seconds(self) -> float:
-        """For a micro-batch over all devices, if nothing overlapped."""
+        """The time for each micro-batch when all devices work, if nothing overlapped."""
         return (self.cost.flops / _FLOPS + self.communication_seconds) / self.dp
 
     @property
     def communication_seconds(self) -> float:
-        over_tp = self.cost.tp_traffic + self.cost.replica_traffic
-        return over_tp / _bandwidth(self.tp, 1) + self.cost.dp_traffic / _bandwidth(self.dp, self.tp)
+        tp_seconds = (self.cost.tp_traffic + self.cost.replica_traffic) / _bandwidth(self.tp, stride=1)
+        dp_seconds = self.cost.dp_traffic / _bandwidth(self.dp, stride=self.tp)
+        return tp_seconds + dp_seconds
 
 
 def _bandwidth(ranks: int, stride: int) -> float:
-    """Each of a group's ranks on a host brings a network link."""
-    return _LINK if ranks * stride <= _HOST else min(_LINK, _NETWORK * max(_HOST // stride, 1))
+    """The bytes a second of a group whose ranks lie ``stride`` apart. Each rank on a host brings a network link."""
+    if ranks * stride <= _GPUS_A_HOST:
+        return _LINK_BANDWIDTH
+    ranks_on_a_host = max(_GPUS_A_HOST // stride, 1)
+    return min(_LINK_BANDWIDTH, _NETWORK_BANDWIDTH * ranks_on_a_host)
 
 
 def settings(
@@ -54,42 +64,48 @@ def settings(
     checkpointing: Sequence[bool],
     only_tp: int | None = None,
 ) -> list[Setting]:
-    """The fastest first, and among equals the smallest."""
+    """Every way to use the devices: the fastest first, and among equals the smallest."""
+    divisors = [tp for tp in range(1, min(devices, _LARGEST_TP) + 1) if devices % tp == 0]
+    tps = [only_tp] if only_tp else divisors
     found = []
-    for tp in [only_tp] if only_tp else (tp for tp in range(1, min(devices, _LARGEST_TP) + 1) if devices % tp == 0):
-        estimate, dp = costs.under(tp), devices // tp
+    for tp in tps:
+        estimate = costs.under(tp)
+        dp = devices // tp
+        distinct_stages = stages if dp > 1 else stages[:1]  # with one dp rank they are all the same
         for recomputes in checkpointing:
             cost = estimate.cost(recomputes)
-            found += [
-                Setting(tp, dp, s, recomputes, cost.at(batch, length, dp, s)) for s in stages[: None if dp > 1 else 1]
-            ]
+            for stage in distinct_stages:
+                found.append(Setting(tp, dp, stage, recomputes, cost.at(batch, length, dp, stage)))
     return sorted(found, key=lambda setting: (setting.seconds, setting.cost.memory))
 
 
 def choose_tp(model: nn.Module, options: Options, ranks: int, memory: int) -> int:
     """The fastest tp for that many ranks, among those that fit ``memory`` bytes a rank."""
-    config, offloads = getattr(model, "config", None), options.offload is not None
+    config = getattr(model, "config", None)
     length = min(getattr(config, "max_position_embeddings", None) or _LENGTH, _LENGTH)
     recomputes = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
     costs = Costs(model, options.precision.dtype, options.example_inputs)
-    ranked = settings(
-        costs,
-        ranks,
-        1,
-        length,
-        [options.zero_settings.stage],
-        [recomputes],
+    ranked = settings(costs, ranks, 1, length, [options.zero_settings.stage], [recomputes])
+    needs = [_bytes_on_device(setting.cost, offloads=options.offload is not None) for setting in ranked]
+    for setting, need in zip(ranked, needs, strict=True):
+        if need <= HEADROOM * memory:
+            return setting.tp
+    raise UsageError(
+        f'tp="auto" found no tp that fits: a rank needs at least {min(needs) / 1e9:,.1f} GB '
+        f"and has {memory / 1e9:,.1f}. Use a higher zero=, gradient checkpointing, offload= or more ranks"
     )
-    needs = [setting.cost.memory - setting.cost.state * 8 // 9 * offloads for setting in ranked]  # of 18 bytes, 2 stay
-    if min(needs) > HEADROOM * memory:
-        raise UsageError(
-            f'tp="auto" found no tp that fits: a rank needs at least {min(needs) / 1e9:,.1f} GB '
-            f"and has {memory / 1e9:,.1f}. Use a higher zero=, gradient checkpointing, offload= or more ranks"
-        )
-    return next(setting.tp for setting, need in zip(ranked, needs, strict=True) if need <= HEADROOM * memory)
+
+
+def _bytes_on_device(cost: Cost, offloads: bool) -> int:
+    if not offloads:
+        return cost.memory
+    offloaded = cost.state * 16 // 18  # of a parameter's 18 bytes, the 2 of its compute copy stay
+    return cost.memory - offloaded
 
 
 def device_memory() -> int:
+    """The bytes that a rank has: its GPU's, or its share of the host's."""
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties().total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return host_memory // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

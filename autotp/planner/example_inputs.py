@@ -14,61 +14,89 @@ from autotp.core.errors import UsageError
 Inputs = Sequence[Any] | Mapping[str, Any] | Tensor
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_IMAGE_SIZES = (32, 224)
+_MATRICES_TO_TRY = 3
+
 
 def as_arguments(inputs: Inputs) -> Arguments:
+    """The positional and keyword arguments that a user's ``example_inputs`` mean."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
-    if not isinstance(inputs, (Tensor, tuple, list)):
-        raise UsageError(
-            f"example_inputs must be a tuple or a dict of forward's arguments, not {type(inputs).__name__}"
-        )
-    return ((inputs,) if isinstance(inputs, Tensor) else tuple(inputs)), {}
+    if isinstance(inputs, Tensor):
+        return (inputs,), {}
+    if isinstance(inputs, (tuple, list)):
+        return tuple(inputs), {}
+    raise UsageError(f"example_inputs must be a tuple or a dict of forward's arguments, not {type(inputs).__name__}")
 
 
 def guess_inputs(model: nn.Module, rows: int = 2, tokens: int = 8) -> Iterator[Arguments]:
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    """Arguments that forward might take, the likeliest first."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
     ids = torch.ones(rows, tokens, dtype=torch.long)
-    if isinstance(main := getattr(model, "main_input_name", None), str):
-        yield from _from_config(model.config, main, ids, dtype)
-    formals = inspect.signature(model.forward).parameters.values()
-    required = [f for f in formals if f.default is f.empty and f.kind in (f.POSITIONAL_ONLY, f.POSITIONAL_OR_KEYWORD)]
+    main_name = getattr(model, "main_input_name", None)
+    if isinstance(main_name, str):
+        yield from _from_config(model.config, main_name, ids, dtype)
+
+    further_arguments = _count_required_arguments(model) - 1
     for first in _from_weights(model, ids, dtype):
-        for rest in (first, ids) if len(required) > 1 else (first,):
-            yield (first, *(rest.clone() for _ in required[1:])), {}
+        if further_arguments < 1:
+            yield (first,), {}
+            continue
+        for other in (first, ids):
+            yield (first, *(other.clone() for _ in range(further_arguments))), {}
 
 
-def _from_config(config: Any, main: str, ids: Tensor, dtype: torch.dtype) -> Iterator[Arguments]:
-    """The conventions of transformers: a main input, and sizes in the config."""
-    first = ids
-    if main == "pixel_values":
-        size = getattr(config, "image_size", None) or 224
-        shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-        first = torch.zeros(len(ids), *shape, dtype=dtype)
-    elif main == "input_features":
-        frames = 2 * getattr(config, "max_source_positions", 32)
-        first = torch.zeros(len(ids), getattr(config, "num_mel_bins", 80), frames, dtype=dtype)
-    elif main == "input_values":
-        first = torch.zeros(len(ids), 4000, dtype=dtype)
-    batch: dict[str, Any] = {main: first}
+def _count_required_arguments(model: nn.Module) -> int:
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    formals = inspect.signature(model.forward).parameters.values()
+    return len([formal for formal in formals if formal.default is formal.empty and formal.kind in positional])
+
+
+def _from_config(config: Any, main_name: str, ids: Tensor, dtype: torch.dtype) -> Iterator[Arguments]:
+    """Guesses by the conventions of transformers: a main input, and sizes in the config."""
+    main_input = _main_input(config, main_name, ids, dtype)
+    batch: dict[str, Any] = {main_name: main_input}
     if getattr(config, "is_encoder_decoder", False):
         batch["decoder_input_ids"] = ids.clone()
     if getattr(config.get_text_config(), "use_cache", False):
         batch["use_cache"] = False
-    if first is ids or "decoder_input_ids" in batch:
+    if main_input is ids or "decoder_input_ids" in batch:
         yield (), batch | {"labels": ids.clone()}
     yield (), batch
-    yield (), {name: x[:1] if isinstance(x, Tensor) else x for name, x in batch.items()}  # if it cannot pad
+    one_row = {name: value[:1] if isinstance(value, Tensor) else value for name, value in batch.items()}
+    yield (), one_row  # for a model that cannot pad
+
+
+def _main_input(config: Any, name: str, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Images, a spectrogram, a waveform or tokens."""
+    rows = len(ids)
+    if name == "pixel_values":
+        size = getattr(config, "image_size", None) or 224
+        sides = (size, size) if isinstance(size, int) else size
+        return torch.zeros(rows, getattr(config, "num_channels", 3), *sides, dtype=dtype)
+    if name == "input_features":
+        frames = 2 * getattr(config, "max_source_positions", 32)
+        return torch.zeros(rows, getattr(config, "num_mel_bins", 80), frames, dtype=dtype)
+    if name == "input_values":
+        return torch.zeros(rows, 4000, dtype=dtype)
+    return ids
 
 
 def _from_weights(model: nn.Module, ids: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Guesses at the first argument, from what the first few weights could be applied to."""
+    rows, tokens = ids.shape
     if any(isinstance(module, nn.Embedding) for module in model.modules()):
         yield ids
-    matrices = [p.shape for p in model.parameters() if p.ndim > 1][:3]
-    for shape in matrices:
-        for size in (32, 224) if len(shape) > 2 else ():
-            yield torch.zeros(len(ids), shape[1], *[size] * (len(shape) - 2), dtype=dtype)
-    for width in dict.fromkeys(size for shape in matrices for size in (shape[-1], shape[0])):
-        yield torch.zeros(*ids.shape, width, dtype=dtype)
-        yield torch.zeros(len(ids), width, dtype=dtype)
-        yield torch.zeros(*ids.shape, ids.shape[1], width, dtype=dtype)
+    shapes = [weight.shape for weight in model.parameters() if weight.ndim > 1][:_MATRICES_TO_TRY]
+    for _, channels, *kernel in shapes:
+        if kernel:  # it may be a convolution's
+            for size in _IMAGE_SIZES:
+                yield torch.zeros(rows, channels, *(size for _ in kernel), dtype=dtype)
+    widths = []
+    for shape in shapes:
+        widths += [shape[-1], shape[0]]
+    for width in dict.fromkeys(widths):
+        yield torch.zeros(rows, tokens, width, dtype=dtype)
+        yield torch.zeros(rows, width, dtype=dtype)
+        yield torch.zeros(rows, tokens, tokens, width, dtype=dtype)
     yield ids

@@ -14,23 +14,28 @@ REMEDY = "autotp already fuses the norms, the activations and the loss, and spli
 
 
 def refuse_liger(model: nn.Module) -> None:
-    """For a model that is about to be split."""
+    """Raise if a model that is about to be split runs one of Liger's kernels."""
     for name, module in model.named_modules():
         if _is_ligers(type(module)) or _is_ligers(module.forward):
             raise _refusal(f"{name or type(module).__name__} runs a kernel of Liger's, which cannot be split")
-    for source in {type(module).__module__ for module in model.modules()} & sys.modules.keys():
+    sources = {type(module).__module__ for module in model.modules()}
+    for source in sources & sys.modules.keys():
         if _is_ligers(vars(sys.modules[source]).get("apply_rotary_pos_emb")):
             raise _refusal(f"{source} has been patched with a kernel of Liger's, which cannot be split")
 
 
 def refuse_later_patch(model: nn.Module) -> None:
-    """A patch that is applied after compiling replaces the model's forward, which would then read bare shards."""
+    """Have each call raise if Liger has patched the model since.
+
+    Such a patch replaces the model's forward, which would then read bare shards.
+    """
     if _check_forward not in internals.forward_pre_hooks(model):
         model.register_forward_pre_hook(_check_forward)
 
 
 def _check_forward(model: nn.Module, args: Any) -> None:
-    if "_autotp" in vars(model) and _is_ligers(model.forward) and not _is_ligers(type(model).forward):
+    is_sharded = "_autotp" in vars(model)
+    if is_sharded and _is_ligers(model.forward) and not _is_ligers(type(model).forward):
         raise _refusal(f"Liger has replaced the forward of this {type(model).__name__}, which is sharded")
 
 

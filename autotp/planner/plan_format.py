@@ -19,6 +19,8 @@ class _Strict(pydantic.BaseModel):
 
 
 class Parameter(_Strict):
+    """One entry of a plan, as it is stored."""
+
     shape: tuple[pydantic.NonNegativeInt, ...] = pydantic.Field(max_length=16)
     style: str = pydantic.Field(pattern="^(column|row|vocabulary|expert|replicated)$")
     dim: int | None = None
@@ -28,6 +30,8 @@ class Parameter(_Strict):
 
 
 class File(_Strict):
+    """A whole plan, as it is stored."""
+
     format: Literal["autotp-plan"]
     version: Literal[1]
     model: str
@@ -42,22 +46,32 @@ class File(_Strict):
 
 
 def _digest(parameters: dict[str, Parameter]) -> str:
-    splits = [(name, p.style, p.dim, p.pieces) for name, p in sorted(parameters.items())]
+    splits = [(name, entry.style, entry.dim, entry.pieces) for name, entry in sorted(parameters.items())]
     return hashlib.sha256(json.dumps(splits).encode()).hexdigest()[:16]
 
 
 def dump(model: str, tp: int, collectives: dict[str, int] | None, parameters: dict[str, Parameter]) -> str:
-    """One line a parameter, for editing by hand."""
-    head = {"format": "autotp-plan", "version": VERSION, "model": model, "tp": tp, "collectives": collectives}
-    fields = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
-    rows = [
-        f"    {json.dumps(name)}: {json.dumps(p.model_dump(exclude_defaults=True))}" for name, p in parameters.items()
-    ]
-    fields += [f'  "counted_for": "{_digest(parameters)}"', '  "parameters": {\n' + ",\n".join(rows) + "\n  }"]
+    """The text of a plan's file. It has one line for each parameter, for editing by hand."""
+    header = {
+        "format": "autotp-plan",
+        "version": VERSION,
+        "model": model,
+        "tp": tp,
+        "collectives": collectives,
+        "counted_for": _digest(parameters),
+    }
+    fields = [f"  {_field(key, value)}" for key, value in header.items()]
+    rows = [f"    {_field(name, entry.model_dump(exclude_defaults=True))}" for name, entry in parameters.items()]
+    fields.append('  "parameters": {\n' + ",\n".join(rows) + "\n  }")
     return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
+def _field(key: str, value: object) -> str:
+    return f"{json.dumps(key)}: {json.dumps(value)}"
+
+
 def parse(text: str | bytes) -> File:
+    """Read and check the text of a plan's file."""
     if len(text) > MAX_BYTES:
         raise UsageError(f"a plan may have at most {MAX_BYTES // 2**20} MiB")
     try:
@@ -72,4 +86,5 @@ def parse(text: str | bytes) -> File:
         return File.model_validate(data)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise UsageError(f"{' > '.join(map(str, first['loc']))}: {first['msg']}") from error
+        keys = " > ".join(map(str, first["loc"]))
+        raise UsageError(f"{keys}: {first['msg']}") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -20,34 +21,40 @@ from .tracing import Trace
 
 @dataclass
 class Step:
-    """The graph of a step under a plan. ``weights`` names the nodes that give whole weights."""
+    """The graph of a forward and backward under a plan."""
 
     trace: Trace
     propagation: Propagation
-    forward: set[fx.Node]
-    weights: dict[fx.Node, str]
+    forward: set[fx.Node]  # the nodes that belong to forward
+    weights: dict[fx.Node, str]  # the nodes that give whole weights, with their names
 
     @staticmethod
     def of(trace: Trace, plan: Plan) -> Step:
-        graph, group, (losses, gradients) = fx.Graph(), Group("", 0, plan.tp), trace.backward
-        copies: dict[fx.Node, fx.Node] = {}
+        """Copy the trace's graph, with weights that come in as pieces and gradients that leave as pieces."""
+        losses, gradients = trace.backward
+        graph = fx.Graph()
+        group = Group("", 0, plan.tp)
 
-        def boundary(op: object, node: fx.Node, name: str) -> fx.Node:
-            if plan[name].placement.cut is None:
+        def across_boundary(op: Any, node: fx.Node, name: str) -> fx.Node:
+            placement = plan[name].placement
+            if placement.cut is None:
                 return node
-            marked = graph.call_function(op, (node, encode(plan[name].placement, group)))  # type: ignore[arg-type]
+            marked = graph.call_function(op, (node, encode(placement, group)))
             marked.meta.update(node.meta)
             return marked
 
         names = {trace.copies[node]: name for node, name in trace.weights.items()}
+        copies: dict[fx.Node, fx.Node] = {}
         for node in trace.backward_graph.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node in names:
-                copies[node] = boundary(UNSHARD, copies[node], names[node])
-        pieces = [boundary(SHARD, copies[node], name) for name, node in gradients.items()]
-        graph.output([*(copies[node] for node in losses), *pieces])
+                copies[node] = across_boundary(UNSHARD, copies[node], names[node])
+        gradient_pieces = [across_boundary(SHARD, copies[node], name) for name, node in gradients.items()]
+        graph.output([*(copies[node] for node in losses), *gradient_pieces])
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-        forward, weights = {copies[node] for node in trace.copies.values()}, {copies[n]: x for n, x in names.items()}
+
+        forward = {copies[node] for node in trace.copies.values()}
+        weights = {copies[node]: name for node, name in names.items()}
         return Step(trace, Propagation(graph, Settings(plan.tp)), forward, weights)
 
     def times(self, node: fx.Node) -> int:
@@ -57,16 +64,19 @@ class Step:
 
     def recomputed(self) -> set[fx.Node]:
         """What checkpointed blocks run again: whatever their backward reads, and all that leads there."""
-        block_of, found = self.trace.block_of, set[fx.Node]()
+        block_of = self.trace.block_of
+        found: set[fx.Node] = set()
         waiting = [node for node in self.propagation.ops.operands if node not in self.forward and block_of(node)]
         while waiting:
             node = waiting.pop()
-            sources = {x for x in node.all_input_nodes if x in self.forward and block_of(x) is block_of(node)} - found
-            found |= sources
-            waiting += sources
+            for source in node.all_input_nodes:
+                if source in self.forward and source not in found and block_of(source) is block_of(node):
+                    found.add(source)
+                    waiting.append(source)
         return found
 
     def collectives(self) -> Mapping[str, int]:
+        """How many collectives of each kind the whole model's step makes."""
         counts: Counter[str] = Counter()
         for route, amount in transfers(self.propagation):
             counts[route] += self.times(amount.node)

@@ -20,19 +20,23 @@ _MAY_CHOOSE = choices.SELECTIONS | choices.DECISIONS | choices.EQUALITIES | _OPE
 
 
 class AgreeOnChoices(TorchFunctionMode):
-    """It sees every torch call, so it only tells by name which to look into. Dynamo can compile under it."""
+    """Under this mode, the ranks of a tp group take the same result from each op that makes a discrete choice.
+
+    It sees every torch call, so it only tells by name which to look into. Dynamo can compile under it.
+    """
 
     def __init__(self, group: Group, device: torch.device | None) -> None:
         super().__init__()
-        self.group, self.device = group, device
+        self.group = group
+        self.device = device
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or getattr(function, "__name__", "") not in _MAY_CHOOSE:
             return function(*args, **kwargs)
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        are_whole = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
-        can_differ = any(x.is_floating_point() and x.device == self.device for x in tensors)
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        are_whole = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+        can_differ = any(tensor.is_floating_point() and tensor.device == self.device for tensor in tensors)
         if not (are_whole and can_differ) or internals.in_module_hook():  # a hook that logs may run on one rank alone
             return function(*args, **kwargs)
         with _AgreeOnOps(self.group):
@@ -40,7 +44,7 @@ class AgreeOnChoices(TorchFunctionMode):
 
 
 class _AgreeOnOps(internals.TorchDispatchMode):
-    """Below autograd, which therefore saves the agreed indices."""
+    """Replaces each choice by the agreed one. It runs below autograd, which therefore saves the agreed indices."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -48,5 +52,8 @@ class _AgreeOnOps(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result, arguments = op(*args, **kwargs), named(op, args, kwargs)
-        return choices.agreed_result(arguments, result, self.group) if choices.is_choice(op, arguments) else result
+        result = op(*args, **kwargs)
+        arguments = named(op, args, kwargs)
+        if not choices.is_choice(op, arguments):
+            return result
+        return choices.agreed_result(arguments, result, self.group)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autotp.core.places import traced_line
 from autotp.passes import chunked, collectives
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
@@ -23,15 +24,13 @@ from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
 
+from . import slow_paths
 from .async_tp import token_group, uses_async_tp
 from .context import Context
+from .graph_breaks import NotCapturable
 from .split_tensor import SplitTensor, wrap
 
 Compiled = Callable[..., Any]
-
-
-class NotCapturable(Exception):
-    """The graph would not mean what the code means."""
 
 
 @dataclass
@@ -58,14 +57,31 @@ def inspect_aten_graph(module: fx.GraphModule, inputs: Sequence[Any], look: Call
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], context: Context, *, inductor: bool, split_outputs: bool = True
 ) -> Compiled:
-    """With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``."""
+    """Compile a graph of whole tensors for this rank.
+
+    With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``.
+    """
     _require_pure_pieces(module, inputs)
     compiler = _Compiler(context, device_of(inputs), inductor)
     try:
-        return compiler.run(module, inputs, split_outputs)
+        return compiler.run(module, inputs, stop_at_split_outputs=split_outputs)
     except _Found as found:
         placements: Mapping[int, Placement] = found.value
     # AOTAutograd fixes output shapes before the pass runs, so the pieces must be asked for in its input.
+    _return_pieces(module, placements, context)
+    compiled = compiler.run(module, inputs, stop_at_split_outputs=False)
+
+    def run(*args: Any) -> list[Any]:
+        results = list(compiled(*args))
+        for index, placement in placements.items():
+            results[index] = wrap(results[index], placement, context)
+        return results
+
+    return run
+
+
+def _return_pieces(module: fx.GraphModule, placements: Mapping[int, Placement], context: Context) -> None:
+    """Have the graph return this rank's piece of the outputs with these positions."""
     output = module.graph.output_node()
     values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     with module.graph.inserting_before(output):
@@ -73,32 +89,34 @@ def compile_graph(
             values[index] = module.graph.call_function(SHARD, (values[index], encode(placement, context.tp_group)))
     output.args = (tuple(values),)
     module.recompile()
-    compiled = compiler.run(module, inputs, False)
-
-    def run(*args: Any) -> list[Any]:
-        results = compiled(*args)
-        return [wrap(x, placements[k], context) if k in placements else x for k, x in enumerate(results)]
-
-    return run
 
 
 def _require_pure_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Refuse a graph unless it gets split tensors only as pieces, and only reads them."""
     if any(isinstance(value, SplitTensor) for value in inputs):
-        raise NotCapturable("a split tensor reaches it inside another object")
-    for graph in (child.graph for child in module.modules() if isinstance(child, fx.GraphModule)):
+        raise NotCapturable(
+            "a split tensor reaches it inside another object", "Pass the tensor as an argument, or inside a tuple"
+        )
+    graphs = [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]
+    for graph in graphs:
         for node in graph.find_nodes(op="call_function", target=UNSHARD):
-            written = internals.version_of(node.meta["example_value"]) or any(
-                map(internals.reads_data_attribute, node.users)
-            )
-            # ``.data`` hides writes from the version.
-            if written:  # the write would land in a temporary, not in the piece
-                raise NotCapturable("it writes to a split weight or input")
+            is_written = internals.version_of(node.meta["example_value"]) > 0
+            hides_writes = any(map(internals.reads_data_attribute, node.users))  # ``.data`` has a version of its own
+            if is_written or hides_writes:  # the write would land in a temporary, not in the piece
+                raise NotCapturable(
+                    "it writes to a split weight or input",
+                    "Compute a new tensor instead, or move the write out of forward",
+                    traced_line([node, *node.users]),
+                )
 
 
 class _Compiler:
+    """Runs AOTAutograd with autotp's passes, and then Inductor if that is wanted."""
+
     def __init__(self, context: Context, device: torch.device, inductor: bool) -> None:
         self.context = context
-        self.group, self.async_tp = token_group(context, device), uses_async_tp(context, device)
+        self.group = token_group(context, device)
+        self.async_tp = uses_async_tp(context, device)
         self.inductor = self._start_inductor(device) if inductor else None
 
     def _start_inductor(self, device: torch.device) -> internals.Inductor:
@@ -115,18 +133,19 @@ class _Compiler:
             options["shape_padding"] = False
         return internals.Inductor(options)
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Any], watch: bool) -> Compiled:
-        """With ``watch``, raises ``_Found`` if an output would have to be gathered."""
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any], stop_at_split_outputs: bool) -> Compiled:
+        """Compile, or with ``stop_at_split_outputs`` raise ``_Found`` if an output would have to be gathered."""
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
-            split = self.inductor.partition if self.inductor else internals.min_cut_rematerialization_partition
-            joint = self._lower(joint, watch)
-            released = [k for k, value in enumerate(inputs) if getattr(value, "_autotp_released", False)]
-            save_only_weights(joint.graph, [node for k, node in internals.user_inputs(joint).items() if k in released])
-            return split(joint, joint_inputs, **kwargs)
+            joint = self._lower(joint, stop_at_split_outputs)
+            released = {index for index, value in enumerate(inputs) if getattr(value, "_autotp_released", False)}
+            released_nodes = [node for index, node in internals.user_inputs(joint).items() if index in released]
+            save_only_weights(joint.graph, released_nodes)
+            divide = self.inductor.partition if self.inductor else internals.min_cut_rematerialization_partition
+            return divide(joint, joint_inputs, **kwargs)
 
         def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
-            return self._generate(self._lower(graph, watch), example, "inference")
+            return self._generate(self._lower(graph, stop_at_split_outputs), example, "inference")
 
         with internals.autograd_settings():
             return internals.aot_autograd(
@@ -136,18 +155,18 @@ class _Compiler:
                 inference_compiler=inference,
             )(module, inputs)
 
-    def _lower(self, module: fx.GraphModule, watch: bool) -> fx.GraphModule:
+    def _lower(self, module: fx.GraphModule, stop_at_split_outputs: bool) -> fx.GraphModule:
+        """Rewrite a graph of whole tensors into the graph that this rank runs."""
         module.graph.eliminate_dead_code()
         propagation = Propagation(module.graph, self.context.settings)
         if agree_on_choices(module, propagation, self.context.tp_group):
             propagation = Propagation(module.graph, self.context.settings)
-        outputs = internals.user_outputs(module) if watch else {}
-        placements = {k: propagation.placement(value_of(x)) for k, x in outputs.items()}
-        split = {k: place(p.cut, p.dim) for k, p in placements.items() if p.cut and isinstance(p.cut.inner, int)}
-        if split:
-            raise _Found(split)
-        gathers = propagation.gathering_nodes()
-        self.context.slow_paths.warn_of_gathers({label_of(node): has_rule for node, has_rule in gathers.items()})
+        split_outputs = _split_outputs(module, propagation) if stop_at_split_outputs else {}
+        if split_outputs:
+            raise _Found(split_outputs)
+        for node, has_rule in propagation.gathering_nodes().items():
+            why = slow_paths.NEEDS_WHOLE if has_rule else slow_paths.NO_RULE
+            self.context.slow_paths.warn_of_gather(label_of(node), why, node)
         decompositions = self.inductor.decompositions() if self.inductor else {}
         lowered = lower(module, propagation, self.group, decompositions)
         if self.async_tp:
@@ -155,6 +174,7 @@ class _Compiler:
         return lowered
 
     def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
+        """Schedule the collectives of a lowered forward, backward or inference graph, and make it callable."""
         if stage == "forward":
             internals.donate_no_buffers()
         if self.inductor:
@@ -175,19 +195,31 @@ class _Compiler:
         return internals.boxed(module)
 
 
+def _split_outputs(module: fx.GraphModule, propagation: Propagation) -> dict[int, Placement]:
+    """The outputs that are computed in pieces and can leave as such, by position."""
+    found = {}
+    for index, output in internals.user_outputs(module).items():
+        placement = propagation.placement(value_of(output))
+        if placement.cut and isinstance(placement.cut.inner, int):  # not a cut that depends on a symbolic size
+            found[index] = place(placement.cut, placement.dim)
+    return found
+
+
 def _name_kernels(module: fx.GraphModule) -> None:
-    """Inductor names each kernel after the ops that AOTAutograd saw, which lowering forgets. Profiles show them."""
+    """Give Inductor the ops after which it names its kernels in profiles. Lowering has forgotten AOTAutograd's."""
     for node in module.graph.nodes:
         if isinstance(node.target, internals.OpOverload):
             node.meta.setdefault("original_aten", node.target)
 
 
 def wants_inductor(context: Context, inputs: Sequence[Any]) -> bool:
+    """Whether to generate code: as the user said, or else wherever that is possible."""
     if context.options.inductor is not None:
         return context.options.inductor
     return internals.inductor_can_run(device_of(inputs))
 
 
 def device_of(values: Sequence[Any]) -> torch.device:
+    """The first device other than the CPU that one of these values is on, or else the CPU."""
     devices = [value.device for value in values if isinstance(value, Tensor)]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -27,19 +27,25 @@ class NoCache:
 
 
 def find_cache(values: Iterable[Any]) -> Any:
-    module = sys.modules.get("transformers.cache_utils")
-    return next((value for value in values if module and isinstance(value, module.Cache)), None)
+    """The first of these values that is a cache. None can be one unless transformers has been imported."""
+    classes = sys.modules.get("transformers.cache_utils")
+    if classes is None:
+        return None
+    return next((value for value in values if isinstance(value, classes.Cache)), None)
 
 
 class LayerCache:
     """What a compiled block gets in place of the cache: its own layer, so that all blocks can share one graph."""
 
     def __init__(self, keys: Tensor, values: Tensor, grows: bool) -> None:
-        self.past, self.grows = (keys, values), grows
+        self.past_keys = keys
+        self.past_values = values
+        self.grows = grows
         self.updates: list[tuple[Tensor, Tensor]] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        joined = torch.cat([self.past[0], keys], -2), torch.cat([self.past[1], values], -2)
+        """Return all states, and note what ``store`` must be given afterwards."""
+        joined = (torch.cat([self.past_keys, keys], -2), torch.cat([self.past_values, values], -2))
         self.updates.append(joined if self.grows else (keys, values))
         return joined
 
@@ -48,21 +54,26 @@ class LayerCache:
 
 
 def can_compile(cache: Any, index: int | None) -> bool:
-    """Whether that layer's ``update`` returns just what it holds with the new states behind."""
+    """Whether a ``LayerCache`` can stand for a layer, whose ``update`` must only add the new states to its own."""
     classes = sys.modules["transformers.cache_utils"]
-    if torch.is_grad_enabled() or index is None or type(cache) is not classes.DynamicCache or cache.offloading:
+    if torch.is_grad_enabled() or type(cache) is not classes.DynamicCache or cache.offloading:
         return False
-    layer = cache.layers[index] if index < len(cache.layers) else None
-    plain = type(layer) in (classes.DynamicLayer, classes.DynamicSlidingWindowLayer)
-    return plain and not getattr(layer, "record_past", False) and getattr(getattr(layer, "keys", None), "ndim", 0) == 4
+    if index is None or index >= len(cache.layers):
+        return False
+    layer = cache.layers[index]
+    if type(layer) not in (classes.DynamicLayer, classes.DynamicSlidingWindowLayer):
+        return False
+    has_states = getattr(getattr(layer, "keys", None), "ndim", 0) == 4
+    return has_states and not getattr(layer, "record_past", False)
 
 
 def grows(layer: Any) -> bool:
+    """Whether a layer keeps all states, and not only a window of them."""
     return not layer.is_sliding
 
 
 def store(layer: Any, keys: Tensor, values: Tensor) -> None:
-    """Take what a ``LayerCache`` has noted."""
+    """Put an update that a ``LayerCache`` has noted into the real layer."""
     if grows(layer):
         layer.keys, layer.values = keys, values
     else:
@@ -70,33 +81,38 @@ def store(layer: Any, keys: Tensor, values: Tensor) -> None:
 
 
 def contents(cache: Any) -> dict[int, Any]:
+    """The keys that each layer holds now, for ``updated_layer`` to compare with."""
     return {index: getattr(layer, "keys", None) for index, layer in enumerate(getattr(cache, "layers", ()))}
 
 
 def updated_layer(cache: Any, before: dict[int, Any]) -> int | None:
+    """The layer that has changed since, if there is just one."""
     changed = [index for index, keys in contents(cache).items() if keys is not before.get(index)]
     return changed[0] if len(changed) == 1 else None
 
 
 def generate_in_step(model: nn.Module) -> None:
-    """Under ZeRO a forward is collective over dp, so a rank that has finished goes on until all have."""
+    """Have a rank that has finished generating go on until all have, since under ZeRO a forward is collective."""
     for module in model.modules():
-        if callable(generate := getattr(type(module), "generate", None)) and hasattr(type(module), "can_generate"):
+        generate = getattr(type(module), "generate", None)
+        if callable(generate) and hasattr(type(module), "can_generate"):
             vars(module)["generate"] = functools.partial(generate, module, synced_gpus=True)
 
 
 def cache_is_unwanted(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this training call would build a cache only because the config says so."""
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
     if not (module.training and torch.is_grad_enabled() and hasattr(config, "get_text_config")):
         return False
     if kwargs.get("use_cache") is not None or find_cache([*args, *kwargs.values()]) is not None:
         return False
-    names = list(inspect.signature(module.forward).parameters)
-    return "use_cache" in names[len(args) :] and bool(getattr(config.get_text_config(), "use_cache", False))  # type: ignore[union-attr]
+    formals = list(inspect.signature(module.forward).parameters)
+    can_be_keyword = "use_cache" in formals[len(args) :]
+    return can_be_keyword and bool(getattr(config.get_text_config(), "use_cache", False))
 
 
 def mark_missing_cache(outputs: Any) -> None:
+    """Put a ``NoCache`` where the model's output would have had its cache."""
     for name in ("cache", "past_key_values"):
         if name in getattr(outputs, "__dataclass_fields__", ()) and getattr(outputs, name) is None:
             vars(outputs)[name] = NoCache()  # an attribute only: the output's keys and positions stay as they are

@@ -15,11 +15,16 @@ from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_leaf", "layout", "_base")
 _METHODS = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.__len__)
+# What a postponed tensor answers without being read.
 _METADATA = {*_METHODS, Tensor.__hash__, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
+_GATHERED_LOGITS = (
+    "the logits are gathered from all ranks for a loss outside forward. "
+    "Pass lazy_logits=True to autotp.compile, or compute the loss inside forward"
+)
 
 
 class Postponed(Tensor):
-    """It has a shape, and stands for what ``read`` gives as soon as more than that is asked of it."""
+    """A tensor whose values are found only when they are needed. It then stands for what ``read`` gives."""
 
     def read(self) -> Tensor:
         raise NotImplementedError
@@ -27,7 +32,7 @@ class Postponed(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _METADATA:
-            args, kwargs = internals.pytree.tree_map_only(Postponed, lambda x: x.read(), (args, kwargs))
+            args, kwargs = internals.pytree.tree_map_only(Postponed, lambda tensor: tensor.read(), (args, kwargs))
         with internals.without_subclass_functions():
             return function(*args, **(kwargs or {}))
 
@@ -66,27 +71,33 @@ class Deferred(Postponed, SplitTensor):
         return super().__repr__() if self._whole is None else repr(self._whole)
 
 
-def whole(x: Tensor) -> Tensor:
-    return gathered(x) if isinstance(x, SplitTensor) else x
+def whole(tensor: Tensor) -> Tensor:
+    """A plain tensor with all the elements of a split or a plain one."""
+    return gathered(tensor) if isinstance(tensor, SplitTensor) else tensor
 
 
-def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] = unchanged) -> Any:
     """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use.
 
     With ``lazy_logits``, logits always wait. ``leaving`` is applied to whatever is computed from them.
     """
-    losses = [x.ndim for x in internals.pytree.tree_leaves(outputs) if type(x) is Tensor and x.is_floating_point()]
+    leaves = internals.pytree.tree_leaves(outputs)
+    plain_ndims = [leaf.ndim for leaf in leaves if type(leaf) is Tensor and leaf.is_floating_point()]
 
-    def one(x: Any) -> Tensor:
-        can_wait = min(losses, default=x.ndim) < x.ndim
-        if isinstance(x, SplitTensor):
-            return wrap(unwrap(x), x.placement, x.context, Deferred) if can_wait and x.placement.cut else gathered(x)
-        if can_wait or context.options.lazy_logits:
-            return x.outside(leaving)
-        if x.is_large and x.requires_grad and context.mesh["tp"].size > 1:
-            context.slow_paths.warn_once(
-                "logits", "without lazy_logits=True, logits are gathered for a loss outside forward"
-            )
-        return leaving(whole(x.read()))
+    def release_one(output: Any) -> Tensor:
+        is_beside_loss = any(ndim < output.ndim for ndim in plain_ndims)
+        if isinstance(output, SplitTensor):
+            if is_beside_loss and output.placement.cut:
+                return wrap(unwrap(output), output.placement, output.context, Deferred)
+            return gathered(output)
+        if is_beside_loss or context.options.lazy_logits:
+            return output.outside(leaving)
+        if output.is_large and output.requires_grad and context.mesh["tp"].size > 1:
+            context.slow_paths.warn_once("logits", _GATHERED_LOGITS)
+        return leaving(whole(output.read()))
 
-    return map_tensors(one, outputs, (SplitTensor, Postponed))
+    return map_tensors(release_one, outputs, (SplitTensor, Postponed))

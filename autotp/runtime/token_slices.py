@@ -24,8 +24,8 @@ from .split_tensor import SplitTensor
 class SlicedTokens(SplitTensor):
     """A ``(batch, length, width)`` tensor of which this rank holds a slice.
 
-    No placement describes a slice, which runs across sequences. So to other code this tensor is whole, and its memory
-    is gathered at the first read.
+    No placement describes a slice, which may cross from one sequence into the next. So to other code this tensor is
+    whole, and its memory is gathered at the first read.
     """
 
     @staticmethod
@@ -50,16 +50,18 @@ class SlicedTokens(SplitTensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is not torch.ops.aten.detach.default:  # which checkpointing calls
             return super().__torch_dispatch__(op, types, args, kwargs)
-        (x,) = args
-        detached = SlicedTokens.of(x._memory.piece, WHOLE, x.context, x)
-        detached._memory = x._memory
+        (tensor,) = args
+        detached = SlicedTokens.of(tensor._memory.piece, WHOLE, tensor.context, tensor)
+        detached._memory = tensor._memory
         return detached
 
 
-def _own_slice(x: Tensor, context: Context) -> Tensor:
-    if isinstance(x, SlicedTokens) and not x.is_gathered:  # once it is gathered, it may have been written to
-        return x._memory.piece
-    return slice_of(x.placed(WHOLE) if isinstance(x, SplitTensor) else x, token_group(context, x.device))
+def _own_slice(tensor: Tensor, context: Context) -> Tensor:
+    """This rank's slice of the tokens of any tensor."""
+    if isinstance(tensor, SlicedTokens) and not tensor.is_gathered:  # once gathered, it may have been written to
+        return tensor._memory.piece
+    whole = tensor.placed(WHOLE) if isinstance(tensor, SplitTensor) else tensor
+    return slice_of(whole, token_group(context, tensor.device))
 
 
 class _Wrap(torch.autograd.Function):
@@ -80,9 +82,10 @@ class _Unwrap(torch.autograd.Function):
     """The reverse of ``_Wrap``."""
 
     @staticmethod
-    def forward(ctx: Any, x: SlicedTokens) -> Tensor:
-        ctx.shape, ctx.context = x.shape, x.context
-        return _own_slice(x, x.context).detach()
+    def forward(ctx: Any, tensor: SlicedTokens) -> Tensor:
+        ctx.shape = tensor.shape
+        ctx.context = tensor.context
+        return _own_slice(tensor, tensor.context).detach()
 
     @staticmethod
     @once_differentiable
@@ -95,17 +98,19 @@ class TokenSlice:
     """A sliced argument as Dynamo sees it."""
 
     piece: Tensor
-    ruler: Tensor
+    ruler: Tensor  # of shape (batch, length, 0). It carries those sizes into the graph, where they may be symbolic
     ranks: int
 
     @staticmethod
-    def of(x: SplitTensor) -> TokenSlice | None:
-        if not (isinstance(x, SlicedTokens) and x.ndim == 3):
+    def of(tensor: SplitTensor) -> TokenSlice | None:
+        """``None`` for a split tensor that is not a slice of the tokens."""
+        if not (isinstance(tensor, SlicedTokens) and tensor.ndim == 3):
             return None
-        piece = _Unwrap.apply(x)
-        return TokenSlice(piece, piece.new_empty(*x.shape[:2], 0), x.context.mesh["tp"].size)
+        piece = _Unwrap.apply(tensor)
+        return TokenSlice(piece, piece.new_empty(*tensor.shape[:2], 0), tensor.context.mesh["tp"].size)
 
     def gathered(self) -> Tensor:
+        """All tokens, by an op that the passes know. It is called while Dynamo traces."""
         batch, length, _ = self.ruler.shape
         internals.assume(self.piece.shape[0] == piece_rows(batch * length, self.ranks))
         return GATHER_TOKENS(self.piece, self.ruler, self.ranks)
@@ -116,20 +121,21 @@ def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence
 
     The returned function turns the graph's outputs into those that its caller expects.
     """
-    graph, tp = module.graph, context.mesh["tp"].size
+    graph = module.graph
+    tp = context.mesh["tp"].size
     output = graph.output_node()
     values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    taken = {_shape(node) for node in graph.nodes if node.op == "placeholder" or node.target is GATHER_TOKENS}
-    index = next((k for k, node in enumerate(values) if _shape(node) in taken - {None}), None)
-    has_split_weights = any(
-        node.target is UNSHARD for child in module.modules() for node in getattr(child, "graph", graph).nodes
-    )
-    if index is None or not has_split_weights or values[index].meta["example_value"].shape[1] < tp * tp:
+    index = _find_activations(graph, values)
+    if index is None or not _has_split_weights(module):
         return list
+    example = values[index].meta["example_value"]
+    if example.shape[1] < tp * tp:
+        return list
+
     with graph.inserting_before(output):
-        batch, length = (graph.call_method("size", (values[index], dim)) for dim in (0, 1))
-        device = values[index].meta["example_value"].device
-        ruler = graph.call_function(torch.empty, ((batch, length, 0),), {"device": device})
+        batch = graph.call_method("size", (values[index], 0))
+        length = graph.call_method("size", (values[index], 1))
+        ruler = graph.call_function(torch.empty, ((batch, length, 0),), {"device": example.device})
         values[index] = graph.call_function(SLICE_TOKENS, (values[index], ruler, tp))
     output.args = ((*values, ruler),)
     module.recompile()
@@ -143,7 +149,21 @@ def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence
     return finish
 
 
-def _shape(node: fx.Node) -> str | None:
-    """As text, which compares symbolic sizes without a guard."""
+def _find_activations(graph: fx.Graph, outputs: list[fx.Node]) -> int | None:
+    """The position of the first output that is a tensor of activations with the shape of an input."""
+    inputs = [node for node in graph.nodes if node.op == "placeholder" or node.target is GATHER_TOKENS]
+    input_shapes = set(map(_activation_shape, inputs)) - {None}
+    return next((index for index, node in enumerate(outputs) if _activation_shape(node) in input_shapes), None)
+
+
+def _has_split_weights(module: fx.GraphModule) -> bool:
+    graphs = [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]
+    return any(graph.find_nodes(op="call_function", target=UNSHARD) for graph in graphs)
+
+
+def _activation_shape(node: fx.Node) -> str | None:
+    """The shape of a ``(batch, length, width)`` tensor. It is text, which compares symbolic sizes without a guard."""
     value = node.meta.get("example_value")
-    return str(value.shape) if isinstance(value, Tensor) and value.ndim == 3 and value.is_floating_point() else None
+    if isinstance(value, Tensor) and value.ndim == 3 and value.is_floating_point():
+        return str(value.shape)
+    return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,10 +23,14 @@ from .versions import require
 __all__ = [
     "CAPTURE_ERRORS",
     "BackendCompilerFailed",
+    "FailOnRecompileLimitHit",
     "assume",
     "capture_settings",
     "module_under_compile",
     "reads_data_attribute",
+    "traced_frames",
+    "traced_module",
+    "traced_stack",
     "tracing_one_graph",
     "without_compiling",
 ]
@@ -50,14 +56,14 @@ def tracing_one_graph() -> bool:
 
 
 def _without_config_in_metrics() -> contextlib.AbstractContextManager[Any]:
-    """torch 2.11 writes its settings as JSON after each capture, and logs a traceback if one holds functions."""
+    """Keep torch 2.11 from writing its settings as JSON after each capture, which fails loudly on functions."""
     if torch.__version__ >= "2.13":
         return contextlib.nullcontext()
     return mock.patch.object(utils, "_get_dynamo_config_for_logging", lambda: None)
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs a graph that Dynamo already has for ``function``, if one's guards pass, and otherwise its Python code."""
+    """``function``, run by a graph that Dynamo already has if one's guards pass, and otherwise as Python code."""
     return run(function)
 
 
@@ -65,8 +71,8 @@ def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 def capture_settings(recompile_limit: int) -> Iterator[None]:
     """Dynamo's settings for autotp's own calls. A call that only logs or warns does not end a graph."""
     methods = ("debug", "info", "warning", "warning_once", "info_once")  # transformers adds the last two
-    logs = {getattr(logging.Logger, name) for name in methods if hasattr(logging.Logger, name)}
-    ignored = config.ignore_logging_functions | logs | {warnings.warn}
+    log_methods = {getattr(logging.Logger, name) for name in methods if hasattr(logging.Logger, name)}
+    ignored = config.ignore_logging_functions | log_methods | {warnings.warn}
     with (
         _without_config_in_metrics(),
         config.patch(recompile_limit=recompile_limit, ignore_logging_functions=ignored, **_CAPTURE_SETTINGS),
@@ -77,6 +83,34 @@ def capture_settings(recompile_limit: int) -> Iterator[None]:
 def reads_data_attribute(node: fx.Node) -> bool:
     """Whether a node of Dynamo's graph stands for ``tensor.data``."""
     return node.target is _get_data_attr
+
+
+def traced_stack(error: Exception) -> list[traceback.FrameSummary]:
+    """The frames that Dynamo was tracing when a capture failed, the outermost first."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def traced_frames(node: fx.Node) -> list[tuple[str, int]]:
+    """The files and line numbers that made a captured node, the outermost first. Backward's are its forward's."""
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return [(file, int(number)) for file, number in frames]
+
+
+def traced_module(node: fx.Node) -> tuple[str | None, str] | None:
+    """The path and the class name of the innermost module whose call made a captured node.
+
+    The path starts at the module that was captured, and is ``None`` for a module that was reached in another way.
+    """
+    calls = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not calls:
+        return None
+    source, cls = list(calls.values())[-1]  # the source is an expression such as L['self'].blocks[0].mlp
+    class_name = getattr(cls, "__name__", str(cls))
+    ways_there = ("getattr", "_modules", "forward", "__self__")
+    words = [word for word in re.findall(r"\w+", source) if word not in ways_there]
+    if words[:2] not in (["L", "self"], ["L", "module"], ["L", "fn"]):
+        return None, class_name
+    return ".".join(words[2:]), class_name
 
 
 def module_under_compile(module: nn.Module) -> nn.Module:

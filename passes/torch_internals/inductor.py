@@ -43,25 +43,30 @@ class Inductor:
             yield
 
     def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
+        """How Inductor wants ops taken apart before it sees them."""
         with self._settings():
             return select_decomp_table()
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """Divide a joint graph into forward and backward."""
         with self._settings(inputs):
             return partition_fn(joint, inputs, **kwargs)
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Any:
+        """Generate the code of a graph, whose ``stage`` is "forward", "backward" or "inference"."""
         with self._settings(inputs):
             if stage == "inference":
                 module = _recursive_joint_graph_passes(module)
             output = module.graph.output_node()
             values: Any = output.args[0]
             # Outputs keep their traced strides, which the next graph was traced with.
-            output.meta["user_visible_output_idxs"] = [k for k, x in enumerate(values) if isinstance(x, fx.Node)]
+            computed = [index for index, value in enumerate(values) if isinstance(value, fx.Node)]
+            output.meta["user_visible_output_idxs"] = computed
             return compile_fx_inner(module, inputs, is_backward=stage == "backward", is_inference=stage == "inference")
 
 
 def inductor_can_run(device: torch.device) -> bool:
+    """Whether the compilers that Inductor needs for this device are installed."""
     try:
         get_cpp_compiler()
     except InvalidCxxCompiler:
@@ -71,7 +76,7 @@ def inductor_can_run(device: torch.device) -> bool:
 
 @functools.cache
 def lower_as_collective(op: Any) -> None:
-    """Inductor then keeps the op in order with other collectives, and its first operand intact until the wait."""
+    """Have Inductor keep the op in order with other collectives, and its first operand intact until the wait."""
 
     def lower(*args: Any) -> Any:
         result = _CollectiveKernel.create_out_of_place(op, *args)
@@ -82,12 +87,15 @@ def lower_as_collective(op: Any) -> None:
 
 
 def start_compile_workers() -> None:
-    """Until these processes are up, Inductor builds its Triton kernels one at a time."""
+    """Start Inductor's worker processes. Until they are up, it builds its Triton kernels one at a time."""
     AsyncCompile.wakeup()
 
 
 @contextlib.contextmanager
 def only_compilation() -> Iterator[None]:
-    """Backward is compiled at its first call, on autograd's thread for the device, and the compilers share state."""
+    """Keep other threads from compiling meanwhile.
+
+    Backward is compiled at its first call, on autograd's thread for the device, and the compilers share state.
+    """
     with compile_lock:
         yield

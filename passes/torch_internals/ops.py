@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.nn.attention.flex_attention as flex_module
-from torch._C import parse_schema
+from torch._C import _current_autograd_node, parse_schema
 from torch._C._profiler import _RecordFunctionFast as named_range  # free until a profiler runs
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
@@ -31,7 +31,9 @@ __all__ = [
     "named_range",
     "packet_name",
     "parse_schema",
+    "read_scalar",
     "return_and_correct_aliasing",
+    "running_backward_node",
     "schema_of",
     "under_dispatch_mode",
 ]
@@ -39,14 +41,16 @@ __all__ = [
 Mode = TypeVar("Mode")
 require(torch.ops.aten.add.Tensor, "_schema _opname")
 require(flex_module, "flex_attention_hop _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG _validate_device")
+read_scalar = torch.ops.aten._local_scalar_dense.default  # the op behind ``item()``, ``int()`` and ``bool()``
 
 
 def schema_of(op: Any) -> Any:
+    """The names and types of an op's arguments and results, and which of them it writes or aliases."""
     return op._schema
 
 
 def packet_name(op: Any) -> str:
-    """``"add"`` for ``aten.add.Tensor``."""
+    """An op's name without its namespace and overload: ``"add"`` for ``aten.add.Tensor``."""
     return op._opname
 
 
@@ -62,8 +66,14 @@ def leave_function_mode(cls: type[Mode]) -> Mode | None:
 
 
 def under_dispatch_mode() -> bool:
-    """Dynamo does not compile while a mode such as ``FlopCounterMode`` is watching ops."""
+    """Whether a mode such as ``FlopCounterMode`` is watching ops. Dynamo does not compile under one."""
     return _get_current_dispatch_mode() is not None
+
+
+def running_backward_node() -> str | None:
+    """The name of the autograd node that this thread is running, such as ``"MmBackward0"``."""
+    node = _current_autograd_node()
+    return None if node is None else node.name()
 
 
 @contextlib.contextmanager

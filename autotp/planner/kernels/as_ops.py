@@ -8,62 +8,45 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autotp.passes.fused_kernels import KERNELS, NAMESPACE
-from autotp.passes.torch_internals import autograd_inside_op, under_dispatch_mode
-from autotp.runtime.split_tensor import SplitTensor, gathered
+from autotp.passes.torch_internals import autograd_inside_op
 
-Function = Callable[..., Any]
+from .operands import Function, is_watched, on_whole_tensors
+
 _ALIGNMENT = 16  # bytes
-
-
-def is_watched(values: Sequence[Any]) -> bool:
-    """Whether autotp has to see this call. Otherwise the library's own function is the faster one."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return under_dispatch_mode() or any(isinstance(value, SplitTensor) for value in values)
-
-
-def on_whole_tensors(name: str, original: Function) -> Function:
-    """``original``, with split tensors gathered first. As C++ code, it could not ask for that itself."""
-
-    def whole(x: Any) -> Any:
-        if not isinstance(x, SplitTensor):
-            return x
-        if x.placement.cut:
-            x.context.slow_paths.warn_of_gathers({f"{name} with these arguments": False})
-        if x.requires_grad and torch.is_grad_enabled():
-            return gathered(x)
-        x.gather_memory()  # it may be a state that the kernel updates
-        return x.piece
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return original(*[whole(x) for x in args], **{key: whole(x) for key, x in kwargs.items()})
-
-    return call
 
 
 def through_op(name: str, original: Function) -> Function:
     """A function that does what ``original`` does, by an op wherever the kernel's entry describes the arguments."""
-    kernel, op = KERNELS[name], _Ops(name, original).forward_op
+    kernel = KERNELS[name]
+    op = _Ops(name, original).forward_op
     formals = tuple(inspect.signature(original).parameters)
-    dimensions = {operand: tuple(map(len, words.split())) for operand, words in kernel.operands.items()}
-    unsupported, always_pair = kernel.unsupported, kernel.always_pair
+    allowed_ndims = {operand: tuple(map(len, spelled.split())) for operand, spelled in kernel.operands.items()}
+    unsupported = kernel.unsupported
+    always_pair = kernel.always_pair
     on_whole = on_whole_tensors(name, original)
+
+    def is_described(tensors: list[Any], options: dict[str, Any]) -> bool:
+        for tensor, ndims in zip(tensors, allowed_ndims.values(), strict=True):
+            if not _fits(tensor, ndims):
+                return False
+        for option, value in options.items():
+            if not _is_constant(value) or (option in unsupported and value):
+                return False
+        return True
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(formals, args, strict=False)), **kwargs}
         if not is_watched(list(arguments.values())):
             return original(*args, **kwargs)
-        tensors = [arguments.pop(operand, None) for operand in dimensions]
-        known = [_fits(x, ndims) for x, ndims in zip(tensors, dimensions.values(), strict=True)]
-        known += [_is_constant(value) and not (key in unsupported and value) for key, value in arguments.items()]
-        if not all(known):
+        tensors = [arguments.pop(operand, None) for operand in allowed_ndims]
+        if not is_described(tensors, arguments):
             return on_whole(*args, **kwargs)
         output, *state = op(*tensors, _encode(tuple(arguments.items())))
         if state:
@@ -73,8 +56,10 @@ def through_op(name: str, original: Function) -> Function:
     return call
 
 
-def _fits(x: Any, ndims: tuple[int, ...]) -> bool:
-    return x is None or (isinstance(x, Tensor) and x.ndim in ndims and not x.is_complex())
+def _fits(operand: Any, ndims: tuple[int, ...]) -> bool:
+    if operand is None:
+        return True
+    return isinstance(operand, Tensor) and operand.ndim in ndims and not operand.is_complex()
 
 
 def _is_constant(value: Any) -> bool:
@@ -85,6 +70,7 @@ def _is_constant(value: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _encode(options: tuple[tuple[str, Any], ...]) -> str:
+    """The arguments that are not tensors, as one string that an op's schema can take."""
     return json.dumps(options)
 
 
@@ -96,7 +82,8 @@ class _Ops:
     """The two ops of one kernel. Both take its operands in the order of its entry, and then its other arguments."""
 
     def __init__(self, name: str, original: Function) -> None:
-        self.kernel, self.original = KERNELS[name], original
+        self.kernel = KERNELS[name]
+        self.original = original
         formals = "".join(f"Tensor? {operand}, " for operand in self.kernel.operands) + "str options"
         forward = torch.library.custom_op(
             f"{NAMESPACE}::{name}", self.forward, mutates_args=(), schema=f"({formals}) -> Tensor[]"
@@ -113,64 +100,89 @@ class _Ops:
         self.forward_op = getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def _given(self, tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
-        return {name: x for name, x in zip(self.kernel.operands, tensors, strict=True) if x is not None}
+        """The operands that are not ``None``, by name."""
+        operands = zip(self.kernel.operands, tensors, strict=True)
+        return {name: tensor for name, tensor in operands if tensor is not None}
 
     def _run(self, given: dict[str, Tensor], options: str) -> list[Tensor]:
         # Backward runs outside autocast, and must repeat this exactly.
         with torch.autocast(given[self.kernel.output_like].device.type, enabled=False):
             result = self.original(**given, **_decode(options))
-        return [result] if isinstance(result, Tensor) else [x for x in result if x is not None]
+        if isinstance(result, Tensor):
+            return [result]
+        return [tensor for tensor in result if tensor is not None]
 
     def empty_results(self, *arguments: Any) -> list[Tensor]:
+        """Tensors with the shapes, strides and types that the forward op promises."""
         *tensors, options = arguments
         given = self._given(tensors)
         output = torch.empty_like(given[self.kernel.output_like])
         if not _decode(options).get(self.kernel.state_flag):
             return [output]
+        return [output, output.new_empty(self._state_shape(given), dtype=torch.float32)]
+
+    def _state_shape(self, given: dict[str, Tensor]) -> list[int]:
         sizes: dict[str, int] = {}
-        for name, x in given.items():
-            sizes |= zip(self.kernel.letters(name, x.ndim) or "", x.shape, strict=True)
+        for name, tensor in given.items():
+            sizes |= zip(self.kernel.letters(name, tensor.ndim) or "", tensor.shape, strict=True)
+        # There is a state for each sequence: for each pair of boundaries if they are packed, or else for each row.
         sizes["n"] = sizes["c"] - 1 if "c" in sizes else sizes["b"]
-        return [output, output.new_empty([sizes[letter] for letter in self.kernel.state], dtype=torch.float32)]
+        return [sizes[letter] for letter in self.kernel.state]
 
     def empty_gradients(self, grads: list[Tensor], *arguments: Any) -> list[Tensor]:
-        return [torch.empty_like(x) for x in self._given(arguments[:-1]).values() if x.is_floating_point()]
+        """Tensors with the shapes, strides and types that the backward op promises."""
+        given = self._given(arguments[:-1])
+        return [torch.empty_like(tensor) for tensor in given.values() if tensor.is_floating_point()]
 
     def forward(self, *arguments: Any) -> list[Tensor]:
         *tensors, options = arguments
-        results = self._run({name: _aligned(x) for name, x in self._given(tensors).items()}, options)
-        return [_laid_out(x, like) for x, like in zip(results, self.empty_results(*arguments), strict=True)]
+        given = {name: _aligned(tensor) for name, tensor in self._given(tensors).items()}
+        results = self._run(given, options)
+        return [_laid_out(result, like) for result, like in zip(results, self.empty_results(*arguments), strict=True)]
 
     def backward(self, grads: list[Tensor], *arguments: Any) -> list[Tensor]:
         *tensors, options = arguments
         with autograd_inside_op():
-            given = {name: _aligned(x.detach()) for name, x in self._given(tensors).items()}
-            leaves = [x.requires_grad_() for x in given.values() if x.is_floating_point()]
-            pairs = [(x, grad) for x, grad in zip(self._run(given, options), grads, strict=True) if x.requires_grad]
-            outputs, seeds = [x for x, _ in pairs], [_aligned(grad.to(x.dtype)) for x, grad in pairs]
+            given = {name: _aligned(tensor.detach()) for name, tensor in self._given(tensors).items()}
+            leaves = [tensor.requires_grad_() for tensor in given.values() if tensor.is_floating_point()]
+            outputs, seeds = [], []
+            for output, grad in zip(self._run(given, options), grads, strict=True):
+                if output.requires_grad:
+                    outputs.append(output)
+                    seeds.append(_aligned(grad.to(output.dtype)))
             found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, materialize_grads=True)
         likes = self.empty_gradients(grads, *arguments)
-        return [_laid_out(x.detach(), like) for x, like in zip(found, likes, strict=True)]
+        return [_laid_out(grad.detach(), like) for grad, like in zip(found, likes, strict=True)]
 
     def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*inputs[:-1])
         ctx.options = inputs[-1]
 
     def differentiate(self, ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        """A gradient for each argument of the forward op. The backward op gives those of floating-point operands."""
         tensors = ctx.saved_tensors
         found = iter(self.backward_op(grads, *tensors, ctx.options))
-        return (*(next(found) if x is not None and x.is_floating_point() else None for x in tensors), None)
+        gradients = []
+        for tensor in tensors:
+            has_gradient = tensor is not None and tensor.is_floating_point()
+            gradients.append(next(found) if has_gradient else None)
+        return (*gradients, None)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """A slice of a fused projection was aligned in the whole tensor, and need not be in a rank's piece of it."""
-    steps = [x.storage_offset(), *(stride for stride in x.stride() if stride != 1)]
-    if x.is_contiguous() or all(step * x.itemsize % _ALIGNMENT == 0 for step in steps):
-        return x
-    return x.clone()
+def _aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy whose rows start at aligned addresses.
+
+    A slice of a fused projection was aligned in the whole tensor, and need not be in a rank's piece of it.
+    """
+    steps = [tensor.storage_offset(), *(stride for stride in tensor.stride() if stride != 1)]
+    if tensor.is_contiguous() or all(step * tensor.itemsize % _ALIGNMENT == 0 for step in steps):
+        return tensor
+    return tensor.clone()
 
 
-def _laid_out(x: Tensor, like: Tensor) -> Tensor:
+def _laid_out(result: Tensor, like: Tensor) -> Tensor:
     """A result as the op promised it: with this type and these strides, in memory of its own."""
-    is_alone = x.untyped_storage().nbytes() == like.untyped_storage().nbytes()
-    return x if is_alone and x.dtype == like.dtype and x.stride() == like.stride() else like.copy_(x)
+    has_own_memory = result.untyped_storage().nbytes() == like.untyped_storage().nbytes()
+    if has_own_memory and result.dtype == like.dtype and result.stride() == like.stride():
+        return result
+    return like.copy_(result)

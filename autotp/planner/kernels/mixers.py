@@ -13,16 +13,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .as_ops import Function, is_watched, on_whole_tensors
+from .operands import Function, is_watched, on_whole_tensors
 
 Arguments = dict[str, Any]
 Mixer = Callable[[Arguments, Function, Function], Any]  # it gives ``None`` for arguments that it does not cover
 
+_SELECTIVE_TENSORS = (
+    "xz conv1d_weight conv1d_bias x_proj_weight delta_proj_weight out_proj_weight out_proj_bias A D delta_bias"
+)
+_CHUNKED_TENSORS = (
+    "zxbcdt conv1d_weight conv1d_bias dt_bias A D initial_states seq_idx rmsnorm_weight outproj_weight outproj_bias"
+)
+_PASSED_TO_SCAN = ("chunk_size", "D", "dt_bias", "initial_states", "seq_idx", "dt_limit", "return_final_states")
+
 
 def through_parts(name: str, mixer: Mixer, original: Function, convolve: Function, scan: Function) -> Function:
+    """A function that does what ``original`` does, by ``mixer`` wherever that covers the arguments."""
     parameters = inspect.signature(original).parameters
-    formals, on_whole = tuple(parameters), on_whole_tensors(name, original)
-    defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
+    formals = tuple(parameters)
+    defaults = {key: formal.default for key, formal in parameters.items() if formal.default is not formal.empty}
+    on_whole = on_whole_tensors(name, original)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = {**defaults, **dict(zip(formals, args, strict=False)), **kwargs}
@@ -32,61 +42,78 @@ def through_parts(name: str, mixer: Mixer, original: Function, convolve: Functio
     return call
 
 
-def _has_other_tensors(a: Arguments, known: str) -> bool:
-    return any(isinstance(value, Tensor) and name not in known.split() for name, value in a.items())
+def _has_other_tensors(given: Arguments, known: str) -> bool:
+    return any(isinstance(value, Tensor) and name not in known.split() for name, value in given.items())
 
 
-def _selective(a: Arguments, convolve: Function, scan: Function) -> Tensor | None:
-    known = "xz conv1d_weight conv1d_bias x_proj_weight delta_proj_weight out_proj_weight out_proj_bias A D delta_bias"
-    if _has_other_tensors(a, known) or a["A"].is_complex():
+def _selective(given: Arguments, convolve: Function, scan: Function) -> Tensor | None:
+    """A convolution, the projections that steer the scan, the selective scan, and the output projection."""
+    if _has_other_tensors(given, _SELECTIVE_TENSORS) or given["A"].is_complex():
         return None
-    x, gate = a["xz"].chunk(2, dim=1)
-    x = convolve(x.contiguous(), a["conv1d_weight"].squeeze(1), a["conv1d_bias"], activation="silu")
-    rank, state = a["delta_proj_weight"].shape[1], a["A"].shape[1]
-    step, into_state, from_state = F.linear(x.mT, a["x_proj_weight"]).split([rank, state, state], dim=-1)
-    delta = F.linear(step, a["delta_proj_weight"]).mT
-    y = scan(x, delta, a["A"], into_state.mT, from_state.mT, a["D"], gate, a["delta_bias"], a["delta_softplus"])
-    bias = None if a["out_proj_bias"] is None else a["out_proj_bias"].to(y.dtype)
-    return F.linear(y.mT, a["out_proj_weight"], bias)
+    x, gate = given["xz"].chunk(2, dim=1)
+    x = convolve(x.contiguous(), given["conv1d_weight"].squeeze(1), given["conv1d_bias"], activation="silu")
+
+    step_width = given["delta_proj_weight"].shape[1]
+    state_width = given["A"].shape[1]
+    projected = F.linear(x.mT, given["x_proj_weight"])
+    step, into_state, from_state = projected.split([step_width, state_width, state_width], dim=-1)
+    delta = F.linear(step, given["delta_proj_weight"]).mT
+
+    options = (given["delta_bias"], given["delta_softplus"])
+    y = scan(x, delta, given["A"], into_state.mT, from_state.mT, given["D"], gate, *options)
+    bias = None if given["out_proj_bias"] is None else given["out_proj_bias"].to(y.dtype)
+    return F.linear(y.mT, given["out_proj_weight"], bias)
 
 
-def _chunked(a: Arguments, convolve: Function, scan: Function) -> Any:
-    known = "zxbcdt conv1d_weight conv1d_bias dt_bias A D initial_states seq_idx rmsnorm_weight outproj_weight"
-    heads, groups, convolved = a["A"].shape[0], a["ngroups"], a["conv1d_weight"].shape[0]
-    width = heads * (a["headdim"] if a["D"].ndim == 1 else a["D"].shape[1])
-    if _has_other_tensors(a, known + " outproj_bias") or a["zxbcdt"].shape[-1] != width + convolved + heads:
+def _chunked(given: Arguments, convolve: Function, scan: Function) -> Any:
+    """A convolution and the chunked scan, and then a gated norm and an output projection if they have weights."""
+    heads = given["A"].shape[0]
+    groups = given["ngroups"]
+    head_width = given["headdim"] if given["D"].ndim == 1 else given["D"].shape[1]
+    width = heads * head_width
+    convolved_width = given["conv1d_weight"].shape[0]
+    if _has_other_tensors(given, _CHUNKED_TENSORS) or given["zxbcdt"].shape[-1] != width + convolved_width + heads:
         return None
-    gate, mixed, step = a["zxbcdt"].split([width, convolved, heads], dim=-1)
-    mixed = convolve(mixed.mT, a["conv1d_weight"], a["conv1d_bias"], seq_idx=a["seq_idx"], activation=a["activation"])
-    states = (convolved - width) // 2
-    x, into_state, from_state = mixed.mT.split([width, states, states], dim=-1)
+
+    gate, mixed, step = given["zxbcdt"].split([width, convolved_width, heads], dim=-1)
+    mixed = convolve(
+        mixed.mT, given["conv1d_weight"], given["conv1d_bias"], seq_idx=given["seq_idx"], activation=given["activation"]
+    )
+    state_width = (convolved_width - width) // 2
+    x, into_state, from_state = mixed.mT.split([width, state_width, state_width], dim=-1)
+
+    has_norm = given["rmsnorm_weight"] is not None
     result = scan(
         x.unflatten(-1, (heads, -1)),
         step,
-        a["A"],
+        given["A"],
         into_state.unflatten(-1, (groups, -1)),
         from_state.unflatten(-1, (groups, -1)),
-        z=gate.unflatten(-1, (heads, -1)) if a["rmsnorm_weight"] is None else None,
+        z=None if has_norm else gate.unflatten(-1, (heads, -1)),
         dt_softplus=True,
-        **{name: a[name] for name in _PASSED_TO_SCAN},
+        **{name: given[name] for name in _PASSED_TO_SCAN},
     )
-    y = (result[0] if a["return_final_states"] else result).flatten(-2)
-    if a["rmsnorm_weight"] is not None:
-        y = _gated_norm(y, gate, a)
-    if a["outproj_weight"] is not None:
-        y = F.linear(y, a["outproj_weight"], a["outproj_bias"])
-    return (y, result[1]) if a["return_final_states"] else y
+    y = result[0] if given["return_final_states"] else result
+    y = y.flatten(-2)
+    if has_norm:
+        y = _gated_norm(y, gate, given)
+    if given["outproj_weight"] is not None:
+        y = F.linear(y, given["outproj_weight"], given["outproj_bias"])
+    return (y, result[1]) if given["return_final_states"] else y
 
 
-_PASSED_TO_SCAN = ("chunk_size", "D", "dt_bias", "initial_states", "seq_idx", "dt_limit", "return_final_states")
-
-
-def _gated_norm(y: Tensor, gate: Tensor, a: Arguments) -> Tensor:
-    """The root mean square is that of each group of heads."""
-    x, gate = y.float(), F.silu(gate.float())
-    x = (x if a["norm_before_gate"] else x * gate).unflatten(-1, (a["ngroups"], -1))
-    x = (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + a["rmsnorm_eps"])).flatten(-2) * a["rmsnorm_weight"]
-    return (x * gate if a["norm_before_gate"] else x).to(y.dtype)
+def _gated_norm(y: Tensor, gate: Tensor, given: Arguments) -> Tensor:
+    """An RMS norm with a gate before or after it. The root mean square is that of each group of heads."""
+    x = y.float()
+    gate = F.silu(gate.float())
+    if not given["norm_before_gate"]:
+        x = x * gate
+    grouped = x.unflatten(-1, (given["ngroups"], -1))
+    grouped = grouped * torch.rsqrt(grouped.square().mean(-1, keepdim=True) + given["rmsnorm_eps"])
+    x = grouped.flatten(-2) * given["rmsnorm_weight"]
+    if given["norm_before_gate"]:
+        x = x * gate
+    return x.to(y.dtype)
 
 
 # Each with the scan that it contains, whose module is also its own.

@@ -1,1 +1,1 @@
-"""Kernels that a model calls as Python functions, where no op would show them to the passes."""
+"""What a running model needs of kernel functions, beyond the ops that the planner has made of them."""

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from autotp.passes.redistribute import Group
 from autotp.passes.torch_internals import named_range
+from autotp.planner.loss_sizes import CHUNK_BYTES, NARROW_SUMS
 
 from .kernels import Transform, ceil_div, kernels_for, padded_width
 
-CHUNK_BYTES = 64 * 2**20
-NARROW_SUMS = 8  # how many chunks' weight gradients may be added in bfloat16; that doubles the error of one rounding
 _TILE_ROWS = 128  # of a product on a GPU
 _FLOAT16_PEAK = 2.0**14  # the largest gradient of a logit that is written before the loss scale is known
 

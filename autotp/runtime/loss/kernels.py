@@ -113,8 +113,10 @@ class Triton:
 
 @functools.cache
 def _triton_kernels() -> Any:
-    """``None`` where Triton is not installed."""
-    return importlib.util.find_spec("triton") and importlib.import_module("..triton_kernels.loss", __package__)
+    """The module with the kernels, or ``None`` where Triton is not installed."""
+    if importlib.util.find_spec("triton") is None:
+        return None
+    return importlib.import_module("autotp.triton_kernels.loss")
 
 
 def kernels_for(x: Tensor) -> type[Plain] | type[Triton]:

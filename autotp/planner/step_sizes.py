@@ -1,0 +1,133 @@
+"""How large the tensors of a traced step are on the busiest rank, for any batch and length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx, nn
+
+from autotp.passes import cost as graph_cost
+from autotp.passes import torch_internals as internals
+from autotp.passes.cost import Amount, largest_share
+from autotp.passes.find_splits import PRODUCTS
+
+from .cost_terms import BATCH, LENGTH, TP, Expression
+from .example_inputs import Inputs
+from .planning import plan_from, require_unsharded
+from .plans import Entry
+from .steps import Step
+from .tracing import trace
+
+
+class SizedTrace:
+    """A trace whose sizes can be read as expressions.
+
+    Its batch and length are primes that divide no weight's size, so each shape shows which of them it contains.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None, example_inputs: Inputs | None = None) -> None:
+        require_unsharded(model)
+        self.model = model
+        self.dtype = dtype
+        sizes: set[int] = set()
+        for parameter in model.parameters():
+            sizes.update(parameter.shape)
+        rows = _prime_that_divides_none(sizes, at_least=3)
+        tokens = _prime_that_divides_none(sizes, at_least=rows + 18)
+        self._symbols = {rows: BATCH, tokens: LENGTH} if example_inputs is None else {}
+        self.trace = trace(model, example_inputs, sizes=(rows, tokens), dtype=dtype)
+
+    def elements(self, shape: Iterable[int]) -> Expression:
+        """The number of elements of a traced shape, in terms of the batch and the length."""
+        total = sympy.Integer(1)
+        for size in shape:
+            for prime, symbol in self._symbols.items():
+                while size and size % prime == 0:
+                    size //= prime
+                    total *= symbol
+            total *= size
+        return total
+
+
+def _prime_that_divides_none(sizes: set[int], at_least: int) -> int:
+    for prime in sympy.primerange(at_least, 999):
+        if all(size % prime != 0 for size in sizes if size):
+            return prime
+    raise AssertionError("no model has that many different sizes")
+
+
+@dataclass(frozen=True)
+class Head:
+    """The product before a cross-entropy."""
+
+    node: fx.Node
+    weight: str
+    is_fused: bool  # with the loss
+
+
+class StepSizes:
+    """The sizes of a step under the plan for one tp."""
+
+    def __init__(self, traced: SizedTrace, tp: int) -> None:
+        self.traced = traced
+        self.tp = tp
+        self.plan = plan_from(traced.trace, traced.model, tp)
+        self.step = Step.of(traced.trace, self.plan)
+        self.parameters = dict(traced.model.named_parameters())
+        self.trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self.piece_elements = {name: self._piece_elements(entry) for name, entry in self.plan.items()}
+        self.kept = graph_cost.kept(self.step.propagation, self.step.forward)  # what backward reads of forward
+        self.head = self._find_head()
+
+    def amount(self, amount: Amount) -> Expression:
+        """An amount at the planned tp."""
+        return self.traced.elements(amount.shape) * sympy.Rational(amount.factor)
+
+    def held_bytes(self, amount: Amount) -> Expression:
+        """What a rank holds of an activation. A split one scales with tp."""
+        strategy = self.step.propagation.strategies.get(amount.node)
+        is_split = strategy is not None and any(result.cut for result in strategy.results)
+        return self.amount(amount) * (self.tp / TP) if is_split else self.amount(amount)
+
+    def itemsize(self, name: str) -> int:
+        """The bytes of one element of a weight's compute copy."""
+        return (self.traced.dtype or self.parameters[name].dtype).itemsize
+
+    def weight_bytes(self, names: Iterable[str]) -> Expression:
+        """The bytes of these weights' compute copies."""
+        return sympy.Add(*(self.piece_elements[name] * self.itemsize(name) for name in names))
+
+    def is_in_loss(self, node: fx.Node) -> bool:
+        """Whether a node belongs to the forward or backward of what follows the head."""
+        return self.head is not None and node.meta.get("seq_nr", -1) > self.head.node.meta["seq_nr"]
+
+    def _piece_elements(self, entry: Entry) -> Expression:
+        elements = math.prod(entry.shape) * sympy.Rational(largest_share(entry.placement))
+        return elements * (self.tp / TP) if entry.placement.cut else elements
+
+    def _find_head(self) -> Head | None:
+        step = self.step
+        op_names = {
+            node: internals.packet_name(node.target) for node in step.propagation.ops.operands if node in step.forward
+        }
+        products = [node for node, name in op_names.items() if name in PRODUCTS]
+        if not products or "nll_loss_forward" not in op_names.values():
+            return None
+        operand = products[-1].all_input_nodes[-1]
+        while operand not in step.weights and operand.all_input_nodes:
+            operand = operand.all_input_nodes[0]
+        if operand not in step.weights:
+            return None
+        weight = step.weights[operand]
+        return Head(products[-1], weight, _can_be_fused(self.plan[weight]))
+
+
+def _can_be_fused(head: Entry) -> bool:
+    """Whether the loss is fused with a head that has this weight, as ``runtime/loss/heads.py`` decides."""
+    if head.style == "vocabulary":
+        return True
+    return head.placement.cut is None and head.shape[0] > head.shape[1]

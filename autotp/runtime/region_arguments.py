@@ -1,0 +1,66 @@
+"""How split tensors and caches get into a region's graph.
+
+Dynamo cannot trace a split tensor. So ``pack`` takes each apart before the call, and ``unpack``, which is traced, makes
+a tensor of whole shape from the parts, with an op that the passes know.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from autotp.passes.boundary import UNSHARD, encode
+
+from . import kv_cache
+from .split_tensor import SplitTensor, unwrap
+from .token_slices import TokenSlice
+
+
+@dataclass
+class _Piece:
+    """A split argument as Dynamo sees it."""
+
+    piece: Tensor
+    where: str  # its placement, encoded
+
+
+@dataclass
+class _Layer:
+    """A layer of a key-value cache as Dynamo sees it."""
+
+    states: tuple[Any, Any]
+    grows: bool
+
+
+def pack(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(pack, value))
+    if not isinstance(value, SplitTensor):
+        return value
+    if token_slice := TokenSlice.of(value):
+        return token_slice
+    piece = unwrap(value)
+    if not value.placement.cut:
+        return piece
+    return _Piece(piece, encode(value.placement, value.context.tp_group))
+
+
+def pack_cache_layer(layer: Any) -> Any:
+    return _Layer(pack((layer.keys.contiguous(), layer.values.contiguous())), kv_cache.grows(layer))
+
+
+def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
+    """What the module gets for a packed argument. Each cache that is made on the way is added to ``caches``."""
+    if type(value) is tuple:
+        return tuple([unpack(item, caches) for item in value])
+    if isinstance(value, _Layer):
+        keys, values = unpack(value.states, caches)
+        caches.append(kv_cache.LayerCache(keys, values, value.grows))
+        return caches[-1]
+    if isinstance(value, TokenSlice):
+        return value.gathered()
+    if isinstance(value, _Piece):
+        return UNSHARD(value.piece, value.where)
+    return value
