@@ -18,7 +18,7 @@ from autotp.passes.redistribute import Group
 from autotp.passes.torch_internals import named_range
 from autotp.planner.loss_sizes import CHUNK_BYTES, NARROW_SUMS
 
-from .kernels import Transform, ceil_div, kernels_for, padded_width
+from .kernels import STATISTICS, Transform, ceil_div, kernels_for, padded_width
 
 _TILE_ROWS = 128  # of a product on a GPU
 _FLOAT16_PEAK = 2.0**14  # the largest gradient of a logit that is written before the loss scale is known
@@ -49,14 +49,21 @@ def chunk_rows(tokens: int, width: int, row_bytes: int) -> int:
     would wait for the weight. And it grows, up to the weight's size, where that spares the sums in float32.
     """
     for_narrow_sums = min(ceil_div(tokens, NARROW_SUMS), width)
-    most = max(CHUNK_BYTES // row_bytes, width // 4, for_narrow_sums, 1)
-    rows = ceil_div(tokens, ceil_div(tokens, most))
-    return min(ceil_div(rows, _TILE_ROWS) * _TILE_ROWS, tokens) if rows > _TILE_ROWS else rows
+    most_rows = max(CHUNK_BYTES // row_bytes, width // 4, for_narrow_sums, 1)
+    chunk_count = ceil_div(tokens, most_rows)
+    rows = ceil_div(tokens, chunk_count)  # the chunks are about equal
+    if rows <= _TILE_ROWS:
+        return rows
+    in_whole_tiles = ceil_div(rows, _TILE_ROWS) * _TILE_ROWS
+    return min(in_whole_tiles, tokens)
 
 
 @dataclass
 class Gradients:
-    """Of a head's operands. They are ``boost`` times too large, may be in float32, and ``x``'s is a partial sum."""
+    """The unfinished gradients of a head's operands.
+
+    They are ``boost`` times too large, they may be in float32, and that of ``x`` is a partial sum.
+    """
 
     x: Tensor | None
     weight: Tensor | None
@@ -65,24 +72,28 @@ class Gradients:
 
     def finish(self, head: Head, factor: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """The true gradients times ``factor``, in the head's type. They may be the tensors that this object holds."""
-        dtype, group = head.x.dtype, head.vocabulary.group
+        dtype = head.x.dtype
+        group = head.vocabulary.group
         if factor is not None and self.boost is not None:
             factor = factor / self.boost
 
-        def one(grad: Tensor | None) -> Tensor | None:
+        def scaled(grad: Tensor | None) -> Tensor | None:
             if grad is None:
                 return None
             return grad.to(dtype) if factor is None else kernels_for(head.x).rescale(grad, factor, dtype)
 
         with head.running():
-            x, weight, bias = one(self.x), one(self.weight), one(self.bias)
-            return group.all_reduce(x) if group and x is not None else x, weight, bias
+            grad_x, grad_weight, grad_bias = map(scaled, (self.x, self.weight, self.bias))
+            if group and grad_x is not None:
+                grad_x = group.all_reduce(grad_x)
+            return grad_x, grad_weight, grad_bias
 
 
 @dataclass
 class Head:
-    """``x`` is whole, with a row for each token. The weight and the bias are this rank's pieces.
+    """Computes the statistics of a head's logits and their gradients, with one chunk of logits in memory.
 
+    ``x`` is whole, with a row for each token. The weight and the bias are this rank's pieces.
     Statistics are as ``kernels.py`` describes them, over the whole vocabulary. Every rank computes them from the same
     gathered numbers, so all get the same bits.
     """
@@ -94,13 +105,14 @@ class Head:
     transform: Transform
 
     def statistics(self, targets: Tensor) -> Tensor:
-        """One product, and one collective a chunk."""
+        """The statistics of all tokens. Each chunk takes one product and one collective."""
         with self.running():
             return _combined([self._gathered_statistics(logits, targets[span]) for span, logits in self._chunks()])
 
     def gradients(self, targets: Tensor, log_sum_exp: Tensor, grads: Tensor, needs: Needs) -> Gradients:
-        """From the ``grads`` of the statistics. Three products, since the logits are made again."""
-        kernels, first = kernels_for(self.x), self.vocabulary.first
+        """The operands' gradients, from the statistics'. A chunk takes three products, as its logits are made again."""
+        kernels = kernels_for(self.x)
+        first = self.vocabulary.first
         with self.running():
             result = self._empty_gradients(needs, self.x.dtype)
             for span, logits in self._chunks():
@@ -109,8 +121,13 @@ class Head:
             return result
 
     def statistics_and_gradients(self, targets: Tensor, grads: Tensor, needs: Needs) -> tuple[Tensor, Gradients]:
-        """Both at once, where ``grads`` are known in advance. Three products, and the collectives of ``statistics``."""
-        kernels, first, gathered = kernels_for(self.x), self.vocabulary.first, []
+        """Both at once, where the statistics' ``grads`` are known in advance.
+
+        Each chunk takes three products and one collective.
+        """
+        kernels = kernels_for(self.x)
+        first = self.vocabulary.first
+        gathered = []
         with self.running():
             if self.x.dtype == torch.float16:
                 # The loss scale comes only in backward. So the logits' gradient is made to fill the type's range,
@@ -123,27 +140,34 @@ class Head:
                 result = self._empty_gradients(needs, self.x.dtype)
             for span, logits in self._chunks():
                 chunk_targets = targets[span]
-                gathered.append(self._gathered_statistics(logits, chunk_targets))
-                kernels.gradient(logits, chunk_targets, first, self.transform, gathered[-1][:, 0], grads[:, span])
+                of_each_rank = self._gathered_statistics(logits, chunk_targets)
+                gathered.append(of_each_rank)
+                log_sum_exps = of_each_rank[:, 0]
+                kernels.gradient(logits, chunk_targets, first, self.transform, log_sum_exps, grads[:, span])
                 self._add_gradients(result, span, logits)
             del logits  # the last view of the chunks' buffer
             return _combined(gathered), result
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Triton launches on the current device. Autocast leaves products alone that are given their output."""
+        """The setting for all of this work: a profiler range, no autograd, and the device on which Triton launches.
+
+        Autocast need not be turned off, since it leaves products alone that are given their output.
+        """
         with named_range("autotp::loss"), torch.no_grad(), torch.cuda.device_of(self.x):
             yield
 
     @property
     def _chunk_rows(self) -> int:
-        """The same on all ranks, however uneven their pieces."""
+        """The tokens in a chunk. It is the same on all ranks, however uneven their pieces."""
         tokens, width = self.x.shape
         return chunk_rows(tokens, width, self.vocabulary.widest * self.x.itemsize)
 
     def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
         """Each chunk's tokens and logits. All use one buffer."""
-        tokens, rows, outputs = self.x.shape[0], self._chunk_rows, self.weight.shape[0]
+        tokens = self.x.shape[0]
+        outputs = self.weight.shape[0]
+        rows = self._chunk_rows
         buffer = self.x.new_empty(rows, padded_width(outputs))[:, :outputs]
         transposed = self.weight.T
         for start in range(0, tokens, rows):
@@ -156,17 +180,21 @@ class Head:
             yield span, logits
 
     def _gathered_statistics(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """A chunk's statistics on each rank."""
-        local, group = logits.new_empty(3, logits.shape[0], dtype=wide_type(logits.dtype)), self.vocabulary.group
+        """A chunk's statistics on each rank, with the shape ``(ranks, 3, tokens)``."""
+        group = self.vocabulary.group
+        local = logits.new_empty(STATISTICS, logits.shape[0], dtype=wide_type(logits.dtype))
         kernels_for(logits).statistics(logits, targets, self.vocabulary.first, self.transform, local)
         return group.all_gather(local) if group else local[None]
 
     def _empty_gradients(self, needs: Needs, dtype: torch.dtype) -> Gradients:
-        wide, few_chunks = wide_type(dtype), self.x.shape[0] <= NARROW_SUMS * self._chunk_rows
+        """Room for the gradients. The weight's is summed in float32 if there are many chunks, and the bias's always."""
+        wide = wide_type(dtype)
+        has_few_chunks = self.x.shape[0] <= NARROW_SUMS * self._chunk_rows
+        weight_dtype = dtype if has_few_chunks else wide
         return Gradients(
-            self.x.new_empty(self.x.shape, dtype=dtype) if needs.x else None,
-            self.x.new_empty(self.weight.shape, dtype=dtype if few_chunks else wide) if needs.weight else None,
-            self.x.new_zeros(self.weight.shape[0], dtype=wide) if needs.bias else None,
+            x=self.x.new_empty(self.x.shape, dtype=dtype) if needs.x else None,
+            weight=self.x.new_empty(self.weight.shape, dtype=weight_dtype) if needs.weight else None,
+            bias=self.x.new_zeros(self.weight.shape[0], dtype=wide) if needs.bias else None,
         )
 
     def _add_gradients(self, result: Gradients, span: slice, grad_logits: Tensor) -> None:
@@ -179,13 +207,14 @@ class Head:
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which numbers of this type are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """Write or add the product to ``out``, which may be float32 where the factors have 16 bits."""
     if out.dtype != left.dtype and out.is_cuda:
-        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=1 if add else 0, out=out)
         return
     if out.dtype != left.dtype:  # only GPUs have a product that widens
         left, right = left.to(out.dtype), right.to(out.dtype)
@@ -200,6 +229,6 @@ def _combined(chunks: list[Tensor]) -> Tensor:
     gathered = torch.cat(chunks, 2)
     if gathered.shape[0] == 1:
         return gathered[0]
-    result = gathered.sum(0)
+    result = gathered.sum(0)  # right for the picked logit and the sum
     torch.logsumexp(gathered[:, 0], 0, out=result[0])
     return result

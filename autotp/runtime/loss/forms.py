@@ -34,17 +34,18 @@ class Form:
     classes_second: bool = False  # (batch, vocabulary, length), as a cross-entropy takes it
 
     def is_last(self, dim: Any) -> bool:
+        """Whether an op's ``dim`` argument names the last dimension."""
         return dim in (-1, self.like.ndim - 1)
 
     def computed(self, dtype: torch.dtype | None = None, **changes: Any) -> Form:
-        """For a result with memory of its own."""
-        return replace(
-            self, like=torch.empty(self.like.shape, dtype=dtype or self.like.dtype, device="meta"), **changes
-        )
+        """The form of a result that has memory of its own, and so is contiguous."""
+        like = torch.empty(self.like.shape, dtype=dtype or self.like.dtype, device="meta")
+        return replace(self, like=like, **changes)
 
     def result_type(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> torch.dtype:
-        """torch's own answer, which depends on the device and on autocast. An empty tensor launches nothing."""
-        return function(torch.empty(0, 1, dtype=self.like.dtype, device=self.device), *args, **kwargs).dtype
+        """The type that a function would give. It depends on the device and on autocast, so torch itself is asked."""
+        probe = torch.empty(0, 1, dtype=self.like.dtype, device=self.device)  # an empty tensor launches nothing
+        return function(probe, *args, **kwargs).dtype
 
     def is_exact_in(self, dtype: torch.dtype) -> bool:
         """Whether the kernels' float32 stands for this type, which must neither round the logits nor promise more."""
@@ -52,6 +53,7 @@ class Form:
 
 
 def _reshaped(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
+    """A new shape must keep the vocabulary as its last dimension."""
     like = function(form.like, *args, **kwargs)
     if like.shape[-1:] != form.like.shape[-1:] or like.dtype != form.like.dtype:
         return None
@@ -59,54 +61,77 @@ def _reshaped(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | No
 
 
 def _cast(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
+    """A cast must stay on the device, and lead to a type that the kernels' arithmetic stands for."""
     if "memory_format" in kwargs:
         return None
     probe = torch.empty(0, dtype=form.like.dtype, device=form.device)
     result = function(probe, *args, **kwargs)
     if result is probe:
         return form
-    return form.computed(result.dtype) if result.device == form.device and form.is_exact_in(result.dtype) else None
+    if result.device != form.device or not form.is_exact_in(result.dtype):
+        return None
+    return form.computed(result.dtype)
 
 
 def _row_numbers(form: Form) -> Tensor:
+    """For each of the tensor's tokens, its row in the head's input. It is on the host."""
     numbers = [torch.arange(start, stop, device="cpu") for start, stop in form.rows]
     return torch.cat(numbers).view(form.like.shape[:-1])
 
 
-def _runs(numbers: Tensor) -> Spans:
+def _spans_of(numbers: Tensor) -> Spans:
+    """Rising row numbers as spans."""
     numbers = numbers.flatten()
-    gap = numbers.diff() != 1
-    starts = torch.cat([numbers[:1], numbers[1:][gap]])
-    lasts = torch.cat([numbers[:-1][gap], numbers[-1:]])
-    return Spans(tuple(zip(starts.tolist(), (lasts + 1).tolist(), strict=True)))
+    has_gap_after = numbers.diff() != 1
+    starts = torch.cat([numbers[:1], numbers[1:][has_gap_after]])
+    stops = torch.cat([numbers[:-1][has_gap_after], numbers[-1:]]) + 1
+    return Spans(tuple(zip(starts.tolist(), stops.tolist(), strict=True)))
 
 
 def _sliced(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | tuple[Form, ...] | None:
-    """Runs the op on row numbers that are broadcast over the vocabulary. It must leave that dimension as it is."""
+    """Find the tokens that an op keeps, by running it on row numbers that are broadcast over the vocabulary."""
     if any(isinstance(argument, Tensor) for argument in (*args, *kwargs.values())):
         return None
     likes = function(form.like, *args, **kwargs)
     numbers = function(_row_numbers(form)[..., None].expand(form.like.shape), *args, **kwargs)
-    forms = []
-    for like, part in [(likes, numbers)] if isinstance(likes, Tensor) else zip(likes, numbers, strict=True):
-        if part.shape[-1:] != form.like.shape[-1:] or part.stride(-1) != 0 or part.numel() == 0:
+    if isinstance(likes, Tensor):
+        return _slice_form(form, likes, numbers)
+    parts = []
+    for like, part_numbers in zip(likes, numbers, strict=True):
+        part = _slice_form(form, like, part_numbers)
+        if part is None:
             return None
-        forms.append(replace(form, like=like, rows=_runs(part[..., 0])))
-    return forms[0] if isinstance(likes, Tensor) else tuple(forms)
+        parts.append(part)
+    return tuple(parts)
+
+
+def _slice_form(form: Form, like: Tensor, numbers: Tensor) -> Form | None:
+    """The form of one slice. It must have tokens, and the whole vocabulary as its last dimension."""
+    keeps_vocabulary = numbers.shape[-1:] == form.like.shape[-1:] and numbers.stride(-1) == 0
+    if not keeps_vocabulary or numbers.numel() == 0:
+        return None
+    return replace(form, like=like, rows=_spans_of(numbers[..., 0]))
 
 
 def _indexed(form: Form, key: Any) -> Form | tuple[Form, ...] | None:
+    """``logits[key]``, for a mask over the tokens or for integers and slices."""
     if type(key) is Tensor and key.dtype == torch.bool and 0 < key.ndim < form.like.ndim:
         numbers = _row_numbers(form)[key.cpu()]  # one device would wait here too, for the result's shape
+        if numbers.numel() == 0:
+            return None
         like = form.like.new_empty(*numbers.shape, form.like.shape[-1])
-        return replace(form, like=like, rows=_runs(numbers)) if numbers.numel() else None
+        return replace(form, like=like, rows=_spans_of(numbers))
     parts = key if isinstance(key, tuple) else (key,)
     is_basic = all(type(part) in (int, slice) or part is None or part is Ellipsis for part in parts)
     return _sliced(Tensor.__getitem__, form, key) if is_basic else None
 
 
 def _transposed(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
-    if form.like.ndim != 3 or function(torch.empty(2, 3, 5, device="meta"), *args, **kwargs).shape != (2, 5, 3):
+    """The one order that is followed is (batch, vocabulary, length)."""
+    if form.like.ndim != 3:
+        return None
+    probe = torch.empty(2, 3, 5, device="meta")
+    if function(probe, *args, **kwargs).shape != (2, 5, 3):
         return None
     return replace(form, like=form.like.transpose(1, 2), classes_second=True)
 
@@ -128,12 +153,14 @@ def _divided(form: Form, other: Any, rounding_mode: Any = None) -> Form | None:
 
 
 def _capped(form: Form) -> Form | None:
+    """A transform has room for one ``tanh``. The factors so far go inside it."""
     if form.log_factor is not None or form.transform.inner is not None:
         return None
     return form.computed(transform=Transform(inner=form.transform.outer))
 
 
 def _normalised(form: Form, dim: Any = None, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Form | None:
+    """A log-softmax, which must be the first one and over the vocabulary."""
     if form.log_factor is not None or not form.is_last(dim):
         return None
     dtype = form.result_type(torch.log_softmax, -1, dtype=dtype)
@@ -142,8 +169,13 @@ def _normalised(form: Form, dim: Any = None, dtype: torch.dtype | None = None, _
 
 def spellings(*names: str) -> list[Any]:
     """The methods and functions with these names."""
-    owners = (Tensor, torch, torch.special, F)
-    return [getattr(owner, name) for name in names for owner in owners if callable(getattr(owner, name, None))]
+    found = []
+    for name in names:
+        for owner in (Tensor, torch, torch.special, F):
+            function = getattr(owner, name, None)
+            if callable(function):
+                found.append(function)
+    return found
 
 
 _RESHAPES = spellings("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotp.core.layout import layout_of
+from autotp.core.layout import Layout, layout_of
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
+from autotp.runtime.outputs import unchanged
 from autotp.runtime.split_tensor import SplitTensor, unwrap, wrap
 
 from .chunks import Vocabulary
@@ -19,59 +21,78 @@ from .product import Product, autocasts
 
 
 def vocabulary_of(linear: Any) -> Vocabulary | None:
-    """This rank's part of the layer's outputs, or ``None`` if it is not a head."""
+    """This rank's part of the layer's outputs, or ``None`` if it is not a head.
+
+    Taking another layer for a head does no harm: its output is computed when it is first used.
+    """
     if "_autotp_vocabulary" not in vars(linear):
         vars(linear).update(_autotp_vocabulary=_find_vocabulary(linear), _autotp_habits=Habits())
     return linear._autotp_vocabulary
 
 
 def _find_vocabulary(linear: Any) -> Vocabulary | None:
-    """A split head is named by the plan. A whole one widens its input, and is not a part of a numbered block.
+    parameters = internals.parameter_table(linear)
+    weight = layout_of(parameters.get("weight"))
+    bias = layout_of(parameters.get("bias"))
+    if weight is None or len(weight.shape) != 2:
+        return None
+    if bias is not None and bias.placement != weight.placement:
+        return None
+    return _whole_vocabulary(weight) if weight.placement == WHOLE else _split_vocabulary(weight)
 
-    Taking another layer for a head does no harm: its output is computed when it is first used.
-    """
-    layout, bias = (layout_of(internals.parameter_table(linear).get(name)) for name in ("weight", "bias"))
-    if layout is None or len(layout.shape) != 2 or (bias and bias.placement != layout.placement):
+
+def _whole_vocabulary(weight: Layout) -> Vocabulary | None:
+    """A whole head widens its input, and is not a part of a numbered block."""
+    size, width = weight.shape
+    enclosing_modules = weight.name.split(".")[:-2]
+    if size <= width or any(name.isdigit() for name in enclosing_modules):
         return None
-    size, width = layout.shape
-    if layout.placement == WHOLE:
-        is_in_block = any(part.isdigit() for part in layout.name.split(".")[:-2])
-        return Vocabulary(size, 0, size) if size > width and not is_in_block else None
-    cut, group = layout.placement.cut, layout.mesh["tp"].for_passes
-    if not (layout.is_vocabulary and layout.placement.dim == 0 and cut and cut.disjoint):
+    return Vocabulary(size, first=0, widest=size)
+
+
+def _split_vocabulary(weight: Layout) -> Vocabulary | None:
+    """A split head is named by the plan, and each rank holds one span of its outputs that no other rank holds."""
+    cut = weight.placement.cut
+    if not (weight.is_vocabulary and weight.placement.dim == 0 and cut and cut.disjoint):
         return None
+    size = weight.shape[0]
     pieces = cut.over(size)
     if any(len(piece.spans) != 1 for piece in pieces):
         return None
-    return Vocabulary(size, pieces[group.rank].spans[0][0], max(piece.count for piece in pieces), group)
+    group = weight.mesh["tp"].for_passes
+    first, _ = pieces[group.rank].spans[0]
+    return Vocabulary(size, first, widest=max(piece.count for piece in pieces), group=group)
 
 
 def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None:
-    """``None`` for operands that only ``F.linear`` itself knows what to do with."""
+    """The call of a head on ``x``. It is ``None`` for operands that only ``F.linear`` knows what to do with."""
     weight, bias = linear.weight, linear.bias
-    if not (x.layout == torch.strided and not x.is_nested and x.shape[-1:] == weight.shape[1:] and x.numel()):
+    is_dense = x.layout == torch.strided and not x.is_nested
+    if not is_dense or x.shape[-1:] != weight.shape[1:] or x.numel() == 0:
         return None
-    as_whole: Any = _unchanged
+    as_whole: Callable[[Tensor], Tensor] = unchanged
     if isinstance(weight, SplitTensor):
         as_whole = functools.partial(wrap, placement=weight.placement, context=weight.context)
-    operands = [_operand(each) for each in (x.reshape(-1, x.shape[-1]), weight, bias) if each is not None]
-    if not all(_is_ordinary(each) and (each.dtype, each.device) == (operands[0].dtype, x.device) for each in operands):
-        return None
-    bias = None if bias is None else operands[2]
-    return Product(operands[0], operands[1], bias, vocabulary, linear._autotp_habits, as_whole)
+
+    rows = _operand(x.reshape(-1, x.shape[-1]))
+    weight = _operand(weight)
+    bias = None if bias is None else _operand(bias)
+    for operand in (rows, weight, bias):
+        if operand is None:
+            continue
+        if not _is_ordinary(operand) or operand.dtype != rows.dtype or operand.device != x.device:
+            return None
+    return Product(rows, weight, bias, vocabulary, linear._autotp_habits, as_whole)
 
 
-def _operand(x: Tensor) -> Tensor:
+def _operand(tensor: Tensor) -> Tensor:
     """This rank's piece, as autocast would hand it to the product."""
-    x = unwrap(x) if isinstance(x, SplitTensor) else x
-    is_cast = x.dtype in (torch.float32, torch.bfloat16, torch.float16) and autocasts(x.device)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
+    piece = unwrap(tensor) if isinstance(tensor, SplitTensor) else tensor
+    is_cast = piece.dtype in (torch.float32, torch.bfloat16, torch.float16) and autocasts(piece.device)
+    return piece.to(torch.get_autocast_dtype(piece.device.type)) if is_cast else piece
 
 
-def _is_ordinary(x: Tensor) -> bool:
-    is_subclass = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return x.is_floating_point() and x.itemsize > 1 and not is_subclass and not x.is_inference()
-
-
-def _unchanged(x: Tensor) -> Tensor:
-    return x
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it holds plain floating-point numbers of 16 bits or more, which autograd can save."""
+    is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.is_floating_point() and tensor.itemsize > 1 and not is_subclass and not tensor.is_inference()

@@ -14,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-STATISTICS_BLOCK, STATISTICS_WARPS = 4096, 8
-GRADIENT_BLOCK, GRADIENT_WARPS = 4096, 4
+STATISTICS = 3  # for each token
+STATISTICS_BLOCK = 4096
+STATISTICS_WARPS = 8
+GRADIENT_BLOCK = 4096
+GRADIENT_WARPS = 4
 ROW_ALIGNMENT = 16  # elements; a multiple of 16
 _RESCALE_BLOCK = 4096
 
@@ -29,11 +32,12 @@ class Transform:
 
     @property
     def steepest_slope(self) -> float:
-        return abs(self.outer * (self.inner or 1))
+        """The most that a score can change for each unit of its logit."""
+        return abs(self.outer if self.inner is None else self.outer * self.inner)
 
 
 class Plain:
-    """In all of these, ``first`` is the vocabulary's index of the logits' column 0."""
+    """The steps in plain torch. In all of them, ``first`` is the vocabulary's index of the logits' column 0."""
 
     @staticmethod
     def statistics(logits: Tensor, targets: Tensor, first: int, transform: Transform, out: Tensor) -> None:
@@ -43,20 +47,25 @@ class Plain:
         out[1] = scores.gather(1, columns).where(held, 0)[:, 0]
         out[2] = scores.sum(1)
         peak = scores.amax(1).nan_to_num(neginf=0)
-        out[0] = scores.sub_(peak[:, None]).exp_().sum(1).log_() + peak
+        exponentials = scores.sub_(peak[:, None]).exp_()
+        out[0] = exponentials.sum(1).log_() + peak
 
     @staticmethod
     def gradient(
         logits: Tensor, targets: Tensor, first: int, transform: Transform, partials: Tensor, grads: Tensor
     ) -> None:
-        """Replace logits by their gradient, given each rank's log-sum-exp and the statistics' gradients."""
+        """Replace logits by their gradient. ``partials`` has each rank's log-sum-exp; ``grads`` are the statistics'."""
         values = _bounded(logits, transform, grads.dtype)
         slope = None if transform.inner is None else (1 - values.square()).mul_(transform.inner)
         grad_log_sum_exp, grad_picked, grad_sum = (grads * transform.outer)[:, :, None]
         columns, held = _columns(targets, first, logits.shape[1])
-        softmax = values.mul_(transform.outer).sub_(partials.logsumexp(0)[:, None]).exp_()
-        grad = softmax.mul_(grad_log_sum_exp).add_(grad_sum).scatter_add_(1, columns, grad_picked.where(held, 0))
-        logits.copy_(grad if slope is None else grad.mul_(slope))
+        scores = values.mul_(transform.outer)
+        softmax = scores.sub_(partials.logsumexp(0)[:, None]).exp_()
+        grad = softmax.mul_(grad_log_sum_exp).add_(grad_sum)
+        grad.scatter_add_(1, columns, grad_picked.where(held, 0))
+        if slope is not None:
+            grad.mul_(slope)
+        logits.copy_(grad)
 
     @staticmethod
     def rescale(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -78,7 +87,10 @@ def _columns(targets: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
 
 
 class Triton:
-    """As ``Plain``. Rows of logits must lie ``padded_width`` apart, and the rest be dense along the tokens."""
+    """The steps of ``Plain`` on a GPU.
+
+    Rows of logits must lie ``padded_width`` apart, and the other tensors must be dense along the tokens.
+    """
 
     @staticmethod
     def statistics(logits: Tensor, targets: Tensor, first: int, transform: Transform, out: Tensor) -> None:
@@ -93,17 +105,18 @@ class Triton:
     def gradient(
         logits: Tensor, targets: Tensor, first: int, transform: Transform, partials: Tensor, grads: Tensor
     ) -> None:
-        (rows, width), ranks = logits.shape, partials.shape[0]
+        rows, width = logits.shape
+        ranks = partials.shape[0]
         _triton_kernels().gradient[(rows * ceil_div(width, GRADIENT_BLOCK),)](
             logits, targets, partials, partials.stride(0), grads, grads.stride(0), first,
-            transform.inner or 0.0, transform.outer, RANKS=ranks, RANKS_BLOCK=1 << (ranks - 1).bit_length(),
+            transform.inner or 0.0, transform.outer, RANKS=ranks, RANKS_BLOCK=_next_power_of_2(ranks),
             WIDTH=width, STRIDE=padded_width(width), CAPPED=transform.inner is not None,
             BLOCK=GRADIENT_BLOCK, num_warps=GRADIENT_WARPS,
         )  # fmt: skip
 
     @staticmethod
     def rescale(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-        """On a GPU ``mul_`` would round the factor to 16 bits, and pass over the whole gradient to multiply by 1."""
+        """It is a kernel because ``mul_`` would round the factor to 16 bits, and read all of ``x`` to multiply by 1."""
         out = x if x.dtype == dtype else torch.empty_like(x, dtype=dtype)
         _triton_kernels().rescale[(ceil_div(x.numel(), _RESCALE_BLOCK),)](
             x, out, factor, x.numel(), IN_PLACE=out is x, BLOCK=_RESCALE_BLOCK
@@ -120,7 +133,9 @@ def _triton_kernels() -> Any:
 
 
 def kernels_for(x: Tensor) -> type[Plain] | type[Triton]:
-    return Triton if x.is_cuda and x.dtype != torch.float64 and _triton_kernels() else Plain
+    """The steps to use for a tensor of this device and type."""
+    can_use_triton = x.is_cuda and x.dtype != torch.float64 and _triton_kernels() is not None
+    return Triton if can_use_triton else Plain
 
 
 def padded_width(width: int) -> int:
@@ -129,4 +144,9 @@ def padded_width(width: int) -> int:
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    """How many parts of that size it takes to hold ``count``."""
+    return (count + size - 1) // size
+
+
+def _next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()

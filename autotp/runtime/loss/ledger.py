@@ -7,7 +7,6 @@ gradients of all answers, and makes the logits again once for all of them.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from torch.autograd.function import once_differentiable
 from autotp.passes.spans import Spans
 
 from .chunks import Gradients, Head, Needs, Vocabulary, wide_type
-from .kernels import Transform
+from .kernels import STATISTICS, Transform
+from .rows import put_rows, spread_rows, take_rows
 
 _NO_TARGET = -1
 
@@ -37,16 +37,17 @@ class Habits:
 
     @property
     def takes_gradients_early(self) -> bool:
-        return self.loss_was_alone and (self.waiting is None or self.waiting() is None)
+        others_wait = self.waiting is not None and self.waiting() is not None
+        return self.loss_was_alone and not others_wait
 
 
 @dataclass
 class _Loss:
-    """A weighted sum of statistics, so that their gradients are known but for one factor."""
+    """A loss that is a weighted sum of statistics, so that their gradients are known but for one factor."""
 
     rows: Spans
     weights: Tensor
-    gradients: Gradients | None = None
+    early_gradients: Gradients | None = None  # those that were taken in forward
 
 
 @dataclass
@@ -59,16 +60,20 @@ class _Entries:
     on_backward: Callable[[], None]
     statistics: Tensor
     targets: Tensor
-    measured: Spans = Spans()  # noqa: RUF009
-    targeted: Spans = Spans()  # noqa: RUF009
+    measured: Spans = Spans()  # the rows that have statistics  # noqa: RUF009
+    targeted: Spans = Spans()  # the rows that have a target  # noqa: RUF009
     loss: _Loss | None = None
 
     def head(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Spans) -> Head:
-        return Head(_take(x.detach(), rows, 0), weight, bias, self.vocabulary, self.transform)
+        """The head for some of the tokens."""
+        return Head(take_rows(x.detach(), rows, 0), weight, bias, self.vocabulary, self.transform)
 
 
 class Ledger:
-    """``rows`` always name tokens, as rows of ``x``. A row has room for one target."""
+    """Answers requests for statistics of one product, and keeps what backward needs of them.
+
+    ``rows`` always name tokens, as rows of the head's input ``x``. A row has room for one target.
+    """
 
     def __init__(
         self,
@@ -78,16 +83,17 @@ class Ledger:
         habits: Habits,
         on_backward: Callable[[], None],
     ) -> None:
-        x = operands[0]
-        statistics = x.new_empty(3, x.shape[0], dtype=wide_type(x.dtype))
-        targets = x.new_full(x.shape[:1], _NO_TARGET, dtype=torch.long)
+        x, weight, bias = operands
+        tokens = x.shape[0]
+        statistics = x.new_empty(STATISTICS, tokens, dtype=wide_type(x.dtype))
+        targets = x.new_full((tokens,), _NO_TARGET, dtype=torch.long)
         self._operands = operands
         self._entries = _Entries(vocabulary, transform, habits, on_backward, statistics, targets)
-        self._needs = Needs(*(each is not None and each.requires_grad for each in operands))
-        self._zeros, self._zero = _Backward.apply(*operands, self._entries)
+        self._needs = Needs(x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
+        self._zero_statistics, self._zero_loss = _Backward.apply(x, weight, bias, self._entries)
 
     def has_room(self, rows: Spans) -> bool:
-        """For targets of these rows."""
+        """Whether none of these rows has a target yet."""
         return not rows & self._entries.targeted
 
     @property
@@ -95,34 +101,37 @@ class Ledger:
         return self._entries.loss is not None
 
     def statistics(self, rows: Spans, targets: Tensor | None) -> Tensor:
+        """The statistics of some rows, with their gradient. Without new targets, known ones are not computed again."""
         entries = self._entries
         if targets is not None or not rows <= entries.measured:
             head = entries.head(*self._operands, rows)
-            self._enter(rows, head.statistics(self._targets(rows, targets)))
-        return _take(entries.statistics, rows, 1) + _take(self._zeros, rows, 1)
+            targets = take_rows(entries.targets, rows, 0) if targets is None else self._enter_targets(rows, targets)
+            self._enter_statistics(rows, head.statistics(targets))
+        return take_rows(entries.statistics, rows, 1) + take_rows(self._zero_statistics, rows, 1)
 
     def loss(self, rows: Spans, targets: Tensor, weights: Tensor, value_of: Callable[[Tensor], Tensor]) -> Tensor:
-        """``value_of(statistics)``, which must be their sum with these ``weights``."""
-        entries, habits = self._entries, self._entries.habits
+        """The loss ``value_of(statistics)``, which must be the sum of the statistics times these ``weights``."""
+        entries = self._entries
+        habits = entries.habits
         entries.loss = loss = _Loss(rows, weights)
-        head, targets = entries.head(*self._operands, rows), self._targets(rows, targets)
-        if self._zero.requires_grad and not entries.measured and habits.takes_gradients_early:
-            statistics, loss.gradients = head.statistics_and_gradients(targets, weights, self._needs)
-            habits.waiting = weakref.ref(loss.gradients)
+        head = entries.head(*self._operands, rows)
+        targets = self._enter_targets(rows, targets)
+        if self._zero_loss.requires_grad and not entries.measured and habits.takes_gradients_early:
+            statistics, loss.early_gradients = head.statistics_and_gradients(targets, weights, self._needs)
+            habits.waiting = weakref.ref(loss.early_gradients)
         else:
             statistics = head.statistics(targets)
-        self._enter(rows, statistics)
-        return value_of(statistics) + self._zero
+        self._enter_statistics(rows, statistics)
+        return value_of(statistics) + self._zero_loss
 
-    def _targets(self, rows: Spans, new: Tensor | None) -> Tensor:
-        if new is None:
-            return _take(self._entries.targets, rows, 0)
-        _put(self._entries.targets, rows, 0, new)
+    def _enter_targets(self, rows: Spans, targets: Tensor) -> Tensor:
+        """Note the targets, and return them as the kernels take them."""
+        put_rows(self._entries.targets, rows, 0, targets)
         self._entries.targeted |= rows
-        return new.contiguous()
+        return targets.contiguous()
 
-    def _enter(self, rows: Spans, statistics: Tensor) -> None:
-        _put(self._entries.statistics, rows, 1, statistics)
+    def _enter_statistics(self, rows: Spans, statistics: Tensor) -> None:
+        put_rows(self._entries.statistics, rows, 1, statistics)
         self._entries.measured |= rows
 
 
@@ -138,63 +147,49 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grads: Tensor | None, grad_loss: Tensor | None) -> Any:
+    def backward(ctx: Any, grad_statistics: Tensor | None, grad_loss: Tensor | None) -> Any:
         entries: _Entries = ctx.entries
         x, weight, bias = ctx.saved_tensors  # under ZeRO this may gather, so no path leaves it out
         entries.on_backward()
-        loss, early = entries.loss, None
-        if loss is not None:
-            early, loss.gradients = loss.gradients, None  # they are scaled in place, so they serve once
-            entries.habits.loss_was_alone = grads is None
-        if grads is None and grad_loss is None:
+        early = _take_early_gradients(entries, loss_is_alone=grad_statistics is None)
+        if grad_statistics is None and grad_loss is None:
             return None, None, None, None
-        if loss is not None and early is not None and grads is None:
-            rows = loss.rows
+
+        if entries.loss is not None and early is not None:
+            rows = entries.loss.rows
             head = Head(x, weight, bias, entries.vocabulary, entries.transform)
             grad_x, grad_weight, grad_bias = early.finish(head, grad_loss)
         else:
-            del early
-            if loss is not None and grad_loss is not None:
-                from_loss = _spread(loss.weights * grad_loss, loss.rows, 1, x.shape[0])
-                grads = from_loss if grads is None else grads + from_loss
-            assert grads is not None
             rows = entries.measured
             head = entries.head(x, weight, bias, rows)
+            grads = _add_gradient_of_loss(entries, grad_statistics, grad_loss)
             grad_x, grad_weight, grad_bias = head.gradients(
-                _take(entries.targets, rows, 0),
-                _take(entries.statistics[0], rows, 0),
-                _take(grads, rows, 1).contiguous(),
-                Needs(*ctx.needs_input_grad[:3]),
+                targets=take_rows(entries.targets, rows, 0),
+                log_sum_exp=take_rows(entries.statistics[0], rows, 0),
+                grads=take_rows(grads, rows, 1).contiguous(),
+                needs=Needs(*ctx.needs_input_grad[:3]),
             ).finish(head)
-        return None if grad_x is None else _spread(grad_x, rows, 0, x.shape[0]), grad_weight, grad_bias, None
+        if grad_x is not None:
+            grad_x = spread_rows(grad_x, rows, 0, x.shape[0])
+        return grad_x, grad_weight, grad_bias, None
 
 
-def _take(x: Tensor, rows: Spans, dim: int) -> Tensor:
-    if rows.count == x.shape[dim]:
-        return x
-    if len(rows.spans) == 1:
-        return x.narrow(dim, rows.spans[0][0], rows.count)
-    return x.index_select(dim, _indices(rows, x.device))
+def _take_early_gradients(entries: _Entries, loss_is_alone: bool) -> Gradients | None:
+    """The gradients that forward took, if they are all that is wanted. Either way the ledger lets go of them."""
+    loss = entries.loss
+    if loss is None:
+        return None
+    early = loss.early_gradients
+    loss.early_gradients = None  # they are scaled in place, so they serve once
+    entries.habits.loss_was_alone = loss_is_alone
+    return early if loss_is_alone else None
 
 
-def _put(x: Tensor, rows: Spans, dim: int, values: Tensor) -> None:
-    if len(rows.spans) == 1:
-        _take(x, rows, dim).copy_(values)
-    else:
-        x.index_copy_(dim, _indices(rows, x.device), values)
-
-
-def _spread(values: Tensor, rows: Spans, dim: int, length: int) -> Tensor:
-    """``values`` at their rows, and zeros at the others."""
-    if rows.count == length:
-        return values
-    result = values.new_zeros(*values.shape[:dim], length, *values.shape[dim + 1 :])
-    _put(result, rows, dim, values)
-    return result
-
-
-@functools.lru_cache(maxsize=16)
-def _indices(rows: Spans, device: torch.device) -> Tensor:
-    """Made on the device, since a copy from the host would wait for it."""
-    everything = torch.arange(rows.spans[-1][1], device=device)
-    return torch.cat([everything[start:stop] for start, stop in rows])
+def _add_gradient_of_loss(entries: _Entries, grad_statistics: Tensor | None, grad_loss: Tensor | None) -> Tensor:
+    """The gradient of the statistics of all tokens, with what reaches them through the loss."""
+    if entries.loss is None or grad_loss is None:
+        assert grad_statistics is not None
+        return grad_statistics
+    tokens = entries.statistics.shape[1]
+    from_loss = spread_rows(entries.loss.weights * grad_loss, entries.loss.rows, 1, tokens)
+    return from_loss if grad_statistics is None else grad_statistics + from_loss

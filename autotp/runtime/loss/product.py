@@ -25,7 +25,10 @@ _unmade: weakref.WeakSet[Product] = weakref.WeakSet()  # those that still read t
 
 
 class Product:
-    """``x`` has a row for each token. The weight and the bias are this rank's pieces, which ``as_whole`` wraps."""
+    """The product ``x @ weight.T + bias``, which is made or measured only when the script asks.
+
+    ``x`` has a row for each token. The weight and the bias are this rank's pieces, which ``as_whole`` wraps.
+    """
 
     def __init__(
         self,
@@ -36,20 +39,24 @@ class Product:
         habits: Habits,
         as_whole: Callable[[Tensor], Tensor],
     ) -> None:
-        self.x, self.weight, self.bias = x, weight, bias
-        self.vocabulary, self.habits, self.as_whole = vocabulary, habits, as_whole
+        self.x = x
+        self.weight = weight
+        self.bias = bias
+        self.vocabulary = vocabulary
+        self.habits = habits
+        self.as_whole = as_whole
         self.is_made = False
         self.has_fused_gradient = False  # some gradient will reach the operands past the logits
-        self._is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad
         self.writes = 0  # to the logits or to anything derived from them
-        self.saving_hook = internals.saved_tensor_hooks()[0]
+        self.saving_hook, _ = internals.saved_tensor_hooks()
+        self._is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad
         self._versions = self._current_versions()
         self._ledgers: dict[tuple[Transform, bool], Ledger] = {}
         _watch_optimizers()
         _unmade.add(self)
 
     def make(self, shape: torch.Size) -> Tensor:
-        """The logits, split as the weight is."""
+        """Compute the logits. They are split as the weight is."""
         self._require_unchanged()
         self.is_made = True
         self._ledgers.clear()
@@ -60,7 +67,7 @@ class Product:
             return F.linear(self.x.view(*shape[:-1], -1), self.as_whole(self.weight), bias)
 
     def ledger(self, transform: Transform, targeted: Spans) -> Ledger:
-        """One that has room for the targets of these rows."""
+        """A ledger for this transform of the logits, which has room for the targets of these rows."""
         self._require_unchanged()
         self.has_fused_gradient |= torch.is_grad_enabled()
         key = transform, torch.is_grad_enabled()
@@ -71,17 +78,21 @@ class Product:
         return self._ledgers[key]
 
     def keep_weights(self) -> None:
-        """The weights are about to change, and the logits may still be read: go on with copies."""
-        if self in _unmade and self._versions == self._current_versions():
-            _unmade.discard(self)
-            self._ledgers.clear()
-            with torch.inference_mode(False), torch.enable_grad():
-                self.weight = self.weight if self._is_frozen else self.weight.clone()
-                self.bias = None if self.bias is None else self.bias.clone()
-            self._versions = self._current_versions()
+        """Go on with copies of the weights, which are about to change while the logits may still be read."""
+        if self not in _unmade or self._versions != self._current_versions():
+            return
+        _unmade.discard(self)
+        self._ledgers.clear()
+        with torch.inference_mode(False), torch.enable_grad():
+            if not self._is_frozen:
+                self.weight = self.weight.clone()
+            if self.bias is not None:
+                self.bias = self.bias.clone()
+        self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        return [internals.version_of(each) for each in (self.x, self.weight, self.bias) if each is not None]
+        operands = (self.x, self.weight, self.bias)
+        return [internals.version_of(operand) for operand in operands if operand is not None]
 
     def _require_unchanged(self) -> None:
         if self._versions != self._current_versions():
@@ -92,17 +103,23 @@ class Product:
 
 
 def autocasts(device: torch.device) -> bool:
+    """Whether autocast is on for this device."""
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def _keep_weights_after_backward(reference: weakref.ref[Product]) -> None:
-    """For scripts that update weights by hand. By the end of backward, the activations have made room for the copy."""
+    """Copy the weights when backward ends, for scripts that then update them by hand.
+
+    By then the activations have made room for the copy.
+    """
     if product := reference():
         internals.after_backward(product.keep_weights)
 
 
 @functools.cache
 def _watch_optimizers() -> None:
+    """From now on, have all unmade logits copy their weights before any optimizer steps."""
+
     def keep_all_weights(*_: Any) -> None:
         for product in list(_unmade):
             product.keep_weights()

@@ -22,6 +22,7 @@ from .replay import Recipe
 
 
 def stand_in(cls: type, like: Tensor, device: torch.device) -> Any:
+    """A tensor of this class that has no memory, and the shape, strides and type of ``like``."""
     kind = torch.empty(0, dtype=like.dtype, device=device)
     return internals.wrapper_tensor(cls, like.shape, like.stride(), 0, kind)
 
@@ -31,7 +32,7 @@ def written_before_custom_function() -> UsageError:
 
 
 class HeadPromise(torch.autograd.Function):
-    """The logits themselves. Backward: the head's gradients, with ``x``'s all-reduced."""
+    """Gives the tensor that stands for the logits. Backward: the head's gradients, with ``x``'s all-reduced."""
 
     @staticmethod
     def forward(
@@ -44,23 +45,32 @@ class HeadPromise(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight), vocabulary = ctx.saved_tensors, ctx.vocabulary
+        x, weight = ctx.saved_tensors
+        vocabulary: Vocabulary = ctx.vocabulary
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad = whole(grad).reshape(-1, vocabulary.size).narrow(1, vocabulary.first, weight.shape[0])
-        grad_x = grad @ weight if needs_x else None
+        grad_piece = whole(grad).reshape(-1, vocabulary.size).narrow(1, vocabulary.first, weight.shape[0])
+        grad_x = grad_piece @ weight if needs_x else None
         if grad_x is not None and vocabulary.group:
             grad_x = vocabulary.group.all_reduce(grad_x)
-        return grad_x, grad.T @ x if needs_weight else None, grad.sum(0) if needs_bias else None, None, None, None
+        grad_weight = grad_piece.T @ x if needs_weight else None
+        grad_bias = grad_piece.sum(0) if needs_bias else None
+        return grad_x, grad_weight, grad_bias, None, None, None
 
 
 class StepPromise(torch.autograd.Function):
-    """``step(parent)``. Backward runs the step again, on the parent's ``recipe`` or, if it is linear, on anything."""
+    """Gives the tensor that stands for ``step(parent)``.
+
+    Backward runs the step again, on what the parent's ``recipe`` makes. A linear step has none, since any values do.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, parent: Tensor, step: Callable[[Tensor], Tensor], recipe: Recipe | None, cls: type, like: Tensor
     ) -> Tensor:
-        ctx.step, ctx.recipe, ctx.shape, ctx.dtype = step, recipe, parent.shape, parent.dtype
+        ctx.step = step
+        ctx.recipe = recipe
+        ctx.shape = parent.shape
+        ctx.dtype = parent.dtype
         return stand_in(cls, like, parent.device)
 
     @staticmethod
@@ -68,7 +78,7 @@ class StepPromise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         if ctx.recipe is None:
             parent = torch.empty(ctx.shape, dtype=ctx.dtype, device=grad.device)
-        elif internals.version_of(ctx.recipe.get()) != ctx.recipe.version:
+        elif ctx.recipe.was_written:
             raise written_before_custom_function()
         else:
             parent = whole(ctx.recipe.get()).detach()
@@ -80,24 +90,25 @@ class StepPromise(torch.autograd.Function):
 
 
 class Blank(Tensor):
-    """It has a shape and a type, and can only be cast. It takes a promise through code that expects a real tensor."""
+    """Takes a promise through code that expects a real tensor. It has a shape and a type, and can only be cast."""
 
     __torch_function__: Any = internals.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        x, *rest = args
-        like = torch.empty(x.shape, dtype=x.dtype, device="meta")
+        blank, *rest = args
+        like = torch.empty(blank.shape, dtype=blank.dtype, device="meta")
         options = {name: value for name, value in (kwargs or {}).items() if name != "device"}
-        return stand_in(cls, op(like, *rest, **options), x.device)
+        return stand_in(cls, op(like, *rest, **options), blank.device)
 
 
 class Alias(torch.autograd.Function):
-    """The same promise, as another class."""
+    """Gives the same promise as another class. Backward passes the gradient on."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cls: type) -> Tensor:
-        return stand_in(cls, torch.empty(x.shape, dtype=x.dtype, device="meta"), x.device)
+    def forward(ctx: Any, promise: Tensor, cls: type) -> Tensor:
+        like = torch.empty(promise.shape, dtype=promise.dtype, device="meta")
+        return stand_in(cls, like, promise.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

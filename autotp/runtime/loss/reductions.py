@@ -29,6 +29,8 @@ class _Statistics(NamedTuple):
 
 @dataclass
 class Source:
+    """The unmade tensor that a reduction is taken of."""
+
     form: Form
     product: Product
     leaving: Callable[[Tensor], Tensor]  # what an output of the model goes through, if the logits are one
@@ -38,27 +40,31 @@ class Source:
         return self.product.vocabulary.size
 
     def statistics(self, targets: Tensor | None = None) -> _Statistics:
+        """The statistics of each of its tokens. Without ``targets``, the picked logit means nothing."""
         rows = self.form.rows
-        ledger = self.product.ledger(self.form.transform, Spans() if targets is None else rows)
+        ledger = self.product.ledger(self.form.transform, targeted=Spans() if targets is None else rows)
         return _Statistics(*self.leaving(ledger.statistics(rows, targets)).unbind())
 
     def takes_targets(self, targets: Any, shape: tuple[int, ...]) -> bool:
+        """Whether these are plain class indices of that shape."""
         if type(targets) is not Tensor:
             return False
-        return (targets.dtype, targets.device, targets.shape) == (torch.long, self.form.device, shape)
+        return targets.dtype == torch.long and targets.device == self.form.device and targets.shape == shape
 
     def require_in_range(self, targets: Tensor) -> None:
-        """A lookup fails as the op itself would: with an IndexError on a CPU, and an assertion on a GPU."""
+        """Fail on a bad target as the op itself would: with an IndexError on a CPU, and an assertion on a GPU."""
         targets.new_empty(self.classes, dtype=torch.uint8).index_select(0, targets)
 
     def shaped(self, per_token: Tensor, keepdim: bool, dtype: torch.dtype) -> Tensor:
-        """A copy, since the caller may write to it."""
+        """A number for each token, shaped as the op's result. It is a copy, since the caller may write to it."""
         shape = self.form.like.shape[:-1]
         return per_token.view((*shape, 1) if keepdim else shape).to(dtype, copy=True)
 
 
 def _is_over_classes(form: Form, dim: Any) -> bool:
-    return form.is_last(dim[0] if isinstance(dim, (tuple, list)) and len(dim) == 1 else dim)
+    if isinstance(dim, (tuple, list)) and len(dim) == 1:
+        (dim,) = dim
+    return form.is_last(dim)
 
 
 def _log_sum_exp(source: Source, dim: Any, keepdim: bool = False) -> Tensor | None:
@@ -76,7 +82,9 @@ def _summed(source: Source, function: Any, dim: Any, keepdim: bool, dtype: torch
     log_sum_exp, _, total = source.statistics()
     if form.log_factor is not None:
         total = (total - source.classes * log_sum_exp) * form.log_factor
-    return source.shaped(total / source.classes if function is torch.mean else total, keepdim, dtype)
+    if function is torch.mean:
+        total = total / source.classes
+    return source.shaped(total, keepdim, dtype)
 
 
 def _sum(source: Source, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor | None:
@@ -96,13 +104,14 @@ def _gather(source: Source, dim: Any, index: Any) -> Tensor | None:
     log_sum_exp, picked, _ = source.statistics(targets)
     if form.log_factor is not None:
         picked = (picked - log_sum_exp) * form.log_factor
-    return source.shaped(picked, True, form.like.dtype)
+    return source.shaped(picked, keepdim=True, dtype=form.like.dtype)
 
 
 def _take_along_dim(source: Source, indices: Any, dim: Any = None) -> Tensor | None:
     if type(indices) is not Tensor:
         return None
-    return _gather(source, dim, indices.where(indices >= 0, indices + source.classes))
+    from_the_start = indices.where(indices >= 0, indices + source.classes)
+    return _gather(source, dim, from_the_start)
 
 
 def _cross_entropy(
@@ -111,7 +120,9 @@ def _cross_entropy(
     """``F.cross_entropy`` hands on all its options by keyword. The ``others`` are class weights and old spellings."""
     if source.form.log_factor is not None or any(value is not None for value in others.values()):
         return None
-    return _loss(source, target, ignore_index, reduction, label_smoothing) if 0 <= label_smoothing <= 1 else None
+    if not 0 <= label_smoothing <= 1:
+        return None
+    return _loss(source, target, ignore_index, reduction, label_smoothing)
 
 
 def _nll_loss(source: Source, target: Any, ignore_index: int, reduction: str, **others: Any) -> Tensor | None:
@@ -121,41 +132,62 @@ def _nll_loss(source: Source, target: Any, ignore_index: int, reduction: str, **
 
 
 def _loss(source: Source, target: Any, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
-    form, shape = source.form, source.form.like.shape
+    """A cross-entropy over the vocabulary."""
+    form = source.form
+    shape = form.like.shape
     has_classes_second = form.classes_second or len(shape) == 2
     if not (has_classes_second and source.takes_targets(target, (shape[0], *shape[2:]))):
         return None
     if reduction not in ("none", "mean", "sum"):
         return None
     dtype = wide_type(form.like.dtype) if autocasts(form.device) else form.like.dtype
-    flat = target.reshape(-1)
-    ignored = flat == ignore_index
-    targets = flat.masked_fill(ignored, 0)
-    source.require_in_range(targets)
-    spread = smoothing / source.classes
-
-    def per_token(statistics: _Statistics) -> Tensor:
-        losses = statistics.log_sum_exp.sub(statistics.picked, alpha=1 - smoothing)
-        if smoothing:  # the total is infinite if a class is masked
-            losses = losses.sub(statistics.total, alpha=spread)
-        return losses.masked_fill(ignored, 0)
-
+    flat_target = target.reshape(-1)
+    ignored = flat_target == ignore_index
+    loss = _CrossEntropy(flat_target.masked_fill(ignored, 0), ignored, smoothing, source.classes)
+    source.require_in_range(loss.targets)
     if reduction == "none":
-        return per_token(source.statistics(targets)).view(target.shape).to(dtype)
-    counted = (~ignored).to(wide_type(form.head_dtype))
-    count = counted.sum() if reduction == "mean" else None
+        return loss.per_token(source.statistics(loss.targets)).view(target.shape).to(dtype)
+    return _reduced(source, loss, takes_mean=reduction == "mean").to(dtype)
 
-    def reduced(statistics: _Statistics) -> Tensor:
-        total = per_token(statistics).sum()
+
+@dataclass
+class _CrossEntropy:
+    """A cross-entropy with label smoothing. For each token it is a weighted sum of the three statistics."""
+
+    targets: Tensor  # those of ignored tokens are 0
+    ignored: Tensor
+    smoothing: float
+    classes: int
+
+    def per_token(self, statistics: _Statistics) -> Tensor:
+        losses = statistics.log_sum_exp.sub(statistics.picked, alpha=1 - self.smoothing)
+        if self.smoothing:  # the total is infinite if a class is masked
+            losses = losses.sub(statistics.total, alpha=self.smoothing / self.classes)
+        return losses.masked_fill(self.ignored, 0)
+
+    def weights(self, shares: Tensor) -> Tensor:
+        """The weight of each statistic in a loss to which each token adds its share."""
+        return torch.stack([shares, shares * (self.smoothing - 1), shares * -(self.smoothing / self.classes)])
+
+
+def _reduced(source: Source, loss: _CrossEntropy, takes_mean: bool) -> Tensor:
+    """The sum or the mean over the tokens that count. A ledger's first loss may take its gradients in forward."""
+    form = source.form
+    counted = (~loss.ignored).to(wide_type(form.head_dtype))
+    count = counted.sum() if takes_mean else None
+
+    def value_of(statistics: _Statistics) -> Tensor:
+        total = loss.per_token(statistics).sum()
         return total if count is None else total / count
 
     ledger = source.product.ledger(form.transform, form.rows)
     if ledger.has_loss:
-        return reduced(source.statistics(targets)).to(dtype)
+        return value_of(source.statistics(loss.targets))
     shares = counted if count is None else counted / count.clamp(min=1)
-    weights = torch.stack([shares, shares * (smoothing - 1), shares * -spread])
-    loss = ledger.loss(form.rows, targets, weights, lambda statistics: reduced(_Statistics(*statistics.unbind())))
-    return source.leaving(loss).to(dtype)
+    value = ledger.loss(
+        form.rows, loss.targets, loss.weights(shares), lambda stacked: value_of(_Statistics(*stacked.unbind()))
+    )
+    return source.leaving(value)
 
 
 LOSSES = (F.cross_entropy, F.nll_loss)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autotp.passes import torch_internals as internals
+from autotp.runtime.outputs import unchanged
 
 
 class Recipe:
@@ -20,22 +21,30 @@ class Recipe:
         self._make: Callable[[], Tensor] | None = make
         self._has_grad = torch.is_grad_enabled()
         self.value: Tensor | None = None
-        self.version = 0  # of the value, when it was made
+        self._version = 0  # of the value, when it was made
 
     def get(self) -> Tensor:
+        """The tensor. It is made with gradients on or off as they were when the script asked for it."""
         if self._make is not None:
             with torch.inference_mode(False), torch.set_grad_enabled(self._has_grad):
-                self.value, self._make = self._make(), None
-            self.version = internals.version_of(self.value)
+                self.value = self._make()
+            self._make = None
+            self._version = internals.version_of(self.value)
         assert self.value is not None
         return self.value
+
+    @property
+    def was_written(self) -> bool:
+        """Whether the tensor has been changed in place since it was made. It is made first if need be."""
+        version = internals.version_of(self.get())
+        return version != self._version
 
 
 @dataclass
 class Family:
-    """Logits and the tensors derived from them, in the script's order."""
+    """The recipes of logits and of the tensors derived from them, in the script's order."""
 
-    leaving: Callable[[Tensor], Tensor] = lambda x: x  # what the model's outputs go through, if these are among them
+    leaving: Callable[[Tensor], Tensor] = unchanged  # what the model's outputs go through, if these are among them
     _recipes: list[weakref.ref[Recipe]] = field(default_factory=list)
     _writes: list[Recipe] = field(default_factory=list)  # they count even if the script has dropped their result
 
@@ -47,13 +56,14 @@ class Family:
         return recipe
 
     def make_all(self, hide_from_hooks: bool) -> None:
-        """All at once, so that a write to one of them has the effect on the others that it should.
+        """Make all the tensors at once, so that a write to one has the effect on the others that it should.
 
         A checkpoint must not see this happen, since it will not happen again when the checkpoint recomputes.
         """
-        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unchanged)
         with hooks if hide_from_hooks else contextlib.nullcontext():
             for reference in self._recipes:
                 if recipe := reference():
                     recipe.get()
-        self._recipes, self._writes = [], []
+        self._recipes = []
+        self._writes = []
