@@ -34,7 +34,14 @@ def predicted_and_counted(tp, dp, stage, checkpointing):
 
 
 @pytest.mark.parametrize(
-    ("tp", "dp", "stage", "checkpointing"), [(2, 1, 0, True), (1, 2, 2, False), (2, 2, 3, False), (2, 2, 3, True)]
+    ("tp", "dp", "stage", "checkpointing"),
+    [
+        (2, 1, 0, True),
+        (1, 2, 2, False),
+        (1, 2, 3, False),
+        pytest.param(2, 2, 3, False, marks=pytest.mark.slow),
+        pytest.param(2, 2, 3, True, marks=pytest.mark.slow),
+    ],
 )
 def test_traffic_and_state_are_exact(ranks, tp, dp, stage, checkpointing):
     if checkpointing and "__call__" in vars(transformers.GradientCheckpointingLayer):
@@ -49,7 +56,7 @@ def test_the_cost_is_symbolic():
     assert cost.at(1, 8, 4, 3).state < cost.at(1, 8, 4, 2).state < cost.at(1, 8, 4, 0).state
 
 
-@pytest.mark.parametrize("name", ["t5", "gemma3_text"])
+@pytest.mark.parametrize("name", [pytest.param("t5", marks=pytest.mark.slow), "gemma3_text"])
 def test_folding_changes_neither_plan_nor_counts(name):
     config = transformers.AutoConfig.for_model(name, **({} if name == "t5" else {"num_hidden_layers": 8}))
     with torch.device("meta"):
@@ -81,6 +88,16 @@ def test_auto_takes_the_best_tp_that_fits(ranks):
     ranks(2, automatic)
 
 
+def test_a_tiny_model_gets_ranked_settings_and_a_page(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 64}
+    transformers.LlamaConfig(num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+    flags = f"--devices 2 --tp 2 --memory 1GB --seq 16 --html {tmp_path}/plan.html"
+    result = CliRunner().invoke(cli.app, ["plan", str(tmp_path), *flags.split()])
+    assert result.exit_code == 0 and "fastest first" in result.stdout
+    assert "↓ all-reduce" in (tmp_path / "plan.html").read_text()
+
+
+@pytest.mark.slow
 def test_plan_ranks_settings_and_writes_a_page(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)

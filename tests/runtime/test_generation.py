@@ -6,10 +6,12 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from testbed import compare
 from testbed.compare import assert_same_step, build, compiled_copy
 
 import autotp
+from autotp.runtime import kv_cache
 
 
 def allow_uncompiled_experts():
@@ -34,7 +36,14 @@ def experts(name, auxiliary, style=None, compiled=True, **sizes):
     return compare.measure(lambda: compare.step(model, batch)).collectives
 
 
-@pytest.mark.parametrize(("name", "auxiliary"), [("mixtral", False), ("qwen3_moe", True)])
+@pytest.mark.parametrize(
+    ("name", "auxiliary"),
+    [
+        ("mixtral", True),
+        pytest.param("mixtral", False, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", True, marks=pytest.mark.slow),
+    ],
+)
 def test_router_gradients(ranks, name, auxiliary):
     assert ranks(2, experts, name, auxiliary)[0]["all_reduce"] <= 2 * 7 + 2
 
@@ -79,9 +88,21 @@ def generating(name):
     assert cache.layers[0].keys.piece.shape[1] == 2
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("mistral", marks=pytest.mark.slow)])
 def test_generate(ranks, name):
     ranks(2, generating, name)
+
+
+def test_a_sliding_window_takes_the_update_that_a_compiled_block_noted():
+    ours, theirs = (transformers.cache_utils.DynamicSlidingWindowLayer(sliding_window=3) for _ in range(2))
+    first, *later = torch.randn(5, 2, 1, 2, 1, 4)  # the keys and the values of each token
+    ours.update(*first)
+    theirs.update(*first)
+    for states in later:
+        noted = kv_cache.LayerCache(ours.keys, ours.values, kv_cache.grows(ours))
+        torch.testing.assert_close(noted.update(*states), theirs.update(*states))
+        kv_cache.store(ours, *noted.updates[0])
+    assert ours.get_seq_length() == theirs.get_seq_length() == 5
 
 
 def finishing_apart():

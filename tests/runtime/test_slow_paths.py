@@ -74,7 +74,7 @@ def test_a_graph_break_is_named_once_and_stays_parallel(ranks, between, cause):
         assert "all_gather" not in collectives
 
 
-@pytest.mark.parametrize("between", [with_numpy, with_writes, unknown])
+@pytest.mark.parametrize("between", [with_numpy, with_writes, pytest.param(unknown, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("overrides", [True, False])
 def test_hostile_code_gives_the_right_numbers(ranks, between, overrides):
     ranks(2, run, between, overrides)
@@ -145,6 +145,16 @@ def any_plan(seed):
         compare.assert_same_step(compare.compiled_copy(reference, plan=plan), reference, batch)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        0,
+        pytest.param(1, marks=pytest.mark.slow),
+        2,
+        3,
+        pytest.param(4, marks=pytest.mark.slow),
+        pytest.param(5, marks=pytest.mark.slow),
+    ],
+)
 def test_any_plan_gives_the_right_numbers(ranks, seed):
     ranks(3, any_plan, seed)
