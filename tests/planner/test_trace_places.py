@@ -1,13 +1,12 @@
 """The trace says in which layer and at which line each op ran, so that a plan's reasons can."""
 
-import dataclasses
 import inspect
 from unittest import mock
 
 import torch
 from torch import nn
 
-from autotp.passes.find_splits import find_splits
+from autotp.passes.find_splits import Choice
 from autotp.planner import planning
 from autotp.planner.tracing import trace
 
@@ -57,14 +56,13 @@ def test_a_model_of_torch_layers_does_not_name_the_line_that_planned_it():
 
 def test_a_skipped_block_is_named_in_its_own_reasons_and_folded_in_the_table():
     def with_places_as_reasons(graph, weights, *args):
-        choices = find_splits(graph, weights, *args)
-        for node, name in weights.items():
-            for user in node.users:
-                choices[name] = dataclasses.replace(choices[name], reason=user.meta["place"])
-        return choices
+        return {name: Choice(reason=place_of_use(node)) for node, name in weights.items()}
+
+    def place_of_use(weight):
+        return next((user.meta["place"] for user in weight.users), "")
 
     with mock.patch.object(planning, "find_splits", with_places_as_reasons):
-        plan = planning.plan(Model(4), 64, example_inputs=(torch.ones(2, 8),))  # too many ranks to split anything
+        plan = planning.plan(Model(4), 2, example_inputs=(torch.ones(2, 8),))
     line = at(Mlp.forward, 1)
     assert plan["blocks.3.0.up.weight"].reason == f"blocks.3.0.up {line}"
     assert "blocks.*.0.up.weight (x4)" in str(plan) and f"blocks.*.0.up {line}" in str(plan)
