@@ -54,7 +54,7 @@ class Dispatch:
 
     def _decide(self) -> Decision | None:
         """How to run on pieces, or ``None`` if that would not keep the meaning of views and writes."""
-        placements = {name: self.split[name].placement if name in self.split else WHOLE for name in self.operands}
+        placements = {name: self._placement_of(name) for name in self.operands}
         if all(placement == WHOLE for placement in placements.values()):
             return None
         obstacle = self._obstacle()
@@ -72,6 +72,9 @@ class Dispatch:
             if "all_gather" in routes(placements[name], wanted, ranks):
                 self.context.slow_paths.warn_of_gather(self.op, slow_paths.NEEDS_WHOLE)
         return decision
+
+    def _placement_of(self, operand: str) -> Placement:
+        return self.split[operand].placement if operand in self.split else WHOLE
 
     def _obstacle(self) -> slow_paths.Gather | None:
         """What keeps this op from running on pieces, whatever its rule would say."""
@@ -117,10 +120,8 @@ class Dispatch:
         placements = decision.strategy.results
         own_count = len(results) - len(self.written)  # the filled arguments come after these
         for name, placement in zip(self.written, placements[own_count:], strict=True):
-            target = self.operands[name]
-            wanted = WHOLE
-            if isinstance(target, PieceHolder):
-                target, wanted = target.piece, target.placement
+            target = self.split[name].piece if name in self.split else self.operands[name]
+            wanted = self._placement_of(name)
             if pieces[name] is not target or placement != wanted:
                 target.copy_(redistribute(pieces[name], placement, wanted, self.context.tp_group))
         outputs = self._outputs(results[:own_count], placements[:own_count], decision.likes[:own_count])
