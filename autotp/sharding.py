@@ -44,8 +44,8 @@ from autotp.runtime.regions import find_regions
 from autotp.runtime.split_tensor import wrap_weight
 from autotp.zero.offload.cores import share_of_cores
 from autotp.zero.offload.host import Host
-from autotp.zero.offload.weight import OffloadedWeight
-from autotp.zero.runtime import Runtime
+from autotp.zero.offloaded_weight import OffloadedWeight
+from autotp.zero.coordinator import Runtime
 from autotp.zero.weight import Weight
 
 # These take 16-bit activations with float32 weights, and not the reverse.

@@ -18,7 +18,7 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.runtime.context import Context, context_of, runtime_of
 from autotp.zero.offload.swap import is_swapped, unmap_pages
-from autotp.zero.runtime import Runtime
+from autotp.zero.coordinator import Runtime
 
 from .optimizers import FusedOptimizer
 

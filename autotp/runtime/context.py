@@ -18,7 +18,7 @@ from autotp.core.options import Options
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
-from autotp.zero.runtime import Runtime
+from autotp.zero.coordinator import Runtime
 
 from .slow_paths import SlowPaths
 

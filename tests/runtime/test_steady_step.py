@@ -23,7 +23,7 @@ from autotp.optim import gpu
 from autotp.passes import torch_internals
 from autotp.zero import collectives
 from autotp.zero.lockstep import Lockstep
-from autotp.zero.runtime import Runtime
+from autotp.zero.coordinator import Runtime
 from autotp.zero.scaling import Scaler
 
 BLOCKS = 4

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from autotp.core.layout import Layout
 from autotp.zero.weight import Weight
 
-from .host import Host
-from .swap import is_swapped
+from .offload.host import Host
+from .offload.swap import is_swapped
 
 
 class OffloadedWeight(Weight):
