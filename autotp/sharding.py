@@ -6,7 +6,6 @@ so the model's own code runs unchanged.
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -23,37 +22,31 @@ from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import Layout, layout_of
 from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors
-from autotp.core.options import Options, Precision, Zero
+from autotp.core.options import Options, Zero
 from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
 from autotp.optim import hooks as optimizer_hooks
-from autotp.passes import torch_internals as internals
-from autotp.passes.boundary import UNSHARD, decode, encode
 from autotp.planner.choosing import choose_tp, device_memory
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.planning import derive_plan
 from autotp.planner.plans import Plan
-from autotp.runtime.access import keep_state_dict_whole
-from autotp.runtime.calls import in_forward, intercept_calls
+from autotp.runtime.calls import intercept_calls
 from autotp.runtime.clipping import make_stock_clipping_global
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import device_of
 from autotp.runtime.kernels.routing import route_kernels
 from autotp.runtime.kv_cache import generate_in_step
 from autotp.runtime.regions import find_regions
-from autotp.runtime.split_tensor import wrap_weight
-from autotp.zero.offload.cores import share_of_cores
+from autotp.runtime.weight_properties import read_weights_whole
+from autotp.zero.building import is_differentiable, make_coordinator, make_host, region_size_limit
 from autotp.zero.offload.host import Host
-from autotp.zero.offloaded_weight import OffloadedWeight
-from autotp.zero.coordinator import Runtime
-from autotp.zero.weight import Weight
-
-# These take 16-bit activations with float32 weights, and not the reverse.
-_NORMS = (nn.LayerNorm, nn.GroupNorm, internals.BatchOrInstanceNorm)
 
 
 def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None) -> Context:
-    """Every rank must call this. ``sources`` has the values of the tensors that are on the meta device."""
+    """Leave each rank its part of the model. Every rank must call this.
+
+    ``sources`` has the values of the tensors that are on the meta device.
+    """
     with shared_errors():
         _require_shardable(model, sources or ())
     everyone().require_same("an option", options.shared_by_ranks())
@@ -73,14 +66,16 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
         route_kernels()
         refuse_later_patch(model)
         layouts = _lay_out(model, plan, mesh, options.zero_settings)
-        host = _make_host(model, layouts, options, device)
+        host = make_host(model, layouts, options, device)
     mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
     if sources:
         with shared_errors():
-            read_shards(model, layouts, sources, device, host)
-    context = Context(mesh, options)
-    _install(model, layouts, context, options.zero_settings, options.precision, host)
-    return context
+            _read_shards(model, layouts, sources, device, host)
+    if host:
+        with shared_errors():
+            host.take_share_of_cores(mesh)
+    _keep_own_shards(model, layouts, mesh, host)
+    return _install(model, options, mesh, host)
 
 
 def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
@@ -132,21 +127,13 @@ def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
 def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
     layouts = {}
     for name, parameter in model.named_parameters():
-        shards = mesh["dp"].size if zero.stage and _is_differentiable(parameter) else 1
+        shards = mesh["dp"].size if zero.stage and is_differentiable(parameter) else 1
         is_vocabulary = plan[name].style == "vocabulary"
         layouts[name] = Layout(name, tuple(parameter.shape), plan[name].placement, mesh, shards, is_vocabulary)
     return layouts
 
 
-def _make_host(model: nn.Module, layouts: Mapping[str, Layout], options: Options, device: torch.device) -> Host | None:
-    if options.offload_settings is None:
-        return None
-    trained = [layouts[name].stride for name, parameter in model.named_parameters() if parameter.requires_grad]
-    frozen = [layouts[name].stride for name, parameter in model.named_parameters() if not parameter.requires_grad]
-    return Host(options.offload_settings, device, trained, frozen)
-
-
-def read_shards(
+def _read_shards(
     model: nn.Module,
     layouts: Mapping[str, Layout],
     sources: Mapping[str, Stored],
@@ -157,58 +144,58 @@ def read_shards(
     tensors = [*model.named_parameters(), *model.named_buffers()]
     shown = sys.stderr.isatty() and next(iter(layouts.values())).mesh.rank == 0
     for name, tensor in track(tensors, "loading", console=Console(stderr=True), transient=True, disable=not shown):
-        layout = layouts.get(name)
-        if not tensor.is_meta:
-            tensor.data = tensor.data if host else tensor.data.to(device)
-            continue
-        shape = layout.local_shape if layout else tensor.shape
-        if host and layout:
-            local = host.zeros(shape, tensor.dtype, host.offload.optimizer)
-        else:
-            local = torch.empty(shape, dtype=tensor.dtype, device=device)
-        local = sources[name].read_into(local, layout)
-        filled = nn.Parameter(local, tensor.requires_grad) if layout else local
-        vars(filled).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, filled)
-        if layout:
-            layout.attach(tensor)
+        if tensor.is_meta:
+            _fill(tensor, sources[name], layouts.get(name), device, host)
+        elif not host:
+            tensor.data = tensor.data.to(device)
 
 
-def _install(
-    model: nn.Module,
-    layouts: Mapping[str, Layout],
-    context: Context,
-    zero: Zero,
-    precision: Precision,
-    host: Host | None,
-) -> None:
-    mesh = context.mesh
-    if host:
-        with shared_errors():
-            host.threads = share_of_cores(mesh)
+def _fill(tensor: Tensor, source: Stored, layout: Layout | None, device: torch.device, host: Host | None) -> None:
+    """Give a tensor on the meta device its values, and keep its identity. A buffer has no layout."""
+    shape = layout.local_shape if layout else tensor.shape
+    if host and layout:
+        local = host.zeros(shape, tensor.dtype, host.offload.optimizer)
+    else:
+        local = torch.empty(shape, dtype=tensor.dtype, device=device)
+    local = source.read_into(local, layout)
+    filled = nn.Parameter(local, tensor.requires_grad) if layout else local
+    vars(filled).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, filled)
+    if layout:
+        layout.attach(tensor)
+
+
+def _keep_own_shards(model: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh, host: Host | None) -> None:
+    """Take the first rank's values for all that is still whole, and keep only this rank's shard of each parameter."""
     for buffer in model.buffers():
         mesh.take_from_first(buffer)
         if host:
             buffer.data = buffer.data.to(host.device)
     for name, parameter in model.named_parameters():
-        layout, parameter.grad = layouts[name], None
-        if layout_of(parameter) is not layout:  # it is still whole
+        layout = layouts[name]
+        parameter.grad = None
+        is_whole = layout_of(parameter) is not layout
+        if is_whole:
             mesh.take_from_first(parameter)
-            if layout.is_split:
-                parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
-        if host and not _is_differentiable(parameter):
+        if is_whole and layout.is_split:
+            parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
+        if host and not is_differentiable(parameter):
             parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)
-        vars(parameter)["_autotp_context"] = context
-    releases = (zero.stage > 1 and mesh["dp"].size > 1) or (host and host.offload.parameters)
-    regions = list(find_regions(model, zero.max_live_parameters if releases else None))
-    if mesh["dp"].size > 1 or precision.dtype or host or not zero.ignore_unused_parameters:
-        context.runtime = _make_runtime(model, regions, context, zero, precision, host)
-    else:
+
+
+def _install(model: nn.Module, options: Options, mesh: Mesh, host: Host | None) -> Context:
+    """Make a model that holds only its shards run, train and save as the whole one did."""
+    zero = options.zero_settings
+    regions = list(find_regions(model, region_size_limit(zero, mesh, host)))
+    context = Context(mesh, options, coordinator=make_coordinator(model, regions, options, mesh, host))
+    for parameter in model.parameters():
+        context.attach(parameter)
+    if context.coordinator is None:
         replicas.AfterBackward(model, mesh)
     for module in model.modules():
-        vars(module)["_autotp_context"] = context
-        _read_weights_whole(module, context)
+        context.attach(module)
+        read_weights_whole(module, context)
     intercept_calls(model, regions, context)
     replace_save_pretrained(model)
     adapters.adapt(model)
@@ -216,73 +203,4 @@ def _install(
         generate_in_step(model)
     make_stock_clipping_global(model.parameters())
     optimizer_hooks.install()
-
-
-def _is_differentiable(parameter: Tensor) -> bool:
-    return parameter.is_floating_point() or parameter.is_complex()
-
-
-def _make_runtime(
-    model: nn.Module, regions: list[nn.Module], context: Context, zero: Zero, precision: Precision, host: Host | None
-) -> Runtime:
-    wide = {id(p) for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
-    weights = {}
-    for parameter in filter(_is_differentiable, model.parameters()):
-        layout, dtype = layout_of(parameter), precision.dtype if parameter.is_floating_point() else None
-        assert layout is not None
-        arguments = parameter, layout, dtype and torch.float32 if id(parameter) in wide else dtype
-        weights[id(parameter)] = OffloadedWeight(*arguments, host) if host else Weight(*arguments)
-    units = (tuple(weights[id(p)] for p in region.parameters() if id(p) in weights) for region in regions)
-    return Runtime(list(weights.values()), [unit for unit in units if unit], zero, precision, context.mesh, host)
-
-
-def _read_weights_whole(module: nn.Module, context: Context) -> None:
-    where, slots, runtime = {}, {}, context.runtime
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        layout = layout_of(parameter)
-        if layout and layout.placement.cut:
-            where[name] = encode(layout.placement, context.tp_group)
-        if runtime and id(parameter) in runtime.weights:
-            slots[name] = runtime.slots[runtime.weights[id(parameter)]]
-    if where or slots:
-        vars(module).update(_autotp_where=where, _autotp_slots=slots)
-        module.__class__ = _with_weight_properties(type(module), tuple(where | slots))  # type: ignore[arg-type]
-        keep_state_dict_whole(module)
-
-
-@functools.cache
-def _with_weight_properties(cls: type, names: tuple[str, ...]) -> type:
-    namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (cls,), namespace | {name: _weight_property(name) for name in names})
-
-
-def _weight_property(name: str) -> property:
-    def read(module: Any) -> Tensor:
-        traced = torch.compiler.is_dynamo_compiling()
-        if not (internals.tracing_one_graph() if traced else in_forward() or internals.recomputing()):
-            return internals.parameter_table(module)[name]
-        piece = (
-            module._autotp_slots[name].tensor
-            if name in module._autotp_slots
-            else internals.parameter_table(module)[name]
-        )
-        if piece is None:  # read from outside the region that it belongs to
-            piece = _borrow(module, name)
-        if name not in module._autotp_where:
-            return piece
-        where = module._autotp_where[name]
-        return UNSHARD(piece, where) if traced else wrap_weight(piece, decode(where)[0], module._autotp_context)
-
-    def read_or_fail(module: Any) -> Tensor:
-        try:
-            return read(module)
-        except AttributeError as error:  # nn.Module would take it for a missing attribute, and hand out the bare shard
-            raise RuntimeError(f"autotp could not read the weight {name}") from error
-
-    return property(read_or_fail)
-
-
-@torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")
-def _borrow(module: Any, name: str) -> Tensor:
-    runtime = module._autotp_context.runtime
-    return runtime.borrow((runtime.weights[id(internals.parameter_table(module)[name])],))[0]
+    return context

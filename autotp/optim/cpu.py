@@ -16,20 +16,37 @@ from autotp.passes import torch_internals as internals
 
 from .update import FLOATS, Update
 
-PATHS = ("portable", "avx2", "avx512")
-_SCALARS = ("grad_scale", "l2", "keep", "beta1", "rest1", "beta2", "rest2", "step_size", "second_scale", "eps")
+PATHS = ("portable", "avx2", "avx512")  # in the order of ``Path`` in optimizer.cpp
 
 
 class _Array(ctypes.Structure):
+    """``Array`` in optimizer.cpp."""
+
     _fields_ = (("data", ctypes.c_void_p), ("type", ctypes.c_int64))
 
 
 class _Update(ctypes.Structure):
+    """``Update`` in optimizer.cpp, which says what the fields mean."""
+
     _fields_ = (
         ("size", ctypes.c_int64),
-        *((name, _Array) for name in ("master", "grad", "first", "second", "copy")),
-        *((name, ctypes.c_int64) for name in ("follow_copy", "seed")),
-        *((name, ctypes.c_float) for name in _SCALARS),
+        ("master", _Array),
+        ("grad", _Array),
+        ("first", _Array),
+        ("second", _Array),
+        ("copy", _Array),
+        ("follow_copy", ctypes.c_int64),
+        ("seed", ctypes.c_int64),
+        ("grad_scale", ctypes.c_float),
+        ("l2", ctypes.c_float),
+        ("keep", ctypes.c_float),
+        ("beta1", ctypes.c_float),
+        ("rest1", ctypes.c_float),
+        ("beta2", ctypes.c_float),
+        ("rest2", ctypes.c_float),
+        ("step_size", ctypes.c_float),
+        ("second_scale", ctypes.c_float),
+        ("eps", ctypes.c_float),
     )
 
 
@@ -42,6 +59,7 @@ def _library() -> ctypes.CDLL:
 
 
 def available_paths() -> tuple[str, ...]:
+    """The instruction sets that this processor has, with the best last."""
     return PATHS[: _library().optimizer_best_path() + 1]
 
 
@@ -59,20 +77,27 @@ def _array(tensor: Tensor | None) -> _Array:
 
 
 def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
-    return torch.tensor(_run([_Update(x.numel(), grad=_array(x)) for x in tensors], threads), dtype=torch.float64)
+    entries = [_Update(tensor.numel(), grad=_array(tensor)) for tensor in tensors]
+    return torch.tensor(_run(entries, threads), dtype=torch.float64)
 
 
 def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) -> None:
     factor = 1.0 if scale is None else float(scale)
     if not math.isfinite(factor):
         return
-    entries, steps = [], [u.step for u in updates]
-    internals.add_each_(steps, 1)
-    for u, step in zip(updates, torch.stack(steps).tolist(), strict=True):
-        r = u.rates
-        corrections = r.corrections(step)
-        arrays = map(_array, u.tensors())
-        blends = (r.beta1, 1 - r.beta1, r.beta2, 1 - r.beta2)
-        scalars = (factor, r.l2, 1 - r.lr * r.decay, *blends, r.lr / corrections[0], corrections[1] ** -0.5, r.eps)
-        entries.append(_Update(u.master.numel(), *arrays, u.follow_copy, u.seed + int(step), *scalars))
-    _run(entries, threads)
+    counters = [update.step for update in updates]
+    internals.add_each_(counters, 1)
+    steps = torch.stack(counters).tolist()
+    _run([_entry(update, step, factor) for update, step in zip(updates, steps, strict=True)], threads)
+
+
+def _entry(update: Update, step: float, grad_scale: float) -> _Update:
+    rates = update.rates
+    first_correction, second_correction = rates.corrections(step)
+    keep = 1 - rates.lr * rates.decay
+    blends = (rates.beta1, 1 - rates.beta1, rates.beta2, 1 - rates.beta2)
+    step_size = rates.lr / first_correction
+    second_scale = second_correction**-0.5
+    scalars = (grad_scale, rates.l2, keep, *blends, step_size, second_scale, rates.eps)
+    arrays = map(_array, update.tensors())
+    return _Update(update.master.numel(), *arrays, update.follow_copy, update.seed + int(step), *scalars)

@@ -13,10 +13,13 @@ from torch import Tensor
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
+from autotp.zero.alignment import round_up
 
-from .update import Update
+from .update import Rates, Update
 
 Row = tuple[int, ...]  # a tensor's size, and then addresses
+_ALIGNMENT = 16  # bytes. Tensors that start at a multiple are read and written as vectors
+_LOG_OF_ZERO = -1e30
 
 
 @functools.cache
@@ -34,18 +37,22 @@ def _table(rows: tuple[Row, ...], block: int, device: torch.device) -> tuple[Ten
 
     A table holds nothing but these numbers, so it serves again whenever the tensors lie where they did.
     """
-    *starts, blocks = itertools.accumulate((-(-row[0] // block) for row in rows), initial=0)
+    block_counts = [round_up(size, block) // block for size, *_ in rows]
+    *starts, blocks = itertools.accumulate(block_counts, initial=0)
     numbers = [[start, *row] for start, row in zip(starts, rows, strict=True)]
     table = torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     return table.to(device, non_blocking=True), blocks
 
 
 def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
-    kernels, device = _kernels(), tensors[0].device
+    """There is a launch for each type and alignment."""
+    kernels = _kernels()
+    device = tensors[0].device
     launches: dict[tuple[torch.dtype, bool], list[Row]] = {}
     for tensor in tensors:
         address = tensor.data_ptr()
-        launches.setdefault((tensor.dtype, address % 16 == 0), []).append((tensor.numel(), address))
+        aligned = address % _ALIGNMENT == 0
+        launches.setdefault((tensor.dtype, aligned), []).append((tensor.numel(), address))
     total = torch.zeros((), dtype=torch.float64, device=device)
     for (dtype, aligned), rows in launches.items():
         table, blocks = _table(tuple(rows), kernels.NORM_BLOCK, device)
@@ -59,25 +66,33 @@ def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
 
 
 def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) -> None:
-    kernels, device = _kernels(), updates[0].master.device
+    """There is a launch for each combination of rates, types and alignment."""
+    kernels = _kernels()
+    device = updates[0].master.device
     scale = torch.ones((), device=device) if scale is None else scale.to(device, torch.float32, non_blocking=True)
     launches: dict[tuple[Any, ...], list[Row]] = {}
-    for u in updates:
-        tensors = u.tensors()
-        addresses = [0 if x is None else x.data_ptr() for x in tensors]
-        types = tuple([None if x is None else x.dtype for x in tensors[1:]])
-        aligned = math.gcd(16, *addresses) == 16
-        row = (u.master.numel(), *addresses, u.step.data_ptr(), u.seed)
-        launches.setdefault((u.rates, types, u.follow_copy, aligned), []).append(row)
-    for (r, types, follow_copy, aligned), rows in launches.items():
+    for update in updates:
+        tensors = update.tensors()
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        types = tuple([None if tensor is None else tensor.dtype for tensor in tensors[1:]])  # a master is float32
+        aligned = math.gcd(*addresses) % _ALIGNMENT == 0
+        row = (update.master.numel(), *addresses, update.step.data_ptr(), update.seed)
+        launches.setdefault((update.rates, types, update.follow_copy, aligned), []).append(row)
+    for (rates, types, follow_copy, aligned), rows in launches.items():
         table, blocks = _table(tuple(rows), kernels.BLOCK, device)
-        logs = [math.log(beta) if beta and r.bias_correction else -1e30 for beta in (r.beta1, r.beta2)]
-        scalars = (r.lr, r.l2, 1 - r.lr * r.decay, r.beta1, 1 - r.beta1, r.beta2, 1 - r.beta2, *logs, r.eps)
         constants = (*map(kernels.TYPES.get, types), follow_copy, aligned, kernels.BLOCK)
         if blocks:
             with torch.cuda.device_of(table):
                 kernels.update[(blocks,)](
-                    table, len(rows), scale, *map(float, scalars), *constants, num_warps=kernels.WARPS
+                    table, len(rows), scale, *_scalars(rates), *constants, num_warps=kernels.WARPS
                 )
-    advance = scale.isfinite().float()
-    internals.add_each_([u.step for u in updates], [advance] * len(updates))
+    advance = scale.isfinite().float()  # a skipped step is not counted
+    internals.add_each_([update.step for update in updates], [advance] * len(updates))
+
+
+def _scalars(rates: Rates) -> list[float]:
+    """The kernel corrects the bias from the betas' logarithms. With that of zero, the correction is none."""
+    logs = [math.log(beta) if beta and rates.bias_correction else _LOG_OF_ZERO for beta in (rates.beta1, rates.beta2)]
+    keep = 1 - rates.lr * rates.decay
+    blends = (rates.beta1, 1 - rates.beta1, rates.beta2, 1 - rates.beta2)
+    return [float(scalar) for scalar in (rates.lr, rates.l2, keep, *blends, *logs, rates.eps)]

@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 
 
 def kernels_for(device: torch.device) -> ModuleType:
+    """The module whose ``apply`` and ``sum_of_squares`` serve this device."""
     if device.type not in ("cpu", "cuda"):
         raise UsageError(f"autotp's optimizers run on CPUs and on CUDA or ROCm devices, not on {device.type}")
     if device.type == "cpu" and native.library() is None:
@@ -34,15 +35,15 @@ def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None =
 
     The updates must have passed their ``check``. ``threads`` is for the C++ kernels, which otherwise follow torch.
     """
-    for device, some in _by_device(updates, lambda update: update.master).items():
-        kernels_for(device).apply(some, scale, threads)
+    for device, on_device in _by_device(updates, lambda update: update.master).items():
+        kernels_for(device).apply(on_device, scale, threads)
 
 
 def norm(tensors: Sequence[Tensor], device: torch.device, threads: int | None = None) -> Tensor:
     """The 2-norm of dense tensors, in float64 on ``device``. It is not finite if an element is not."""
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for where, some in _by_device(tensors, lambda tensor: tensor).items():
-        total += kernels_for(where).sum_of_squares(some, threads).to(device)
+    for where, on_device in _by_device(tensors, lambda tensor: tensor).items():
+        total += kernels_for(where).sum_of_squares(on_device, threads).to(device)
     return total.sqrt()
 
 

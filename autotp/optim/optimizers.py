@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,39 +14,43 @@ from torch.optim.optimizer import ParamsT
 from autotp.core.layout import layout_of
 from autotp.passes.torch_internals import named_range
 from autotp.runtime.clipping import over_all_ranks, owned_parts
-from autotp.runtime.context import runtime_of
+from autotp.runtime.context import coordinator_of
+from autotp.zero.coordinator import Coordinator
 from autotp.zero.offload.host import Host
 
 from . import kernels, offloaded
-from .update import FLOATS, Rates, Update, is_dense, same_order
+from .update import FLOATS, MOMENT_TYPES, Rates, Update, is_dense, same_order
 
 Group = dict[str, Any]
+Updates = dict[Tensor, Update]  # by parameter
+_SEED_SPACING = 2**20  # between parameters. The kernels add the step's number to the seed
 
 
 class FusedOptimizer(Optimizer):
-    """A 16-bit parameter gets a float32 master in its state. Gradients are read and never changed."""
+    """The base of autotp's optimizers, whose kernels unscale, clip, update and cast in one pass.
 
-    moments: tuple[str, ...]
+    A 16-bit parameter gets a float32 master in its state. Gradients are read and never changed.
+    """
+
+    moments: tuple[str, ...]  # their keys in the state
 
     def __init__(
         self, params: ParamsT, defaults: Group, max_grad_norm: float | None, moment_dtype: torch.dtype
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(f"max_grad_norm must be at least 0, not {max_grad_norm}")
-        if moment_dtype not in FLOATS[:2]:
+        if moment_dtype not in MOMENT_TYPES:
             raise ValueError(f"moment_dtype must be torch.float32 or torch.bfloat16, not {moment_dtype}")
-        self.max_grad_norm, self.moment_dtype = max_grad_norm, moment_dtype
+        self.max_grad_norm = max_grad_norm
+        self.moment_dtype = moment_dtype
         self.grad_norm: Tensor | None = None  # before clipping, at the last step that needed it
-        self.vetoes: list[Tensor] = []  # flags on the device, any of which blocks the step that is about to run
+        self._vetoes: list[Tensor] = []
         self._checked: dict[int, list[Any]] = {}  # by seed: the signature of each parameter's last update
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return (
-            super().__getstate__()
-            | {key: getattr(self, key) for key in ("max_grad_norm", "moment_dtype", "grad_norm")}
-            | {"vetoes": [], "_checked": {}}
-        )
+        kept = {"max_grad_norm": self.max_grad_norm, "moment_dtype": self.moment_dtype, "grad_norm": self.grad_norm}
+        return super().__getstate__() | kept | {"_vetoes": [], "_checked": {}}
 
     def add_param_group(self, param_group: Group) -> None:
         settings = self.defaults | param_group
@@ -58,40 +62,54 @@ class FusedOptimizer(Optimizer):
         super().add_param_group(param_group)
 
     def rates(self, group: Group) -> Rates:
+        """A parameter group's settings, as the kernels take them."""
         raise NotImplementedError
+
+    def add_vetoes(self, vetoes: Sequence[Tensor]) -> None:
+        """Take flags on the device, any of which blocks the step that is about to run."""
+        self._vetoes += vetoes
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: float | Tensor = 1.0) -> Any:
-        """``grad_scale`` is the factor by which the loss was multiplied, if you scale it yourself."""
+        """Update the parameters. ``grad_scale`` is the factor by which you have multiplied the loss, if you have."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        vetoes, self.vetoes = self.vetoes, []
+        vetoes = self._vetoes
+        self._vetoes = []
         with named_range("autotp::optimizer"):
-            if updates := dict(self._updates()):
+            if updates := self._updates():
                 self._apply(updates, self._scale(updates, grad_scale, vetoes))
-                written = [x for p, u in updates.items() for x in (p, u.copy) if x is not None]
-                torch.autograd.graph.increment_version(written)
+                copies = [update.copy for update in updates.values() if update.copy is not None]
+                torch.autograd.graph.increment_version([*updates, *copies])
         return loss
 
-    def _apply(self, updates: dict[Tensor, Update], scale: Tensor | None) -> None:
-        for runtime in dict.fromkeys(map(runtime_of, updates)):
-            own = {p: u for p, u in updates.items() if runtime_of(p) is runtime}
-            targets = [runtime.cast_target(p) if runtime else None for p in own]
-            if runtime and runtime.host:
-                offloaded.apply(runtime.host, list(own.values()), targets, scale)
+    def _apply(self, updates: Updates, scale: Tensor | None) -> None:
+        """Run the kernels. Where they can, they also write the compute copies."""
+        for coordinator, own in _by_model(updates).items():
+            own_updates = list(own.values())
+            if coordinator is None:
+                kernels.apply(own_updates, scale)
                 continue
-            for update, target in zip(own.values(), targets, strict=True):
-                update.copy = update.copy if target is None else target
-            kernels.apply(list(own.values()), scale)
+            targets = [coordinator.updates.claim_cast_target(parameter) for parameter in own]
+            if coordinator.host:
+                offloaded.apply(coordinator.host, own_updates, targets, scale)
+                continue
+            for update, target in zip(own_updates, targets, strict=True):
+                if target is not None:
+                    update.copy = target
+            kernels.apply(own_updates, scale)
 
-    def _updates(self) -> Iterator[tuple[Tensor, Update]]:
-        index = 0
+    def _updates(self) -> Updates:
+        """What is to be done to each parameter that has a gradient."""
+        updates = {}
+        seed = 0
         for group in self.param_groups:
             rates = self.rates(group)
             for parameter in group["params"]:
-                index += 1
+                seed += _SEED_SPACING
                 if parameter.grad is not None:
-                    yield parameter, self._update(parameter, parameter.grad, rates, index << 20)
+                    updates[parameter] = self._update(parameter, parameter.grad, rates, seed)
+        return updates
 
     def _update(self, parameter: Tensor, grad: Tensor, rates: Rates, seed: int) -> Update:
         if parameter.dtype not in FLOATS or grad.layout != torch.strided:
@@ -102,67 +120,94 @@ class FusedOptimizer(Optimizer):
             raise ValueError(
                 f"a parameter of shape {tuple(parameter.shape)} has gaps in memory: strides {parameter.stride()}"
             )
-        state, narrow = self.state[parameter], parameter.dtype != torch.float32
+        state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state.update({key: self.new_state(parameter, key) for key in self.moments})
-        if narrow and "master" not in state:
-            state["master"] = self.new_state(parameter, "master").copy_(parameter)
         if not same_order(grad, parameter):
             grad = torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)
-        master, copy = (state["master"], parameter) if narrow else (parameter, None)
-        moments = state["exp_avg"], state.get("exp_avg_sq")
-        update = Update(rates, master, grad, *moments, state["step"], copy, narrow, seed)
-        if (signature := update.signature()) != self._checked.get(seed):
+        update = Update(rates, parameter, grad, state["exp_avg"], state.get("exp_avg_sq"), state["step"], seed=seed)
+        if parameter.dtype != torch.float32:
+            if "master" not in state:
+                state["master"] = self.new_state(parameter, "master").copy_(parameter)
+            update.master = state["master"]
+            update.copy = parameter
+            update.follow_copy = True
+        signature = update.signature()
+        if signature != self._checked.get(seed):
             update.check()
             self._checked[seed] = signature
         return update
 
-    def _scale(self, updates: dict[Tensor, Update], grad_scale: float | Tensor, vetoes: list[Tensor]) -> Tensor | None:
+    def _scale(self, updates: Updates, grad_scale: float | Tensor, vetoes: list[Tensor]) -> Tensor | None:
         """What to multiply gradients by, or NaN to skip the step. It stays on the device."""
         scale = None
-        runtimes = list(filter(None, dict.fromkeys(map(runtime_of, updates))))
-        scaled = isinstance(grad_scale, Tensor) or grad_scale != 1
-        if self.max_grad_norm or scaled or any(runtime.awaits_verdict for runtime in runtimes):
+        coordinators = [each for each in dict.fromkeys(map(coordinator_of, updates)) if each is not None]
+        is_scaled = isinstance(grad_scale, Tensor) or grad_scale != 1
+        norm_is_awaited = any(coordinator.verdict.awaits_norm for coordinator in coordinators)
+        if self.max_grad_norm or is_scaled or norm_is_awaited:
+            host = coordinators[0].host if coordinators else None
             with named_range("autotp::clip"):
-                self.grad_norm = norm = self._norm(updates, runtimes[0].host if runtimes else None) / grad_scale
-                clip = ((self.max_grad_norm or math.inf) / (norm + 1e-6)).clamp(max=1.0)
+                norm = _gradient_norm(updates, host) / grad_scale
+                limit = self.max_grad_norm or math.inf
+                clip = (limit / (norm + 1e-6)).clamp(max=1.0)
                 scale = torch.where(norm.isfinite(), clip / grad_scale, math.nan)
-            for runtime in runtimes:
-                runtime.take_verdict(norm)
+            self.grad_norm = norm
+            for coordinator in coordinators:
+                coordinator.verdict.take_norm(norm)
         for veto in vetoes:
             scale = torch.where(veto, math.nan, 1.0 if scale is None else scale)
         return scale
 
-    @staticmethod
-    def _norm(updates: dict[Tensor, Update], host: Host | None) -> Tensor:
-        pieces = [(update.grad, layout_of(parameter)) for parameter, update in updates.items()]
-        owned = owned_parts(pieces)
-        mine = offloaded.norm(host, owned) if host else kernels.norm(owned, pieces[0][0].device)
-        return over_all_ranks(mine, pieces, 2.0)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of torch's Adam. torch would cast all of it to each parameter's type."""
+        """Load this optimizer's state, or that of torch's Adam. torch would cast all of it to each parameter's type."""
         super().load_state_dict(state_dict | {"state": {}})
-        saved = (key for group in state_dict["param_groups"] for key in group["params"])
-        for key, parameter in zip(saved, (p for group in self.param_groups for p in group["params"]), strict=True):
-            for name, value in state_dict["state"].get(key, {}).items():
-                if name == "step":
-                    value = torch.tensor(float(value), dtype=torch.float32, device=parameter.device)
-                elif isinstance(value, Tensor):
-                    if value.shape != parameter.shape:
-                        raise ValueError(f"the saved {name} is {tuple(value.shape)}, not {tuple(parameter.shape)}")
-                    value = self.new_state(parameter, name).copy_(value)
-                self.state[parameter][name] = value
-        for group in self.param_groups:
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+                for name, value in state_dict["state"].get(key, {}).items():
+                    self.state[parameter][name] = self._loaded(parameter, name, value)
             group.update(self.defaults | group)
+
+    def _loaded(self, parameter: Tensor, name: str, value: Any) -> Any:
+        """A saved value, in the type and the place in which this optimizer keeps it."""
+        if name == "step":
+            return torch.tensor(float(value), dtype=torch.float32, device=parameter.device)
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape != parameter.shape:
+            raise ValueError(f"the saved {name} is {tuple(value.shape)}, not {tuple(parameter.shape)}")
+        return self.new_state(parameter, name).copy_(value)
 
     def new_state(self, parameter: Tensor, name: str) -> Tensor:
         """Zeros, in the type and the place in which this optimizer keeps the elementwise state ``name``."""
-        dtype, runtime = self.moment_dtype if name in self.moments else torch.float32, runtime_of(parameter)
-        if runtime and runtime.host and runtime.host.offload.optimizer == "nvme":
-            return runtime.host.zeros(parameter.shape, dtype, "nvme")
+        dtype = self.moment_dtype if name in self.moments else torch.float32
+        host = host_of(parameter)
+        if host and host.keeps_state_in_files:
+            return host.zeros(parameter.shape, dtype, "nvme")
         return torch.zeros_like(parameter, dtype=dtype)
+
+
+def host_of(parameter: Tensor) -> Host | None:
+    """Where a parameter lives, if it is offloaded."""
+    coordinator = coordinator_of(parameter)
+    return coordinator.host if coordinator else None
+
+
+def _by_model(updates: Updates) -> dict[Coordinator | None, Updates]:
+    """The updates of each model that uses ZeRO, and under ``None`` all others."""
+    found: dict[Coordinator | None, Updates] = {}
+    for parameter, update in updates.items():
+        found.setdefault(coordinator_of(parameter), {})[parameter] = update
+    return found
+
+
+def _gradient_norm(updates: Updates, host: Host | None) -> Tensor:
+    """The 2-norm of the whole gradients. Every rank must call this."""
+    grads = [(update.grad, layout_of(parameter)) for parameter, update in updates.items()]
+    owned = owned_parts(grads)
+    first_grad, _ = grads[0]
+    own_norm = offloaded.norm(host, owned) if host else kernels.norm(owned, first_grad.device)
+    return over_all_ranks(own_norm, grads, 2.0)
 
 
 class Adam(FusedOptimizer):
@@ -175,7 +220,7 @@ class Adam(FusedOptimizer):
     """
 
     moments = ("exp_avg", "exp_avg_sq")
-    _decay, _default_decay = "l2", 0.0
+    _default_decay = 0.0
 
     def __init__(
         self,
@@ -194,14 +239,18 @@ class Adam(FusedOptimizer):
         super().__init__(params, defaults, max_grad_norm, moment_dtype)
 
     def rates(self, group: Group) -> Rates:
-        (beta1, beta2), decay = map(float, group["betas"]), {self._decay: group["weight_decay"]}
-        return Rates(float(group["lr"]), beta1, beta2, group["eps"], bias_correction=group["bias_correction"], **decay)
+        beta1, beta2 = map(float, group["betas"])
+        decay, corrects = group["weight_decay"], group["bias_correction"]
+        return Rates(float(group["lr"]), beta1, beta2, group["eps"], l2=decay, bias_correction=corrects)
 
 
 class AdamW(Adam):
     """As ``torch.optim.AdamW``: weight decay, 0.01 by default, shrinks the weight. Otherwise as :class:`Adam`."""
 
-    _decay, _default_decay = "decay", 0.01
+    _default_decay = 0.01
+
+    def rates(self, group: Group) -> Rates:
+        return super().rates(group)._replace(l2=0.0, decay=group["weight_decay"])
 
 
 class Lion(FusedOptimizer):

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # in the order of ``Type`` in csrc/optimizer.cpp
+MOMENT_TYPES = (torch.float32, torch.bfloat16)
+_ALLOWED_TYPES = {
+    "master": (torch.float32,),
+    "grad": FLOATS,
+    "first": MOMENT_TYPES,
+    "second": MOMENT_TYPES,
+    "copy": (torch.bfloat16, torch.float16),
+}
 
 
 class Rates(NamedTuple):
@@ -22,40 +30,44 @@ class Rates(NamedTuple):
     l2: float = 0.0  # is added to the gradient
     bias_correction: bool = False
 
-    def corrections(self, step: float) -> list[float]:
-        return [1 - beta**step if self.bias_correction else 1 for beta in (self.beta1, self.beta2)]
+    def corrections(self, step: float) -> tuple[float, float]:
+        """What the first and the second moment are divided by, for having started at zero."""
+        if not self.bias_correction:
+            return 1, 1
+        return 1 - self.beta1**step, 1 - self.beta2**step
 
 
 @dataclass(slots=True)
 class Update:
-    """The tensors are dense, with the same elements in the same order. Without ``second`` the rule is Lion's."""
+    """One parameter's step. The tensors are dense, with the same elements in the same order."""
 
     rates: Rates
     master: Tensor
     grad: Tensor
-    first: Tensor
-    second: Tensor | None
+    first: Tensor  # the first moment
+    second: Tensor | None  # the second moment. Without it the rule is Lion's
     step: Tensor  # the updates so far; the kernel advances it
     copy: Tensor | None = None  # receives the new weight in 16 bits
     follow_copy: bool = False  # the copy is the user's parameter: where it was changed, it replaces the master
-    seed: int = 0
+    seed: int = 0  # for rounding 16-bit moments
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.master, self.grad, self.first, self.second, self.copy
 
     def signature(self) -> list[Any]:
-        """It stays the same while ``check`` would give the same answer. A gradient may move."""
-        grad, kept = self.grad, (self.master, self.first, self.second, self.copy, self.step)
-        places = [None if x is None else (x.data_ptr(), x.dtype, x.shape) for x in kept]
+        """A value that stays the same while ``check`` would give the same answer. A gradient may move."""
+        grad = self.grad
+        kept = (self.master, self.first, self.second, self.copy, self.step)
+        places = [None if tensor is None else (tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in kept]
         return [*places, self.master.stride(), grad.dtype, grad.shape, grad.stride(), grad.device]
 
     def check(self) -> None:
-        """Kernels get bare pointers, so everything is checked here."""
+        """Raise unless the kernels can take these tensors. They get bare pointers, and check nothing themselves."""
         if (self.step.dtype, self.step.device) != (torch.float32, self.master.device):
             raise TypeError(f"the step count must be float32 on {self.master.device}, not {self.step!r}")
-        allowed = {"master": FLOATS[:1], "grad": FLOATS, "first": FLOATS[:2], "second": FLOATS[:2], "copy": FLOATS[1:]}
-        for name, dtypes in allowed.items():
-            if (tensor := getattr(self, name)) is None:
+        for name, dtypes in _ALLOWED_TYPES.items():
+            tensor = getattr(self, name)
+            if tensor is None:
                 continue
             if tensor.dtype not in dtypes or tensor.layout != torch.strided:
                 raise TypeError(
@@ -69,14 +81,16 @@ class Update:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    strides = tensor.stride()
-    return (
-        tensor.is_contiguous() or tensor.permute(sorted(range(tensor.ndim), key=lambda d: -strides[d])).is_contiguous()
-    )
-
-
-def same_order(a: Tensor, b: Tensor) -> bool:
-    if a.stride() == b.stride():
+    """Whether a tensor fills its memory without gaps, in any order of dimensions."""
+    if tensor.is_contiguous():
         return True
-    pairs = zip(a.stride(), b.stride(), a.shape, strict=True)
-    return not a.numel() or all(x == y or size == 1 for x, y, size in pairs)
+    outermost_first = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(outermost_first).is_contiguous()
+
+
+def same_order(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors of one shape have their elements in the same order in memory."""
+    if one.stride() == other.stride():
+        return True
+    dimensions = zip(one.stride(), other.stride(), one.shape, strict=True)
+    return not one.numel() or all(stride == other_stride or size == 1 for stride, other_stride, size in dimensions)

@@ -6,6 +6,7 @@ with the same value. The ``local`` ones deal in what this rank holds and do not 
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 
-from .context import runtime_of
+from .context import coordinator_of
 
 _COUNTERS = ("step", "eta", "mu", "mu_product")
 
@@ -40,53 +41,63 @@ def get_full_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
 
 
 def set_full_param(parameter: Tensor, value: Tensor) -> None:
-    """It takes effect at the next forward."""
+    """Write the whole parameter. It takes effect at the next forward."""
     set_local_param(parameter, _local(parameter, value))
 
 
 def set_full_grad(parameter: Tensor, value: Tensor) -> None:
+    """Replace the whole gradient, as the optimizer will see it."""
     finish_reductions(parameter)
     set_local_grad(parameter, _local(parameter, value))
 
 
 def set_full_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
+    """Write the whole state ``key``, which must exist already."""
     elementwise = is_elementwise(key, _state(optimizer, parameter, key), parameter)
     set_local_state(optimizer, parameter, key, _local(parameter, value) if elementwise else value)
 
 
 def get_local_param(parameter: Tensor) -> Tensor:
+    """A copy of this rank's shard of the parameter."""
     return parameter.detach().clone()
 
 
 def get_local_grad(parameter: Tensor) -> Tensor | None:
+    """A copy of this rank's shard of the gradient, or ``None`` if there is none."""
     return None if parameter.grad is None else parameter.grad.clone()
 
 
 def get_local_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
+    """A copy of this rank's shard of the state ``key``."""
     value = _state(optimizer, parameter, key)
     return value.clone() if isinstance(value, Tensor) else value
 
 
 def set_local_param(parameter: Tensor, value: Tensor) -> None:
+    """Write this rank's shard of the parameter."""
     _write(parameter.detach(), value, parameter)
 
 
 def set_local_grad(parameter: Tensor, value: Tensor) -> None:
+    """Replace this rank's shard of the gradient."""
     parameter.grad = _write(torch.empty_like(parameter.detach()), value, parameter)
-    if runtime := runtime_of(parameter):
-        runtime.judged = False
+    if coordinator := coordinator_of(parameter):
+        coordinator.verdict.reopen()
 
 
 def set_local_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
-    if isinstance(current := _state(optimizer, parameter, key), Tensor):
+    """Write this rank's shard of the state ``key``, which must exist already."""
+    current = _state(optimizer, parameter, key)
+    if isinstance(current, Tensor):
         _write(current, torch.as_tensor(value), parameter)
     else:
         optimizer.state[parameter][key] = value
 
 
 def finish_reductions(parameter: Tensor) -> None:
-    if runtime := runtime_of(parameter):
-        runtime.reducer.flush()
+    """Reduce the gradients that ``no_sync`` has held back in the parameter's model."""
+    if coordinator := coordinator_of(parameter):
+        coordinator.reducer.flush()
 
 
 def _name(parameter: Tensor) -> str:
@@ -95,7 +106,7 @@ def _name(parameter: Tensor) -> str:
 
 
 def settled_state(optimizer: Any) -> Any:
-    """An optimizer that works in the background has a ``synchronize``."""
+    """The optimizer's state, once any work that it does in the background has ended."""
     if hasattr(optimizer, "synchronize"):
         optimizer.synchronize()
     return optimizer.state
@@ -110,12 +121,16 @@ def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
 
 
 def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
-    """The shape tells, except for a scalar parameter, where torch's counters go by name."""
-    return isinstance(value, Tensor) and value.shape == parameter.shape and (value.ndim > 0 or key not in _COUNTERS)
+    """Whether an optimizer's state has a value for each element of its parameter, and so is sharded like it."""
+    if not isinstance(value, Tensor) or value.shape != parameter.shape:
+        return False
+    return value.ndim > 0 or key not in _COUNTERS  # for a scalar parameter, only the name tells torch's counters
 
 
 def _whole(parameter: Tensor, local: Tensor, call: str) -> Tensor:
-    layout, local = layout_of(parameter), local.detach()
+    """A new whole tensor from each rank's ``local``. ``call`` names the meeting, in case a rank is missing."""
+    layout = layout_of(parameter)
+    local = local.detach()
     if layout and layout.is_split:
         layout.mesh.meet(f"{call} of {layout.name}")
     whole = layout.whole_from(local) if layout else local
@@ -137,13 +152,14 @@ def _write(target: Tensor, value: Tensor, parameter: Tensor) -> Tensor:
 
 def load_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Load this rank's part of the ``state_dict`` of an optimizer in one plain process."""
-    ours, theirs = (
-        [x for group in each for x in group["params"]] for each in (optimizer.param_groups, saved["param_groups"])
-    )
-    for parameter, number in zip(ours, theirs, strict=False):
+    parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    saved_numbers = itertools.chain.from_iterable(group["params"] for group in saved["param_groups"])
+    for parameter, number in zip(parameters, saved_numbers, strict=False):
         state = saved["state"].get(number, {})
-        tensors = {key: x for key, x in state.items() if isinstance(x, Tensor)}  # they may be mapped from a file
-        state |= {key: (_local(parameter, x) if x.ndim else x).clone() for key, x in tensors.items()}
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                local = _local(parameter, value) if value.ndim else value
+                state[key] = local.clone()  # the saved tensor may be mapped from a file
     optimizer.load_state_dict(saved)
 
 
@@ -167,5 +183,6 @@ def _cut_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: 
     if metadata.get("assign_to_params_buffers"):
         raise UsageError("load_state_dict(assign=True) would replace sharded parameters. Leave assign out")
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        if isinstance(value := state.get(prefix + name), Tensor):
+        value = state.get(prefix + name)
+        if isinstance(value, Tensor):
             state[prefix + name] = _local(parameter, value)

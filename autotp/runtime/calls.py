@@ -1,4 +1,9 @@
-"""What happens when a module of a sharded model is called."""
+"""What happens when a module of a sharded model is called.
+
+A call passes through these functions in turn: ``_forward`` stands in for the module's own, ``_call`` tells calls from
+outside the model from nested ones, ``_run_outermost`` does what is needed once a forward, ``_run`` lends the weights,
+and ``_run_region`` chooses between a compiled graph and the module's own code.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,8 @@ from torch import Tensor, nn
 from autotp.core.batch_check import Batch
 from autotp.core.layout import layout_of
 from autotp.passes import torch_internals as internals
-from autotp.zero.gathering import Unit
+from autotp.zero.coordinator import Coordinator
+from autotp.zero.weight import Unit
 
 from . import kv_cache
 from .choices import AgreeOnChoices
@@ -42,12 +48,14 @@ class _State:
     own_forward: Callable[..., Any] | None  # a forward that was set on the instance
     has_config: bool
     region: Region | None = None
-    unit: Unit = ()  # the weights that the ZeRO runtime lends to each call
+    unit: Unit = ()  # the weights that ZeRO lends to each call
     cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
     outermost: bool = False  # its last call came from outside the model
 
 
 class _Thread(threading.local):
+    """What this thread's running forward has done."""
+
     in_forward = False
     has_logits = False  # whether this forward has postponed a head's product
 
@@ -61,12 +69,15 @@ def in_forward() -> bool:
 
 
 def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context) -> None:
-    kinds: dict[Hashable, Region] = {}
+    """Replace the forward of the model, and of each module in it that has parameters."""
+    regions_by_kind: dict[Hashable, Region] = {}
     for module in model.modules():
-        own_forward, has_config = vars(module).get("forward"), hasattr(module, "config")
-        vars(module)["_autotp"] = _State(context, kinds, module is model, own_forward, has_config)
+        is_root = module is model
+        own_forward = vars(module).get("forward")
+        vars(module)["_autotp"] = _State(context, regions_by_kind, is_root, own_forward, hasattr(module, "config"))
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-        if has_forward and (module is model or any(True for _ in module.parameters())):
+        has_parameters = next(module.parameters(), None) is not None
+        if has_forward and (is_root or has_parameters):
             module.forward = types.MethodType(_entry(type(module)), module)
     _make_regions(regions)
 
@@ -74,8 +85,10 @@ def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context
 def adopt_forward(module: nn.Module) -> None:
     """Bring a forward that was wrapped around the sharded one inside it, where weights read as whole."""
     state: _State = vars(module)["_autotp"]
-    inner, outer, ours = state.own_forward, vars(module).get("forward"), _entry(type(module))
-    if outer is None or outer is inner or getattr(outer, "__func__", None) is ours:
+    inner = state.own_forward
+    outer = vars(module).get("forward")
+    entry = _entry(type(module))
+    if outer is None or outer is inner or getattr(outer, "__func__", None) is entry:
         return
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -85,17 +98,23 @@ def adopt_forward(module: nn.Module) -> None:
         finally:
             state.own_forward = forward
 
-    state.own_forward, module.forward = forward, types.MethodType(ours, module)
+    state.own_forward = forward
+    module.forward = types.MethodType(entry, module)
 
 
 def _make_regions(modules: Iterable[nn.Module]) -> None:
+    """Give each module its unit of weights, and a region if compiling it can gain anything."""
     for module in modules:
         state: _State = vars(module)["_autotp"]
-        if runtime := state.context.runtime:
-            state.unit = tuple(runtime.weights[id(p)] for p in module.parameters() if id(p) in runtime.weights)
+        if coordinator := state.context.coordinator:
+            state.unit = tuple(filter(None, map(coordinator.weight_of, module.parameters())))
         layouts = [layout_of(parameter) for parameter in module.parameters()]
-        fuses = any(True for _ in module.children()) or len(layouts) > 2  # a lone layer has nothing to fuse
-        if state.region is None and layouts and (fuses or any(each and each.placement.cut for each in layouts)):
+        if state.region is not None or not layouts:
+            continue
+        has_children = next(module.children(), None) is not None
+        fuses = has_children or len(layouts) > 2  # a lone layer, with a weight and a bias, has nothing to fuse
+        is_cut = any(layout and layout.placement.cut for layout in layouts)
+        if fuses or is_cut:
             region = Region(type(module).__name__, state.context, fuses)
             state.region = state.regions.setdefault(kind_of(module), region)
 
@@ -116,6 +135,7 @@ def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """Run the forward that the module had before it was sharded."""
     own = module._autotp.own_forward
     return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
@@ -125,14 +145,17 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
     state: _State = vars(module)["_autotp"]
     state.context.compiled |= compile
     uncached = state.has_config and cache_is_unwanted(module, args, kwargs)
-    kwargs = kwargs | {"use_cache": False} if uncached else kwargs
+    if uncached:
+        kwargs = kwargs | {"use_cache": False}
     if _thread.in_forward:
         state.outermost = False
         outputs = _run_nested(module, state, args, kwargs)
     else:
-        state.outermost = state.outermost or not internals.recomputing()
+        if not internals.recomputing():  # a checkpoint repeats a call as it was made
+            state.outermost = True
+        run = _run_outermost if state.outermost else _run
         with _in_forward(), internals.named_range("autotp::forward"):
-            outputs = (_run_outermost if state.outermost else _run)(module, state, args, kwargs)
+            outputs = run(module, state, args, kwargs)
     if uncached:
         mark_missing_cache(outputs)
     return outputs
@@ -140,14 +163,15 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
 
 @contextlib.contextmanager
 def _in_forward() -> Iterator[None]:
-    fused = torch.backends.mha.get_fastpath_enabled()
+    had_fastpath = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # a whole layer as one op could not be split
     _thread.in_forward = True
     try:
         yield
     finally:
-        _thread.in_forward = _thread.has_logits = False
-        torch.backends.mha.set_fastpath_enabled(fused)
+        _thread.in_forward = False
+        _thread.has_logits = False
+        torch.backends.mha.set_fastpath_enabled(had_fastpath)
 
 
 def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -168,45 +192,55 @@ def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwa
 
 
 def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    args, kwargs = map_tensors(lambda x: x.read(), (args, kwargs), Postponed)
-    device, runtime = device_of([next(module.parameters(), None)]), state.context.runtime
-    if runtime and runtime.host:  # ``model.device`` is then the host, and users send their inputs there
-        device = runtime.host.device
-        args, kwargs = map_tensors(lambda x: x.to(device), (args, kwargs), Tensor)
-    state.context.device = device
-    batch = Batch.of(args, kwargs) if state.context.mesh["tp"].size > 1 else Batch()
-    if runtime is None:
-        with state.context.in_step(device, batch):
-            return release(_run(module, state, args, kwargs), state.context)
-
-    def leaving(x: Tensor) -> Tensor:
-        if isinstance(x, Logits):
-            return x
-        if isinstance(x, SplitTensor):
-            piece = leaving(unwrap(x))
-            return wrap(piece, x.placement, x.context) if x.placement.cut else piece
-        return runtime.leaving(x)
+    """Run a call that comes from outside the model."""
+    context = state.context
+    coordinator = context.coordinator
+    args, kwargs = map_tensors(lambda postponed: postponed.read(), (args, kwargs), Postponed)
+    device = device_of([next(module.parameters(), None)])
+    if coordinator and coordinator.host:  # ``model.device`` is then the host, and users send their inputs there
+        device = coordinator.host.device
+        args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs), Tensor)
+    context.device = device
+    batch = Batch.of(args, kwargs) if context.mesh["tp"].size > 1 else Batch()
+    if coordinator is None:
+        with context.in_step(device, batch):
+            return release(_run(module, state, args, kwargs), context)
 
     first_node = internals.next_node_number()
-    if runtime.precision.dtype:
-        labels = {name: kwargs[name] for name in ("labels",) if name in kwargs}  # regression targets keep their bits
-        args, kwargs = map_tensors(runtime.entering, (args, kwargs), Tensor)
-        kwargs |= labels
-    with state.context.in_step(device, batch), runtime.forward(module, state.is_root, device):
+    if coordinator.precision.dtype:
+        args, kwargs = _cast_inputs(coordinator, args, kwargs)
+    with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):
         outputs = _run(module, state, args, kwargs)
-    runtime.require_no_raw_reads(
-        [x for x in internals.pytree.tree_leaves(outputs) if isinstance(x, Tensor)], first_node
-    )
-    outputs = map_tensors(leaving, outputs, Tensor) if torch.is_grad_enabled() else outputs
-    runtime.scaler.note_forward(first_node)
-    return release(outputs, state.context, runtime.leaving)
+    tensors = [leaf for leaf in internals.pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    coordinator.require_no_raw_reads(tensors, first_node)
+    if torch.is_grad_enabled():
+        outputs = map_tensors(functools.partial(_prepare_output, coordinator), outputs, Tensor)
+    coordinator.scaler.note_forward(first_node)
+    return release(outputs, context, coordinator.prepare_output)
+
+
+def _cast_inputs(coordinator: Coordinator, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
+    cast_args, cast_kwargs = map_tensors(coordinator.scaler.cast_input, (args, kwargs), Tensor)
+    if "labels" in kwargs:  # regression targets keep their bits
+        cast_kwargs = cast_kwargs | {"labels": kwargs["labels"]}
+    return cast_args, cast_kwargs
+
+
+def _prepare_output(coordinator: Coordinator, output: Tensor) -> Tensor:
+    """Tie an output to ZeRO's backward. Postponed logits are left to ``release``."""
+    if isinstance(output, Logits):
+        return output
+    if isinstance(output, SplitTensor):
+        piece = _prepare_output(coordinator, unwrap(output))
+        return wrap(piece, output.placement, output.context) if output.placement.cut else piece
+    return coordinator.prepare_output(output)
 
 
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    runtime = state.context.runtime
-    if not (runtime and state.unit):
+    coordinator = state.context.coordinator
+    if not (coordinator and state.unit):
         return _run_region(module, state, args, kwargs)
-    with runtime.lending(state.unit):
+    with coordinator.lender.lending(state.unit):
         return _run_region(module, state, args, kwargs)
 
 
@@ -214,10 +248,13 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
     if not state.context.compiled or internals.under_dispatch_mode():
         return _run_uncompiled(module, state, args, kwargs)
     is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
-    if is_linear and len(args) == 1 and not kwargs and (logits := postponed_logits(module, args[0])) is not None:
-        _thread.has_logits = True
-        return logits
-    if (region := state.region) is None:
+    if is_linear and len(args) == 1 and not kwargs:
+        logits = postponed_logits(module, args[0])
+        if logits is not None:
+            _thread.has_logits = True
+            return logits
+    region = state.region
+    if region is None:
         return _run_uncompiled(module, state, args, kwargs)
     if _thread.has_logits or internals.recomputing():
         args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
@@ -231,6 +268,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
+    # The module cannot be one graph, so its own code runs, and its parts become regions.
     _make_regions(parts_of(module))
     try:
         outputs = _run_uncompiled(module, state, args, kwargs)

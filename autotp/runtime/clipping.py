@@ -18,6 +18,7 @@ from autotp.passes import torch_internals as internals
 
 from .access import finish_reductions
 
+Shards = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is taken to be the same on every rank
 _parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -33,54 +34,61 @@ def clip_grad_norm_(
     for parameter in parameters:
         finish_reductions(parameter)
     with internals.named_range("autotp::clip"):
-        pieces = [(p.grad, layout_of(p)) for p in parameters if p.grad is not None]
-        total = total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
+        grads = [(parameter.grad, layout_of(parameter)) for parameter in parameters if parameter.grad is not None]
+        total = _total_norm(grads, float(norm_type), error_if_nonfinite, foreach)
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
     return total
 
 
-Pieces = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is taken to be the same on every rank
+def _is_spread(shards: Shards) -> bool:
+    """Whether other ranks hold parts or replicas of these tensors."""
+    return any(layout and layout.mesh.size > 1 for _, layout in shards)
 
 
-def _is_spread(pieces: Pieces) -> bool:
-    return any(layout and layout.mesh.size > 1 for _, layout in pieces)
+def owned_parts(shards: Shards) -> list[Tensor]:
+    """The elements that this rank adds to a norm. Of several replicas, only one counts."""
+    is_first_rank = not _is_spread(shards) or dist.get_rank() == 0
+    parts: list[Tensor] = []
+    for tensor, layout in shards:
+        if layout:
+            parts += layout.owned(tensor)
+        elif is_first_rank:
+            parts.append(tensor)
+    return [part for part in parts if part.numel()]
 
 
-def owned_parts(pieces: Pieces) -> list[Tensor]:
-    """What this rank adds to a norm."""
-    first = not _is_spread(pieces) or dist.get_rank() == 0
-    return [part for x, layout in pieces for part in (layout.owned(x) if layout else [x] * first) if part.numel()]
-
-
-def over_all_ranks(mine: Tensor, pieces: Pieces, order: float) -> Tensor:
+def over_all_ranks(own_norm: Tensor, shards: Shards, order: float) -> Tensor:
     """The norm of the ranks' norms, the same on each to the last bit."""
-    if not _is_spread(pieces):
-        return mine
-    everyone = mine.new_zeros(dist.get_world_size())  # a place for each rank, so that the sum rounds nothing
-    everyone[dist.get_rank()].copy_(mine)
-    host = next(layout.mesh.world_host for _, layout in pieces if layout)
-    dist.all_reduce(everyone, group=host if mine.is_cpu else None)
-    return torch.linalg.vector_norm(everyone, order)
+    if not _is_spread(shards):
+        return own_norm
+    norms = own_norm.new_zeros(dist.get_world_size())  # a place for each rank, so that the sum rounds nothing
+    norms[dist.get_rank()].copy_(own_norm)
+    mesh = next(layout.mesh for _, layout in shards if layout)
+    dist.all_reduce(norms, group=mesh.world_host if own_norm.is_cpu else None)
+    return torch.linalg.vector_norm(norms, order)
 
 
 @torch.no_grad()
-def total_norm(pieces: Pieces, order: float, error_if_nonfinite: bool, foreach: bool | None) -> Tensor:
-    if not _is_spread(pieces):
-        return internals.stock_total_norm([piece for piece, _ in pieces], order, error_if_nonfinite, foreach)
+def _total_norm(shards: Shards, order: float, error_if_nonfinite: bool, foreach: bool | None) -> Tensor:
+    tensors = [tensor for tensor, _ in shards]
+    if not _is_spread(shards):
+        return internals.stock_total_norm(tensors, order, error_if_nonfinite, foreach)
     if not order > 0:
         raise ValueError(f"the norm of a sharded model needs a positive norm_type, not {order}")
-    device, owned = pieces[0][0].device, owned_parts(pieces)
-    dtype = functools.reduce(torch.promote_types, (piece.dtype for piece, _ in pieces), torch.float32)
-    norms = [norm.to(device) for norm in internals.norm_of_each(owned, order, dtype=dtype)] if owned else []
-    mine = torch.linalg.vector_norm(torch.stack([torch.zeros((), dtype=dtype, device=device), *norms]), order)
-    total = over_all_ranks(mine, pieces, order)
+    device = tensors[0].device
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)
+    norms = [torch.zeros((), dtype=dtype, device=device)]  # a rank may own nothing
+    if owned := owned_parts(shards):
+        norms += [norm.to(device) for norm in internals.norm_of_each(owned, order, dtype=dtype)]
+    own_norm = torch.linalg.vector_norm(torch.stack(norms), order)
+    total = over_all_ranks(own_norm, shards, order)
     if error_if_nonfinite and not math.isfinite(total):
         raise RuntimeError(f"The total norm of order {order} of the gradients is non-finite, so it cannot be clipped")
     return total
 
 
 def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
-    """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count these parameters' pieces over all ranks.
+    """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count these parameters' shards over all ranks.
 
     They see only plain local tensors, so the function behind both is replaced.
     That changes nothing for other tensors.
@@ -94,11 +102,24 @@ def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
 def _global_total_norm(
     tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
-    known = {id(tensor): p for p in _parameters.values() for tensor in (p, p.grad) if tensor is not None}
-    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    for tensor in tensors:
-        if id(tensor) in known:
-            finish_reductions(known[id(tensor)])
-    pieces = [(t, layout_of(known[id(t)]) if id(t) in known else None) for t in tensors]
+    owners = _owners_by_id()
+    shards: list[tuple[Tensor, Layout | None]] = []
+    for tensor in [tensors] if isinstance(tensors, Tensor) else list(tensors):
+        owner = owners.get(id(tensor))
+        if owner is None:
+            shards.append((tensor, None))
+        else:
+            finish_reductions(owner)
+            shards.append((tensor, layout_of(owner)))
     with internals.named_range("autotp::clip"):
-        return total_norm(pieces, float(norm_type), error_if_nonfinite, foreach)
+        return _total_norm(shards, float(norm_type), error_if_nonfinite, foreach)
+
+
+def _owners_by_id() -> dict[int, Tensor]:
+    """Each parameter of a sharded model, under its own id and that of its gradient."""
+    owners = {}
+    for parameter in _parameters.values():
+        owners[id(parameter)] = parameter
+        if parameter.grad is not None:
+            owners[id(parameter.grad)] = parameter
+    return owners

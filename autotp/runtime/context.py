@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from autotp.core import agreement
 from autotp.core.batch_check import Batch, BatchCheck, different_batches
@@ -18,17 +19,19 @@ from autotp.core.options import Options
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
-from autotp.zero.coordinator import Runtime
+from autotp.zero.coordinator import Coordinator
 
 from .slow_paths import SlowPaths
 
 
 @dataclass(eq=False)
 class Context:
+    """One for each sharded model. Its modules and parameters all point to it."""
+
     mesh: Mesh
     options: Options
     compiled: bool = False
-    runtime: Runtime | None = None  # with dp > 1, a compute type or offload
+    coordinator: Coordinator | None = None  # of ZeRO: with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on
     slow_paths: SlowPaths = field(default_factory=SlowPaths)
 
@@ -37,6 +40,14 @@ class Context:
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("a sharded model cannot be copied or pickled. Copy it before sharding, or use state_dict()")
+
+    def attach(self, owner: nn.Module | nn.Parameter) -> None:
+        """Make this what ``context_of`` finds for a module or a parameter."""
+        vars(owner)["_autotp_context"] = self
+
+    @property
+    def runtime(self) -> Coordinator | None:
+        return self.coordinator
 
     @property
     def tp_group(self) -> Group:
@@ -48,37 +59,63 @@ class Context:
 
     @contextlib.contextmanager
     def in_step(self, device: torch.device, batch: Batch) -> Iterator[None]:
-        """Around a forward: a tp group checks that it has one batch, and takes its first rank's generator state.
+        """Surround a forward: a tp group checks that it has one batch, and takes its first rank's generator state.
 
         Each dp rank gets a stream of its own. The group keeps the shared state afterwards, so ranks that go on to
         draw data or tokens draw the same.
         """
-        generators: list[Any] = [torch.default_generator]
+        generators = [torch.default_generator]
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index or 0])
-        topology, group = self.mesh.topology, self.mesh["tp"].host_group
-        if topology.tp > 1 and group:
-            mark, *states = parts = [agreement.digest(batch.description), *(each.get_state() for each in generators)]
-            with named_range("autotp::agree"):
-                rows = agreement.gather_bytes(torch.cat(parts), group)
-            if not agreement.are_equal(rows[:, : len(mark)]):
-                raise different_batches(agreement.difference(batch.description, group))
-            for generator, state in zip(generators, rows[0][len(mark) :].split(list(map(len, states))), strict=True):
-                generator.set_state(state.clone())
+        topology = self.mesh.topology
+        tp_hosts = self.mesh["tp"].host_group
+        if topology.tp > 1 and tp_hosts:
+            _agree_on_batch_and_generators(batch, generators, tp_hosts)
             self.batch_check.compare(batch)
         if topology.dp == 1:
             yield
-            return
-        before = [generator.get_state() for generator in generators]
-        seed = int(torch.randint(2**62, ()))
-        advanced = [generator.get_state() for generator in generators]
-        forked = [generator.manual_seed(seed + topology.dp_rank).get_state() for generator in generators]
-        try:
-            yield
-        finally:  # a forward that draws nothing leaves the generator where it was
-            used = any(not g.get_state().equal(state) for g, state in zip(generators, forked, strict=True))
-            for generator, state in zip(generators, advanced if used else before, strict=True):
-                generator.set_state(state)
+        else:
+            with _own_random_stream(generators, topology.dp_rank):
+                yield
+
+
+def _agree_on_batch_and_generators(
+    batch: Batch, generators: Sequence[torch.Generator], group: dist.ProcessGroup
+) -> None:
+    """Compare the batch's description and take the first rank's generator states, in one exchange."""
+    digest = agreement.digest(batch.description)
+    states = _states_of(generators)
+    with named_range("autotp::agree"):
+        messages = agreement.gather_bytes(torch.cat([digest, *states]), group)
+    if not agreement.are_equal(messages[:, : len(digest)]):
+        raise different_batches(agreement.difference(batch.description, group))
+    first_states = messages[0][len(digest) :].split([len(state) for state in states])
+    _set_states(generators, [state.clone() for state in first_states])
+
+
+@contextlib.contextmanager
+def _own_random_stream(generators: Sequence[torch.Generator], dp_rank: int) -> Iterator[None]:
+    """Seed the generators for this dp rank. If nothing is drawn inside, they end where they were before."""
+    before = _states_of(generators)
+    seed = int(torch.randint(2**62, ()))
+    advanced = _states_of(generators)
+    for generator in generators:
+        generator.manual_seed(seed + dp_rank)
+    seeded = _states_of(generators)
+    try:
+        yield
+    finally:
+        drew_nothing = all(map(torch.equal, _states_of(generators), seeded))
+        _set_states(generators, before if drew_nothing else advanced)
+
+
+def _states_of(generators: Sequence[torch.Generator]) -> list[Tensor]:
+    return [generator.get_state() for generator in generators]
+
+
+def _set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
 
 
 def context_of(owner: object) -> Context | None:
@@ -86,13 +123,20 @@ def context_of(owner: object) -> Context | None:
     return getattr(owner, "__dict__", {}).get("_autotp_context")
 
 
-def runtime_of(owner: object) -> Runtime | None:
+def coordinator_of(owner: object) -> Coordinator | None:
     context = context_of(owner)
-    return context.runtime if context else None
+    return context.coordinator if context else None
+
+
+runtime_of = coordinator_of
 
 
 def find_context(model: nn.Module) -> Context | None:
-    return next(filter(None, map(context_of, model.modules())), None)
+    """The context of a sharded model, which may be wrapped in other modules."""
+    for module in model.modules():
+        if context := context_of(module):
+            return context
+    return None
 
 
 def require_context(model: nn.Module) -> Context:

@@ -22,15 +22,9 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
     At stages 2 and 3 no rank keeps whole gradients, so each backward reduces as usual. The result is the same.
     """
-    runtime = require_context(model).runtime
-    if runtime is None:
+    coordinator = require_context(model).coordinator
+    with coordinator.reducer.no_sync() if coordinator else contextlib.nullcontext():
         yield
-        return
-    before, runtime.reducer.sync = runtime.reducer.sync, False
-    try:
-        yield
-    finally:
-        runtime.reducer.sync = before
 
 
 def sampler(model: nn.Module, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
@@ -44,13 +38,15 @@ def loss_denominator(model: nn.Module, tokens: int | Tensor) -> float:
 
     ``tokens`` counts this rank's labels over all micro-batches of the step. Every rank must call this.
     """
-    mesh, total = require_context(model).mesh, torch.tensor(float(tokens), dtype=torch.float64)
+    mesh = require_context(model).mesh
+    total = torch.tensor(float(tokens), dtype=torch.float64)
     if mesh["dp"].size > 1:
         dist.all_reduce(total, group=mesh["dp"].host_group)
-    return (total.item() or 1.0) / mesh["dp"].size
+    all_tokens = total.item() or 1.0  # a step without labels then gives zeros, not NaN
+    return all_tokens / mesh["dp"].size
 
 
 def step_status(model: nn.Module) -> StepStatus:
     """How many optimizer steps were skipped for gradients that were not finite, and the loss scale."""
-    runtime = require_context(model).runtime
-    return runtime.scaler.status if runtime else StepStatus()
+    coordinator = require_context(model).coordinator
+    return coordinator.scaler.status if coordinator else StepStatus()

@@ -15,107 +15,110 @@ from autotp.passes.zero import buckets, lookahead
 
 from .lockstep import Action, Lockstep
 from .transport import Fetch, Gather
-from .weight import Weight
-
-Unit = tuple[Weight, ...]  # weights that are used together
-
-
-def _size(weight: Weight) -> int:
-    return weight.numel
-
-
-def choose_lasting(weights: Sequence[Weight], zero: Zero) -> None:
-    """At stage 3, only small weights stay gathered."""
-    room = zero.model_persistence_threshold
-    for weight in weights:
-        weight.persistent = weight.numel <= min(zero.param_persistence_threshold, room)
-        room -= weight.numel * weight.persistent
+from .weight import Unit, Weight, any_released, any_sharded, bucket_limit, size_of
 
 
 class _Renewal:
-    """Gathers lasting copies after an update, a bucket ahead of the forward that needs them.
+    """Gathers persistent copies after an update, a bucket ahead of the forward that needs them.
 
     The order of the buckets is fixed, so ranks may use the weights in any order.
     """
 
     def __init__(self, weights: Sequence[Weight], limit: float, group: dist.ProcessGroup) -> None:
-        self.stale, self._group = set(weights), group
-        self._waiting = deque(buckets(weights, _size, limit))
+        self._stale = set(weights)
+        self._group = group
+        self._waiting = deque(buckets(weights, size_of, limit))
         self._running = self._start_next()
 
     def _start_next(self) -> Gather | None:
         return Gather(self._waiting.popleft(), self._group) if self._waiting else None
 
     def finish(self, weights: Collection[Weight]) -> None:
-        while self._running and not self.stale.isdisjoint(weights):
-            gather, self._running = self._running, self._start_next()
+        """Go on until these weights are up to date."""
+        while self._running and not self._stale.isdisjoint(weights):
+            gather = self._running
+            self._running = self._start_next()
             gather.finish()
-            self.stale.difference_update(gather.weights)
+            self._stale.difference_update(gather.weights)
 
 
 class Gatherer:
-    """Every decision depends only on the order of uses, so the ranks of a dp group make the same ones."""
+    """Makes compute copies ready before they are used, and frees those that are not persistent afterwards.
+
+    Every decision depends only on the order of uses, so the ranks of a dp group make the same ones.
+    """
 
     def __init__(
         self, weights: Sequence[Weight], units: Sequence[Unit], zero: Zero, mesh: Mesh, lockstep: Lockstep
     ) -> None:
-        self.weights, self.zero, self.mesh, self.lockstep = weights, zero, mesh, lockstep
-        self.sharded = any(weight.layout.shards > 1 for weight in weights)
-        self.in_use: list[Unit] = []
-        self.upcoming: list[Unit] = []
-        self.held: dict[Weight, Gather | Fetch | None] = {}  # released weights that are gathered, or on their way
-        self._lasting = [weight for weight in weights if weight.persistent]
-        self._releases = len(self._lasting) < len(weights)
+        self._weights = weights
+        self._zero = zero
+        self._group = mesh["dp"].group
+        self._lockstep = lockstep
+        self._is_sharded = any_sharded(weights)
+        self._releases = any_released(weights)
+        self._persistent = [weight for weight in weights if weight.persistent]
+        self._limit = bucket_limit(zero.allgather_bucket_size, units)
         self._renewal: _Renewal | None = None
-        block = max((sum(map(_size, unit)) for unit in units), default=0)
-        self.limit = block if zero.allgather_bucket_size is None else zero.allgather_bucket_size
+        self._in_use: list[Unit] = []
+        self._upcoming: list[Unit] = []
+        # The weights that are not persistent and take memory now. Those still on their way have a transfer.
+        self._held: dict[Weight, Gather | Fetch | None] = {}
+
+    # Bringing copies up to date
 
     @torch.no_grad()
     def refresh(self) -> bool:
-        """Before a forward: start to bring the lasting copies up to date. Returns whether the ranks had to meet.
-
-        Any one rank may have written its shard. There is no need to ask if an optimizer has changed all of them.
-        """
+        """Start to bring the copies up to date, before a forward. Returns whether the ranks had to meet."""
         self.release_all()
-        for weight in self.weights:
+        for weight in self._weights:
             weight.promote()
-        stale = {weight for weight in self.weights if weight.stepped or weight.changed}
-        all_stepped = all(weight.stepped for weight in self._lasting)
-        meets = self.sharded and bool(self._lasting) and (bool(self.lockstep.done) or not all_stepped)
-        if meets:
-            stale.update(*self.lockstep.meet(Action("meet before forward"), stale))
+        stale = {weight for weight in self._weights if weight.is_stale}
+        must_meet = self._must_meet()
+        if must_meet:
+            (stale_on_any_rank,) = self._lockstep.meet(Action("meet before forward"), stale)
+            stale.update(stale_on_any_rank)
         if stale:
-            self._renew([weight for weight in self.weights if weight in stale])
-        return meets
+            self._renew([weight for weight in self._weights if weight in stale])
+        return must_meet
+
+    def _must_meet(self) -> bool:
+        """Any one rank may have written its shard. There is no need to ask if an optimizer has changed all of them."""
+        if not (self._is_sharded and self._persistent):
+            return False
+        return self._lockstep.has_acted_since_meeting or not all(weight.was_stepped for weight in self._persistent)
 
     def _renew(self, stale: Sequence[Weight]) -> None:
         host = stale[0].host
-        if host and not all(weight.is_cast and not weight.changed for weight in stale):
+        if host and not all(weight.is_cast for weight in stale):
             host.synchronize()
         for weight in stale:
             weight.prepare()
-        lasting = [weight for weight in stale if weight.persistent]
-        if not self.sharded:
-            for weight in lasting:
-                weight.copy = weight.destination()
-            uncast = [weight for weight in lasting if weight.source().dtype != weight.dtype]
-            copy_all([weight.destination() for weight in uncast], [weight.source() for weight in uncast])
+        persistent = [weight for weight in stale if weight.persistent]
+        if not self._is_sharded:
+            _cast_locally(persistent)
         for weight in stale:
-            weight.writes += weight.changed
-            weight.mark_read()
-            weight.stepped = weight.is_cast = False
-        if self.sharded and lasting:
-            assert self.mesh["dp"].group is not None
-            self._renewal = _Renewal(lasting, self.limit, self.mesh["dp"].group)
-            if self.lockstep.checks:  # they are in no script, so they must come before it
+            weight.note_renewal()
+        if self._is_sharded and persistent:
+            assert self._group is not None
+            self._renewal = _Renewal(persistent, self._limit, self._group)
+            if self._lockstep.checks:  # these gathers are in no script, so they must come before it
                 self.finish_renewal()
 
     @torch.no_grad()
     def finish_renewal(self) -> None:
-        """When a forward ends: also gather the lasting copies that it did not use."""
-        renewal, self._renewal = self._renewal, None
+        """Gather the persistent copies that a forward did not use, when it ends."""
+        renewal = self._renewal
         if renewal:
-            renewal.finish(self._lasting)
+            self._renewal = None
+            renewal.finish(self._persistent)
+
+    # Following the uses
+
+    def expect(self, uses: Sequence[Unit]) -> None:
+        """Take the uses to come, soonest first, when no unit is in use. A wrong guess costs only time."""
+        self._in_use = []
+        self._upcoming = list(uses)
 
     def acquire(self, unit: Unit) -> None:
         """Make the unit's copies ready, and start on those that come next."""
@@ -124,56 +127,74 @@ class Gatherer:
                 self._renewal.finish(unit)
         if not self._releases:
             return
-        self.lockstep.announce(Action("use", unit))
-        self.in_use.append(unit)
-        if unit in self.upcoming:
-            del self.upcoming[: self.upcoming.index(unit) + 1]
-        wanted = self._trim()
+        self._lockstep.announce(Action("use", unit))
+        self._in_use.append(unit)
+        if unit in self._upcoming:
+            del self._upcoming[: self._upcoming.index(unit) + 1]
+        wanted_soon = self._drop_unwanted()
         self._start(unit)
         self._finish(unit)
-        self._start(wanted)
+        self._start(wanted_soon)
+
+    def acquire_alone(self, unit: Unit) -> None:
+        """As ``acquire``, and end every other use. Backward works on one unit at a time."""
+        self._in_use = []
+        self.acquire(unit)
 
     def release(self, unit: Unit) -> None:
-        if unit in self.in_use:
-            self.in_use.remove(unit)
-            self._trim()
+        if unit in self._in_use:
+            self._in_use.remove(unit)
+            self._drop_unwanted()
 
     def release_all(self) -> None:
-        self.in_use, self.upcoming = [], []
-        self._trim()
+        self.expect([])
+        self._drop_unwanted()
 
     def _start(self, weights: Iterable[Weight]) -> None:
-        missing = [weight for weight in weights if not weight.persistent and weight not in self.held]
-        for bucket in buckets(missing, _size, self.limit):
-            self.held |= dict.fromkeys(bucket, self._transfer(bucket))
+        missing = [weight for weight in weights if not weight.persistent and weight not in self._held]
+        for bucket in buckets(missing, size_of, self._limit):
+            self._held |= dict.fromkeys(bucket, self._start_transfer(bucket))
 
     @torch.no_grad()
-    def _transfer(self, bucket: list[Weight]) -> Gather | Fetch:
-        if not self.sharded:
+    def _start_transfer(self, bucket: list[Weight]) -> Gather | Fetch:
+        if not self._is_sharded:
             return Fetch(bucket)
-        assert self.mesh["dp"].group is not None
-        self.lockstep.announce(Action("gather", tuple(bucket)))
-        return Gather(bucket, self.mesh["dp"].group)
+        assert self._group is not None
+        self._lockstep.announce(Action("gather", tuple(bucket)))
+        return Gather(bucket, self._group)
 
     def _finish(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
-            if transfer := self.held.get(weight):
+            if transfer := self._held.get(weight):
                 with torch.no_grad():
                     transfer.finish()
-                self.held |= dict.fromkeys(transfer.weights)
+                self._held |= dict.fromkeys(transfer.weights, None)
 
-    def _trim(self) -> list[Weight]:
-        """Drop what is not wanted soon, and return what is."""
-        busy = {weight for unit in self.in_use for weight in unit if not weight.persistent}
-        uses = ([weight for weight in unit if not weight.persistent] for unit in self.upcoming)
-        room = self.zero.max_live_parameters - sum(map(_size, busy))
-        wanted = lookahead(
-            uses, self.held, _size, self.zero.prefetch_bucket_size, self.zero.max_reuse_distance, room, busy
-        )
+    def _drop_unwanted(self) -> list[Weight]:
+        """Free the copies that are neither in use nor wanted soon. Returns the weights that are wanted soon."""
+        zero = self._zero
+        busy: set[Weight] = set()
+        for unit in self._in_use:
+            busy.update(_released_weights(unit))
+        room = zero.max_live_parameters - sum(map(size_of, busy))
+        uses = map(_released_weights, self._upcoming)
+        wanted = lookahead(uses, self._held, size_of, zero.prefetch_bucket_size, zero.max_reuse_distance, room, busy)
         kept = busy.union(wanted)
-        unwanted = [weight for weight in self.held if weight not in kept]
+        unwanted = [weight for weight in self._held if weight not in kept]
         self._finish(unwanted)
         for weight in unwanted:
-            weight.copy = None
-            del self.held[weight]
+            weight.drop_copy()
+            del self._held[weight]
         return wanted
+
+
+def _released_weights(unit: Unit) -> list[Weight]:
+    return [weight for weight in unit if not weight.persistent]
+
+
+def _cast_locally(weights: Sequence[Weight]) -> None:
+    """Renew the copies of weights that are not sharded."""
+    for weight in weights:
+        weight.take_copy(weight.destination())
+    uncast = [weight for weight in weights if weight.source().dtype != weight.dtype]
+    copy_all([weight.destination() for weight in uncast], [weight.source() for weight in uncast])

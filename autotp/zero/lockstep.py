@@ -12,6 +12,7 @@ alike, in which case they go on and learn a new one. Otherwise all of them raise
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import zlib
 from collections.abc import Callable, Collection, Sequence
@@ -30,19 +31,28 @@ from .weight import Weight
 
 _HISTORY = 4  # scripts since the last backward that say which one comes next
 _MOST_SCRIPTS = 64
-_SETS = 2  # of weights, that a meeting can unite
+_MOST_SETS = 2  # of weights, that a meeting can unite
+_MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
 
 
 class Action(NamedTuple):
+    """Something that every rank of a dp group must do at the same point."""
+
     kind: Literal["use", "gather", "reduce", "end", "meet before forward", "meet after forward", "meet after backward"]
     weights: tuple[Weight, ...] = ()
     dtype: torch.dtype | None = None  # in which gradients travel
 
     def describe(self) -> dict[str, str]:
         names = [weight.layout.name for weight in self.weights]
-        paths = [name.replace(".", "/").rpartition("/")[0] for name in names]
-        module = (posixpath.commonpath(paths).replace("/", ".") or names[0]) if names else "none"
-        return {"the next module": module, "the next action": " ".join([self.kind, *names])}
+        return {"the next module": _common_module(names), "the next action": " ".join([self.kind, *names])}
+
+
+def _common_module(names: Sequence[str]) -> str:
+    """The name of the smallest module that holds all these parameters, or the first's if that is the whole model."""
+    if not names:
+        return "none"
+    folders = [posixpath.dirname(name.replace(".", "/")) for name in names]
+    return posixpath.commonpath(folders).replace("/", ".") or names[0]
 
 
 Script = tuple[Action, ...]
@@ -55,60 +65,98 @@ class _Guess:
 
 
 class Lockstep:
-    """Every choice here follows from actions that the ranks have compared, so all of them make the same."""
+    """Learns the scripts of a dp group, and holds this rank to them.
+
+    Every choice here follows from actions that the ranks have compared, so all of them make the same.
+    """
 
     def __init__(self, weights: Sequence[Weight], mesh: Mesh, checks: bool, abandon: Callable[[], None]) -> None:
         """Without ``checks`` there are only meetings. ``abandon`` is called before a disagreement is raised."""
-        self.weights, self.mesh, self.checks, self._abandon = weights, mesh, checks, abandon
-        self.done: list[Action] = []  # since the last meeting
-        self._script: Script | None = None
+        self.checks = checks
+        self._weights = weights
+        self._dp = mesh["dp"]
+        self._abandon = abandon
+        self._done: list[Action] = []  # since the last meeting
+        self._script: Script | None = None  # that this rank is following; without one, every action is compared
         self._history: tuple[Script, ...] = ()
-        self._guesses: dict[tuple[Script, ...], _Guess] = {}
+        self._guesses: dict[tuple[Script, ...], _Guess] = {}  # the script that last came after each history
+
+    @property
+    def has_acted_since_meeting(self) -> bool:
+        return bool(self._done)
 
     def announce(self, action: Action) -> None:
-        if self.checks:
-            if self._script is None or self._script[len(self.done)] != action:
-                self._compare(action, ())
-            self.done.append(action)
+        if not self.checks:
+            return
+        if self._script is None or self._script[len(self._done)] != action:
+            self._compare(action, ())
+        self._done.append(action)
 
     def meet(self, action: Action, *sets: Collection[Weight]) -> list[list[Weight]]:
-        """Returns, for each set, the weights that are in it on any rank."""
+        """End a script. Returns, for each set, the weights that are in it on any rank."""
         united = self._compare(action, sets)
         if self.checks:
-            self._learn((*self.done, action))
+            self._learn((*self._done, action))
         return united
 
+    def end_forward(self, may_put_off_meeting: bool) -> None:
+        """Meet now, or leave that to backward if it is allowed and not too many forwards are waiting for one."""
+        if not self.checks:
+            return
+        end = Action("end")
+        if may_put_off_meeting and self._done.count(end) < _MOST_UNMET_FORWARDS:
+            self.announce(end)
+        else:
+            self.meet(Action("meet after forward"))
+
     def _compare(self, action: Action, sets: Sequence[Collection[Weight]]) -> list[list[Weight]]:
-        """The one exchange. It has the same size whatever the action, as ranks may come with different ones."""
-        script, self._script = self._script or (), None
-        for skipped in script[len(self.done) :]:
-            self._stand_in(skipped)
-        count, position = len(self.weights), len(self.done)
-        mark = zlib.crc32(f"{position} {action.describe()} {action.dtype}".encode()) >> 1
-        flags = [weight in each for each in sets for weight in self.weights] + [False] * (count * (_SETS - len(sets)))
-        message = torch.tensor([mark, -mark, -position, *flags], dtype=torch.int32)
-        dist.all_reduce(message, dist.ReduceOp.MAX, self.mesh["dp"].host_group)
-        highest, minus_lowest, minus_earliest, *found = message.tolist()
+        """Make the one exchange. It has the same size whatever the action, as ranks may come with different ones."""
+        self._leave_script()
+        position = len(self._done)
+        digest = zlib.crc32(f"{position} {action.describe()} {action.dtype}".encode()) >> 1
+        # The exchange takes the maximum, which for a negated number gives the minimum.
+        message = torch.tensor([digest, -digest, -position, *self._flags_of(sets)], dtype=torch.int32)
+        dist.all_reduce(message, dist.ReduceOp.MAX, self._dp.host_group)
+        highest, minus_lowest, minus_earliest, *flags = message.tolist()
         if highest != -minus_lowest:
-            self._disagree([*self.done, action][-minus_earliest])
-        rows = [found[index * count : (index + 1) * count] for index in range(len(sets))]
-        return [[weight for weight, flag in zip(self.weights, row, strict=True) if flag] for row in rows]
+            earliest = -minus_earliest
+            self._disagree([*self._done, action][earliest])
+        return [self._flagged_weights(flags, index) for index in range(len(sets))]
+
+    def _flags_of(self, sets: Sequence[Collection[Weight]]) -> list[bool]:
+        """For each set, whether it holds each weight. Empty sets fill the message up."""
+        flags: list[bool] = []
+        for members in sets:
+            flags += [weight in members for weight in self._weights]
+        return flags + [False] * (len(self._weights) * (_MOST_SETS - len(sets)))
+
+    def _flagged_weights(self, flags: Sequence[int], set_index: int) -> list[Weight]:
+        start = set_index * len(self._weights)
+        return list(itertools.compress(self._weights, flags[start:]))
+
+    def _leave_script(self) -> None:
+        """Take part in the script's remaining collectives, which the other ranks may be waiting in."""
+        script = self._script or ()
+        self._script = None
+        for skipped in script[len(self._done) :]:
+            self._stand_in(skipped)
 
     def _stand_in(self, action: Action) -> None:
         """Take part in a collective of the script, and discard the result."""
-        assert self.mesh["dp"].group is not None and self.mesh["dp"].second_group is not None
+        assert self._dp.group is not None and self._dp.second_group is not None
         with torch.no_grad():
             if action.kind == "gather":
-                Gather(action.weights, self.mesh["dp"].group).wait()
+                Gather(action.weights, self._dp.group).wait()
             elif action.kind == "reduce":
                 assert action.dtype is not None
-                Reduce(dict.fromkeys(action.weights), action.dtype, 1.0, self.mesh["dp"].second_group).wait()
+                Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0, self._dp.second_group).wait()
 
     def _disagree(self, action: Action) -> NoReturn:
-        """``action`` is this rank's, at the first place where the ranks differ."""
-        assert self.mesh["dp"].host_group is not None
-        found = difference(action.describe(), self.mesh["dp"].host_group) or "their gradients have different types"
-        self.done, self._history = [], ()
+        """Raise on every rank. ``action`` is this rank's, at the first place where the ranks differ."""
+        assert self._dp.host_group is not None
+        found = difference(action.describe(), self._dp.host_group) or "their gradients have different types"
+        self._done = []
+        self._history = ()
         self._guesses.clear()
         self._abandon()
         if not self.checks:
@@ -116,11 +164,15 @@ class Lockstep:
         raise UsageError(f"at ZeRO stage 3, dp ranks must call the same modules in the same order, but {found}")
 
     def _learn(self, script: Script) -> None:
+        """Remember the script that has just ended, and choose the one to follow next."""
         if len(self._guesses) >= _MOST_SCRIPTS:
             self._guesses.clear()
-        before = self._guesses.get(self._history)
-        self._guesses[self._history] = _Guess(script, before is None or before.script == script)
-        ends_step = script[-1].kind == "meet after backward"
-        self.done, self._history = [], () if ends_step else (*self._history, script)[-_HISTORY:]
+        earlier = self._guesses.get(self._history)
+        self._guesses[self._history] = _Guess(script, is_trusted=earlier is None or earlier.script == script)
+        self._done = []
+        if script[-1].kind == "meet after backward":
+            self._history = ()
+        else:
+            self._history = (*self._history, script)[-_HISTORY:]
         following = self._guesses.get(self._history)
         self._script = following.script if following and following.is_trusted else None

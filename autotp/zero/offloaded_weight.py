@@ -6,56 +6,66 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.layout import Layout
-from autotp.zero.weight import Weight
 
 from .offload.host import Host
 from .offload.swap import is_swapped
+from .weight import Weight
 
 
 class OffloadedWeight(Weight):
-    """Its shard also exists in the compute type: inside a lasting copy, or else where ``Offload.parameters`` says."""
+    """A weight whose shard is also kept in the compute type.
+
+    That shard lies inside the compute copy if the weight is persistent, and else where ``Offload.parameters`` says.
+    """
 
     host: Host
 
     def __init__(self, parameter: nn.Parameter, layout: Layout, dtype: torch.dtype | None, host: Host) -> None:
         self.host = host
-        self._shard: Tensor | None = None
-        self._grad: Tensor | None = None  # its place in a file
+        self._cast_shard: Tensor | None = None  # of a weight that is not persistent
+        self._grad_in_file: Tensor | None = None
         super().__init__(parameter, layout, dtype)
         if not is_swapped(parameter):
-            parameter.data = self._stored(parameter.detach())
-        vars(parameter)["_autotp_keep"] = lambda value: value if value.is_cpu else self._stored(value)
+            parameter.data = self._offloaded(parameter.detach())
+        vars(parameter)["_autotp_keep"] = self._keep_off_device
 
     @property
     def device(self) -> torch.device:
         return self.host.device
 
-    def _stored(self, value: Tensor) -> Tensor:
+    def _keep_off_device(self, value: Tensor) -> Tensor:
+        return value if value.is_cpu else self._offloaded(value)
+
+    def _offloaded(self, value: Tensor) -> Tensor:
         place = self.host.zeros(value.shape, value.dtype, self.host.offload.optimizer)
         return self.host.copy(place, value.contiguous())
 
     def prepare(self) -> None:
         if self.persistent:
             self.copy = self.destination()
-        elif self._shard is None or self._shard.dtype != self.dtype:
-            shape, where = self.parameter.shape, self.host.offload.parameters
-            with torch.inference_mode(False):
-                self._shard = (
-                    self.host.zeros(shape, self.dtype, where)
-                    if where
-                    else torch.empty(shape, dtype=self.dtype, device=self.device)
-                )
-        if self.changed or not self.is_cast:
+        elif self._cast_shard is None or self._cast_shard.dtype != self.dtype:
+            self._cast_shard = self._new_cast_shard()
+        if not self.is_cast:
             self.host.copy(self.cast_target(), self.parameter.detach())
 
+    def _new_cast_shard(self) -> Tensor:
+        where = self.host.offload.parameters
+        with torch.inference_mode(False):
+            if where:
+                return self.host.zeros(self.parameter.shape, self.dtype, where)
+            return torch.empty(self.parameter.shape, dtype=self.dtype, device=self.device)
+
     def cast_target(self) -> Tensor:
-        target = self.layout.shard_of(self.copy) if self.persistent and self.copy is not None else self._shard
-        assert target is not None
-        return target
+        if self.persistent and self.copy is not None:
+            return self.layout.shard_of(self.copy)
+        assert self._cast_shard is not None
+        return self._cast_shard
 
     def source(self) -> Tensor:
         shard = self.cast_target()
-        return self.host.copy(self.host.staging(shard.shape, shard.dtype), shard) if is_swapped(shard) else shard
+        if is_swapped(shard):
+            return self.host.copy(self.host.staging(shard.shape, shard.dtype), shard)
+        return shard
 
     def destination(self) -> Tensor:
         if self.persistent and self.copy is not None and self.copy.dtype == self.dtype:
@@ -63,8 +73,8 @@ class OffloadedWeight(Weight):
         return self._new_copy()
 
     def keep_gradient(self, grad: Tensor) -> None:
-        if self.host.offload.optimizer == "nvme":
-            if self._grad is None or self._grad.dtype != grad.dtype:
-                self._grad = self.host.zeros(grad.shape, grad.dtype, "nvme")
-            grad = self.host.copy(self._grad, grad)
+        if self.host.keeps_state_in_files:
+            if self._grad_in_file is None or self._grad_in_file.dtype != grad.dtype:
+                self._grad_in_file = self.host.zeros(grad.shape, grad.dtype, "nvme")
+            grad = self.host.copy(self._grad_in_file, grad)
         self.parameter.grad = grad

@@ -6,9 +6,12 @@ still issue the same collectives; a gradient that a rank lacks is sent as zeros.
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,13 +24,33 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
 
 from . import collectives
-from .gathering import Unit
+from .gradients import add_local_gradients
 from .lockstep import Action, Lockstep
+from .offload.host import Host
 from .transport import Reduce
-from .weight import Weight, add_local_gradients
+from .weight import Unit, Weight, bucket_limit, size_of
+
+Bucket = tuple[Weight, ...]
+
+
+class _Mode(enum.Enum):
+    """What a backward does with the gradients of the compute copies."""
+
+    LOCAL = enum.auto()  # at dp=1, they are added to ``grad`` at once
+    HOLDING = enum.auto()  # under ``no_sync``, they are summed on this rank for a later backward to send
+    REDUCING = enum.auto()  # each bucket is sent as soon as it is complete
+
+
+class _Target(NamedTuple):
+    """The ``grad`` that a held gradient will be added to, as it was when the gradient was held back."""
+
+    grad: Tensor
+    version: int
 
 
 class Reducer:
+    """Takes the gradients of the compute copies, and fills each parameter's ``grad`` with their mean over dp."""
+
     def __init__(
         self,
         weights: Sequence[Weight],
@@ -36,147 +59,216 @@ class Reducer:
         precision: Precision,
         mesh: Mesh,
         lockstep: Lockstep,
+        host: Host | None,
     ) -> None:
-        self.weights, self.zero, self.precision, self.mesh = weights, zero, precision, mesh
-        self.lockstep = lockstep
-        self.sync = True
-        self.expected: Counter[Weight] = Counter()  # uses in forward whose gradient is still to come
-        self.factor = 1.0  # undoes the loss scale
-        block = max((sum(weight.numel for weight in unit) for unit in units), default=0)
-        self._limit = block if zero.reduce_bucket_size is None else zero.reduce_bucket_size
-        self._grads: dict[Weight, Tensor] = {}  # of whole pieces, not yet sent
-        self._deferred: dict[Weight, tuple[Tensor, int]] | None = None  # under no_sync: each ``grad`` and its version
-        self._waiting: deque[Unit] = deque()
-        self._planned: tuple[list[Weight], list[Unit]] = ([], [])  # the weights that last trained, and their buckets
+        self._weights = weights
+        self._zero = zero
+        self._precision = precision
+        self._mesh = mesh
+        self._lockstep = lockstep
+        self._host = host
+        self._limit = bucket_limit(zero.reduce_bucket_size, units)
+        self._with_replicas = [weight for weight in weights if replicas.has_copies(weight.layout)]
+        # The shards of pieces that overlap in part do not line up, so those agree before they are reduced.
+        self._overlapping = {
+            weight for weight in self._with_replicas if weight.layout.placement.cut and weight.layout.shards > 1
+        }
+
+        # From one backward to the next
+        self._in_no_sync = False
+        self._trained: list[Weight] = []  # the weights that the buckets were planned for
+        self._planned: list[Bucket] = []
+        self._expected: Counter[Weight] = Counter()  # uses in forward whose gradient is still to come
+        self._unsent: dict[Weight, Tensor] = {}  # gradients of whole pieces
+        self._targets: dict[Weight, _Target] | None = None  # while ``no_sync`` has held gradients back
+
+        # Of the latest backward
+        self._mode = _Mode.LOCAL
+        self._factor = 1.0
+        self._waiting: deque[Bucket] = deque()
         self._running: Reduce | None = None
         self._used: set[Weight] = set()
-        self._had_none: set[Weight] = set()
-        self._holding = False
-        self._copied = [weight for weight in weights if replicas.has_copies(weight.layout)]
-        # The shards of pieces that overlap in part do not line up, so those agree before they are reduced.
-        self._overlapping_shards = {w for w in self._copied if w.layout.placement.cut and w.layout.shards > 1}
+        self._had_no_grad: set[Weight] = set()
 
-    def begin(self, sync: bool) -> None:
-        """From stage 2 on, whole gradients are never kept, so ``no_sync`` changes nothing."""
-        self._holding = not sync and self.zero.stage < 2
-        self._drop_zeroed()
-        self._discard_running()
-        self._used = set(self._grads)
-        trained = [weight for weight in self.weights if weight.parameter.requires_grad or weight in self._grads]
-        self._had_none = {weight for weight in trained if weight.parameter.grad is None}
-        if trained != self._planned[0]:
-            self._planned = trained, self._buckets(trained)
-        self._waiting = deque(() if self._holding or self.mesh["dp"].size == 1 else self._planned[1])
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Hold gradients back. From stage 2 on whole gradients are never kept, so this changes nothing."""
+        outer = self._in_no_sync
+        self._in_no_sync = True
+        try:
+            yield
+        finally:
+            self._in_no_sync = outer
+
+    def expect(self, unit: Unit) -> None:
+        """Note a use in forward. A bucket leaves once each use of its weights has had its backward."""
+        self._expected.update(weight for weight in unit if weight.parameter.requires_grad)
+
+    def begin_backward(self, factor: float) -> None:
+        """The gradients will be multiplied by ``factor``, which undoes the loss scale."""
+        self._factor = factor
+        if self._mesh["dp"].size == 1:
+            self._begin(_Mode.LOCAL)
+        elif self._in_no_sync and self._zero.stage < 2:
+            self._begin(_Mode.HOLDING)
+        else:
+            self._begin(_Mode.REDUCING)
 
     @torch.no_grad()
     def deposit(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
-        self.expected.subtract(unit)
+        """Take the gradients of one use, and send the buckets that they complete."""
+        self._expected.subtract(unit)
         given = {weight: grad for weight, grad in zip(unit, grads, strict=True) if grad is not None}
         self._used.update(given)
-        if self.mesh["dp"].size == 1:
-            add_local_gradients(given, self.factor)
+        if self._mode is _Mode.LOCAL:
+            add_local_gradients(given, self._factor)
             return
         for weight, grad in given.items():
-            if weight in self._grads:
-                grad = self._grads[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
-            self._grads[weight] = grad
-        while self._waiting and all(self.expected[weight] <= 0 for weight in self._waiting[0]):
-            self._send(self._waiting.popleft())
+            if weight in self._unsent:
+                grad = self._unsent[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
+            self._unsent[weight] = grad
+        while self._waiting and all(self._expected[weight] <= 0 for weight in self._waiting[0]):
+            self._send_next()
 
     @torch.no_grad()
-    def end(self) -> None:
-        self.expected.clear()
-        if self._holding and self.mesh["dp"].size > 1:
-            for weight in self._grads:
-                if weight.parameter.grad is None:
-                    weight.parameter.grad = torch.zeros_like(weight.parameter)
-            self._deferred = {w: (w.parameter.grad, internals.version_of(w.parameter.grad)) for w in self._grads}
+    def end_backward(self) -> None:
+        self._expected.clear()
+        if self._mode is _Mode.HOLDING:
+            self._hold_back()
             return
-        while self._waiting:
-            self._send(self._waiting.popleft())
-        # A gradient is late if it came after its bucket left, as with a weight shared by reentrant checkpoints.
-        used, late = list(self._used), list[Weight]()
-        if self.mesh["dp"].size > 1:
-            used, late = self.lockstep.meet(Action("meet after backward"), self._used, self._grads)
-        for bucket in self._buckets(late):
-            self._send(bucket, is_agreed=True)
-        self._wait()
-        if self.weights and (host := self.weights[0].host):
-            host.synchronize()
-        self._deferred = None
-        unused = set(self.weights).difference(used)
-        for weight in unused & self._had_none:
+        if self._mode is _Mode.REDUCING:
+            self._send_the_rest()
+        self._wait_for_host()
+        self._targets = None
+        unused = set(self._weights) - self._used
+        for weight in unused & self._had_no_grad:
             weight.parameter.grad = None
-        if self.mesh["tp"].size > 1:
-            unused_or_done = unused.union(self._overlapping_shards)
-            replicas.agree_on_gradients([w.parameter for w in self._copied if w not in unused_or_done], self.mesh)
-        missing = [weight.layout.name for weight in self.weights if weight in unused and weight.parameter.requires_grad]
-        if missing and not self.zero.ignore_unused_parameters:
-            raise UsageError(f"{missing[0]} got no gradient on any rank, and ignore_unused_parameters is false")
+        if self._mesh["tp"].size > 1:
+            skipped = unused | self._overlapping
+            parameters = [weight.parameter for weight in self._with_replicas if weight not in skipped]
+            replicas.agree_on_gradients(parameters, self._mesh)
+        if not self._zero.ignore_unused_parameters:
+            self._require_all_used()
 
     def flush(self) -> None:
         """Reduce what ``no_sync`` has held back."""
-        if self._deferred is not None:
-            self.begin(sync=True)
-            self.end()
+        if self._targets is not None:
+            self._begin(_Mode.REDUCING)
+            self.end_backward()
 
     def abandon(self) -> None:
         """Forget a backward that the ranks did not all run alike, and every gradient that it may have added to."""
         self._discard_running()
-        self.expected.clear()
-        self._grads, self._deferred = {}, None
-        if self.weights and (host := self.weights[0].host):
-            host.synchronize()
-        for weight in self.weights:
+        self._expected.clear()
+        self._unsent = {}
+        self._targets = None
+        self._wait_for_host()
+        for weight in self._weights:
             weight.parameter.grad = None
 
-    def _discard_running(self) -> None:
-        running, self._running = self._running, None
-        if running:
-            running.wait()
+    def _begin(self, mode: _Mode) -> None:
+        self._mode = mode
+        self._unsent = {weight: grad for weight, grad in self._unsent.items() if self._still_has_target(weight)}
+        self._discard_running()
+        self._used = set(self._unsent)
+        trained = [weight for weight in self._weights if weight.parameter.requires_grad or weight in self._unsent]
+        self._had_no_grad = {weight for weight in trained if weight.parameter.grad is None}
+        if trained != self._trained:
+            self._trained = trained
+            self._planned = _plan_buckets(trained, self._limit)
+        self._waiting = deque(self._planned) if mode is _Mode.REDUCING else deque()
 
-    def _drop_zeroed(self) -> None:
-        """Held gradients live only as long as the ``grad`` that they will be added to."""
-        marks = self._deferred or {}
-        alive = {
-            w
-            for w, (grad, version) in marks.items()
-            if w.parameter.grad is grad and internals.version_of(grad) == version
-        }
-        self._grads = {weight: grad for weight, grad in self._grads.items() if weight in alive}
+    def _require_all_used(self) -> None:
+        for weight in self._weights:
+            if weight.parameter.requires_grad and weight not in self._used:
+                name = weight.layout.name
+                raise UsageError(f"{name} got no gradient on any rank, and ignore_unused_parameters is false")
 
-    def _buckets(self, weights: Sequence[Weight]) -> list[Unit]:
-        """In the order of backward. Weights that tp ranks share go apart, so each dp group adds them alike."""
-        position = {weight: index for index, weight in enumerate(weights)}
-        kinds: dict[bool, list[Weight]] = {}
-        for weight in reversed(weights):
-            along = weight.layout.placement.cut
-            kinds.setdefault(along is not None and along.disjoint, []).append(weight)
-        made = [tuple(bucket) for kind in kinds.values() for bucket in buckets(kind, lambda w: w.numel, self._limit)]
-        return sorted(made, key=lambda bucket: -position[bucket[-1]])
+    # Under no_sync
 
-    def _send(self, bucket: Unit, is_agreed: bool = False) -> None:
-        dtype = self._dtype(bucket)
-        if not is_agreed:
-            self.lockstep.announce(Action("reduce", bucket, dtype))
-        self._wait()
-        assert self.mesh["dp"].second_group is not None
-        grads = {weight: self._grads.pop(weight, None) for weight in bucket}
-        shared = {w: x.contiguous() for w, x in grads.items() if x is not None and w in self._overlapping_shards}
-        replicas.agree_on_shared_rows([(weight.layout, x) for weight, x in shared.items()], self.mesh)
-        grads |= shared
-        self._running = Reduce(grads, dtype, self.factor, self.mesh["dp"].second_group)
-        if not self.zero.overlap_comm:
-            self._wait()
+    def _hold_back(self) -> None:
+        self._targets = {}
+        for weight in self._unsent:
+            parameter = weight.parameter
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            self._targets[weight] = _Target(parameter.grad, internals.version_of(parameter.grad))
 
-    def _wait(self) -> None:
-        running, self._running = self._running, None
-        if running:
+    def _still_has_target(self, weight: Weight) -> bool:
+        """A held gradient lives only until the ``grad`` that it will be added to is dropped or zeroed."""
+        if self._targets is None or weight not in self._targets:
+            return False
+        target = self._targets[weight]
+        return weight.parameter.grad is target.grad and internals.version_of(target.grad) == target.version
+
+    # Sending
+
+    def _send_next(self) -> None:
+        bucket = self._waiting.popleft()
+        dtype = self._travelling_dtype(bucket)
+        self._lockstep.announce(Action("reduce", bucket, dtype))
+        self._send(bucket, dtype)
+
+    def _send_the_rest(self) -> None:
+        """Afterwards ``_used`` holds the weights that any rank has used."""
+        while self._waiting:
+            self._send_next()
+        # A gradient is late if it came after its bucket left, as with a weight shared by reentrant checkpoints.
+        used, late = self._lockstep.meet(Action("meet after backward"), self._used, self._unsent)
+        self._used = set(used)
+        for bucket in _plan_buckets(late, self._limit):  # the meeting has agreed on these, so they are not announced
+            self._send(bucket, self._travelling_dtype(bucket))
+        self._finish_running()
+
+    def _send(self, bucket: Bucket, dtype: torch.dtype) -> None:
+        self._finish_running()
+        grads = {weight: self._unsent.pop(weight, None) for weight in bucket}
+        shared = {}
+        for weight, grad in grads.items():
+            if grad is not None and weight in self._overlapping:
+                shared[weight] = grad.contiguous()
+        replicas.agree_on_shared_rows([(weight.layout, grad) for weight, grad in shared.items()], self._mesh)
+        group = self._mesh["dp"].second_group
+        assert group is not None
+        self._running = Reduce(grads | shared, dtype, self._factor, group)
+        if not self._zero.overlap_comm:
+            self._finish_running()
+
+    def _travelling_dtype(self, bucket: Bucket) -> torch.dtype:
+        if self._precision.reduce_dtype:
+            return self._precision.reduce_dtype
+        own = self._precision.dtype or functools.reduce(torch.promote_types, (weight.dtype for weight in bucket))
+        is_added_by_gloo = self._zero.stage == 0 and collectives.exchanges_directly(bucket[0].device)
+        is_accumulated = self._targets is not None
+        if is_added_by_gloo or is_accumulated:
+            return torch.promote_types(own, torch.float32)
+        return own
+
+    def _finish_running(self) -> None:
+        if running := self._running:
+            self._running = None
             running.finish()
 
-    def _dtype(self, bucket: Unit) -> torch.dtype:
-        if self.precision.reduce_dtype:
-            return self.precision.reduce_dtype
-        own = self.precision.dtype or functools.reduce(torch.promote_types, (weight.dtype for weight in bucket))
-        added_by_gloo = self.zero.stage == 0 and collectives.exchanges_directly(bucket[0].device)
-        return torch.promote_types(own, torch.float32) if added_by_gloo or self._deferred is not None else own
+    def _discard_running(self) -> None:
+        if running := self._running:
+            self._running = None
+            running.wait()
+
+    def _wait_for_host(self) -> None:
+        if self._host:
+            self._host.synchronize()
+
+
+def _plan_buckets(weights: Sequence[Weight], limit: float) -> list[Bucket]:
+    """Buckets in the order of backward. Weights that tp ranks share go apart, so each dp group adds them alike."""
+    exclusive, shared = [], []
+    for weight in reversed(weights):
+        cut = weight.layout.placement.cut
+        if cut is not None and cut.disjoint:
+            exclusive.append(weight)
+        else:
+            shared.append(weight)
+    planned = [*buckets(exclusive, size_of, limit), *buckets(shared, size_of, limit)]
+    position = {weight: index for index, weight in enumerate(weights)}
+    planned.sort(key=lambda bucket: position[bucket[-1]], reverse=True)
+    return [tuple(bucket) for bucket in planned]

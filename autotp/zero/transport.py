@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,64 +19,77 @@ from torch import Tensor
 from autotp.passes import torch_internals as internals
 
 from . import collectives
-from .weight import Weight, add_gradients
+from .alignment import round_up
+from .gradients import add_gradients
+from .weight import Weight
 
 _ALIGNMENT = 16  # bytes. NCCL is fastest if every row starts at a multiple
+
+Gradients = Mapping[Weight, Tensor | None]  # of whole pieces. ``None`` counts as zeros
 
 
 class Gather:
     """Fills the weights' copies from all ranks' shards. The rows are bytes, so a bucket can mix types."""
 
     def __init__(self, weights: Sequence[Weight], group: dist.ProcessGroup) -> None:
-        self.weights = sorted(weights, key=lambda weight: -weight.dtype.itemsize)  # so that each shard is aligned
-        self._sizes = [weight.layout.stride * weight.dtype.itemsize for weight in self.weights]
+        # The widest types come first, so that each shard is aligned.
+        self.weights = sorted(weights, key=lambda weight: weight.dtype.itemsize, reverse=True)
+        self._shard_bytes = [weight.layout.stride * weight.dtype.itemsize for weight in self.weights]
         self._lone_copy: Tensor | None = None
-        device, host = weights[0].device, weights[0].host
+        first = weights[0]
         with internals.named_range("autotp::gather"):
-            if len(weights) == 1 and weights[0].numel:  # its rows are the weight, so there is nothing to unpack
-                self._lone_copy = weights[0].destination()
-                rows = _as_rows_of_bytes(self._lone_copy, weights[0])
+            if len(weights) == 1 and first.numel:  # its rows are the weight, so there is nothing to unpack
+                self._lone_copy = first.destination()
+                rows = _as_rows_of_bytes(self._lone_copy, first)
             else:
-                width = _round_up(max(sum(self._sizes), 1), _ALIGNMENT)
-                rows = torch.empty(group.size(), width, dtype=torch.uint8, device=device)
-            mine = torch.empty(rows.shape[1], dtype=torch.uint8, device=device)
-            sources = [weight.source() for weight in self.weights]
-            with host.uploading() if host else contextlib.nullcontext():
-                internals.copy_all(self._slots(mine), sources)
-                self.wait = collectives.gather_rows(mine, rows, group)
+                width = round_up(max(sum(self._shard_bytes), 1), _ALIGNMENT)
+                rows = torch.empty(group.size(), width, dtype=torch.uint8, device=first.device)
+            own_row = torch.empty(rows.shape[1], dtype=torch.uint8, device=first.device)
+            shards = [weight.source() for weight in self.weights]
+            with first.host.uploading() if first.host else contextlib.nullcontext():
+                internals.copy_all(self._places_in(own_row), shards)
+                self.wait = collectives.gather_rows(own_row, rows, group)
 
-    def _slots(self, row: Tensor) -> list[Tensor]:
+    def _places_in(self, row: Tensor) -> list[Tensor]:
         """Where each of this rank's shards lies in its row."""
-        typed = {dtype: row.view(dtype) for dtype in {weight.dtype for weight in self.weights}}
-        slots, start = [], 0
-        for weight, size in zip(self.weights, self._sizes, strict=True):
+        dtypes = {weight.dtype for weight in self.weights}
+        row_as = {dtype: row.view(dtype) for dtype in dtypes}
+        places = []
+        start = 0
+        for weight, size in zip(self.weights, self._shard_bytes, strict=True):
             layout, dtype = weight.layout, weight.dtype
-            slots.append(typed[dtype].as_strided(layout.local_shape, layout.local_strides, start // dtype.itemsize))
+            places.append(row_as[dtype].as_strided(layout.local_shape, layout.local_strides, start // dtype.itemsize))
             start += size
-        return slots
+        return places
 
     def finish(self) -> None:
         with internals.named_range("autotp::gather"):
             rows = self.wait()
-            if self._lone_copy is not None:
+            if self._lone_copy is None:
+                self._unpack(rows)
+            else:
                 torch.autograd.graph.increment_version(self._lone_copy)
-                self.weights[0].copy = self._lone_copy
-                return
-            targets = []
-            for weight in self.weights:
-                weight.copy = weight.destination()
-                if weight.numel:
-                    targets.append(_as_rows_of_bytes(weight.copy, weight))
-            if padding := rows.shape[1] - sum(self._sizes):
-                targets.append(rows.new_empty(len(rows), padding))
-            torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
+                self.weights[0].take_copy(self._lone_copy)
+
+    def _unpack(self, rows: Tensor) -> None:
+        targets = []
+        for weight in self.weights:
+            copy = weight.destination()
+            weight.take_copy(copy)
+            if weight.numel:
+                targets.append(_as_rows_of_bytes(copy, weight))
+        padding = rows.shape[1] - sum(self._shard_bytes)
+        if padding:
+            targets.append(rows.new_empty(len(rows), padding))
+        torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
 
 
 class Fetch:
     """Fills the copies of weights that are offloaded and not sharded."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
-        self.weights, host = weights, weights[0].host
+        self.weights = weights
+        host = weights[0].host
         assert host is not None
         with internals.named_range("autotp::offload"):
             self._copies = [weight.destination() for weight in weights]
@@ -88,46 +101,49 @@ class Fetch:
     def finish(self) -> None:
         self.wait()
         for weight, copy in zip(self.weights, self._copies, strict=True):
-            weight.copy = copy
+            weight.take_copy(copy)
 
 
 class Reduce:
-    """Adds the dp mean of the gradients, times ``factor``, to each parameter's ``grad``. ``None`` counts as zeros."""
+    """Adds the dp mean of the gradients, times ``factor``, to each parameter's ``grad``. They travel as ``dtype``."""
 
-    def __init__(
-        self, grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, factor: float, group: dist.ProcessGroup
-    ) -> None:
+    def __init__(self, grads: Gradients, dtype: torch.dtype, factor: float, group: dist.ProcessGroup) -> None:
         self._by_type: dict[torch.dtype, list[Weight]] = {}  # of the parameters
         for weight in grads:
             self._by_type.setdefault(weight.parameter.dtype, []).append(weight)
-        weights = list(itertools.chain(*self._by_type.values()))
-        is_sharded = weights[0].layout.shards > 1
+        ordered = {weight: grads[weight] for weight in itertools.chain(*self._by_type.values())}
+        is_sharded = next(iter(ordered)).layout.shards > 1
         divides_first = dtype == torch.float16  # the only type whose range a sum could leave
         self._factor = factor if divides_first else factor / group.size()
         with internals.named_range("autotp::reduce"):
-            rows = _packed({w: grads[w] for w in weights}, dtype, may_alias=is_sharded and not divides_first)
-            if divides_first:
-                rows.div_(group.size())
             if is_sharded:
-                self.wait = collectives.sum_own_row(rows, group)
+                packed = _pack_into_rows(ordered, dtype, may_alias=not divides_first)
             else:
-                self.wait = collectives.sum_in_place(rows.view(-1), group)
+                packed = _pack_into_one_row(ordered, dtype)
+            if divides_first:
+                packed.div_(group.size())
+            if is_sharded:
+                self.wait = collectives.sum_own_row(packed, group)
+            else:
+                self.wait = collectives.sum_in_place(packed, group)
 
     def finish(self) -> None:
         with internals.named_range("autotp::reduce"):
-            sizes = [sum(weight.layout.stride for weight in weights) for weights in self._by_type.values()]
-            totals = self.wait().split_with_sizes(sizes)
+            widths = [_row_width(weights) for weights in self._by_type.values()]
+            totals = self.wait().split_with_sizes(widths)
             for (dtype, weights), total in zip(self._by_type.items(), totals, strict=True):
                 mean = total.to(torch.promote_types(total.dtype, dtype), copy=len(totals) > 1)
-                mean = (mean if self._factor == 1 else mean.mul_(self._factor)).to(dtype)
+                if self._factor != 1:
+                    mean.mul_(self._factor)
+                mean = mean.to(dtype)
                 if host := weights[0].host:
-                    host.download([mean], functools.partial(_hand_out, weights))
+                    host.download([mean], then=functools.partial(_hand_out, weights))
                 else:
                     _hand_out(weights, [mean])
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def _row_width(weights: Iterable[Weight]) -> int:
+    return sum(weight.layout.stride for weight in weights)
 
 
 def _as_rows_of_bytes(copy: Tensor, weight: Weight) -> Tensor:
@@ -136,14 +152,18 @@ def _as_rows_of_bytes(copy: Tensor, weight: Weight) -> Tensor:
     return copy.as_strided((shards, stride), (stride, 1)).view(torch.uint8)
 
 
-def _packed(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, may_alias: bool) -> Tensor:
-    """A row for each shard. With ``may_alias``, a gradient that is such a matrix already is not copied."""
+def _pack_into_one_row(grads: Gradients, dtype: torch.dtype) -> Tensor:
+    """Pack gradients that are not sharded. ``deal_into_rows`` would list every 2 KB of the row on the host."""
+    weights = list(grads)
+    row = torch.empty(_row_width(weights), dtype=dtype, device=weights[0].device)
+    _fill(_shards_in(row, weights), list(grads.values()))
+    return row
+
+
+def _pack_into_rows(grads: Gradients, dtype: torch.dtype, may_alias: bool) -> Tensor:
+    """Pack into a row for each shard. With ``may_alias``, a gradient that is such a matrix already is not copied."""
     first = next(iter(grads))
-    shards, width = first.layout.shards, sum(weight.layout.stride for weight in grads)
-    if shards == 1:  # dealing would list every 2 KB of the row on the host
-        row = torch.empty(width, dtype=dtype, device=first.device)
-        _fill(_parts_of(row, list(grads)), list(grads.values()))
-        return row[None]
+    shards, width = first.layout.shards, _row_width(grads)
     tensors = _of_one_type({weight: grad for weight, grad in grads.items() if weight.numel}, dtype)
     if may_alias and len(tensors) == 1:
         (only,) = tensors.values()
@@ -151,15 +171,17 @@ def _packed(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype, may_alias
             return only.view(shards, width)
     rows = torch.empty(shards, width, dtype=dtype, device=first.device)
     if tensors:
-        internals.deal_into_rows([x if w.layout.shards_are_rows else x.view(-1) for w, x in tensors.items()], rows)
+        to_deal = [grad if weight.layout.shards_are_rows else grad.view(-1) for weight, grad in tensors.items()]
+        internals.deal_into_rows(to_deal, rows)
     return rows
 
 
-def _of_one_type(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype) -> dict[Weight, Tensor]:
+def _of_one_type(grads: Gradients, dtype: torch.dtype) -> dict[Weight, Tensor]:
     """Contiguous gradients in a type that one kernel packs into rows of ``dtype``."""
     if dtype == torch.float32 and all(grad is None or grad.dtype == torch.bfloat16 for grad in grads.values()):
         dtype = torch.bfloat16
-    tensors, unfit = {}, []
+    tensors = {}
+    unfit = []
     for weight, grad in grads.items():
         if grad is not None and grad.dtype == dtype and grad.is_contiguous():
             tensors[weight] = grad
@@ -171,21 +193,28 @@ def _of_one_type(grads: Mapping[Weight, Tensor | None], dtype: torch.dtype) -> d
 
 
 def _fill(targets: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-    pairs = list(zip(targets, grads, strict=True))
-    if missing := [target for target, grad in pairs if grad is None]:
-        internals.zero_each_(missing)
-    internals.copy_all(
-        [target for target, grad in pairs if grad is not None], [grad for grad in grads if grad is not None]
-    )
+    """Copy each gradient into its target, or zero the target if there is none."""
+    to_zero, to_copy, sources = [], [], []
+    for target, grad in zip(targets, grads, strict=True):
+        if grad is None:
+            to_zero.append(target)
+        else:
+            to_copy.append(target)
+            sources.append(grad)
+    if to_zero:
+        internals.zero_each_(to_zero)
+    internals.copy_all(to_copy, sources)
 
 
-def _parts_of(row: Tensor, weights: Sequence[Weight]) -> list[Tensor]:
+def _shards_in(row: Tensor, weights: Sequence[Weight]) -> list[Tensor]:
     """The shards in a row. Each has a version counter of its own, by which ``no_sync`` sees a gradient zeroed."""
     layouts = [weight.layout for weight in weights]
     parts = row.unsafe_split_with_sizes([layout.stride for layout in layouts])
-    return [part.as_strided(x.local_shape, x.local_strides) for part, x in zip(parts, layouts, strict=True)]
+    return [
+        part.as_strided(layout.local_shape, layout.local_strides) for part, layout in zip(parts, layouts, strict=True)
+    ]
 
 
 def _hand_out(weights: Sequence[Weight], rows: Sequence[Tensor]) -> None:
     (row,) = rows
-    add_gradients(weights, _parts_of(row, weights))
+    add_gradients(weights, _shards_in(row, weights))

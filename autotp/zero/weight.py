@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 from autotp.core.layout import Layout
 from autotp.passes import torch_internals as internals
-from autotp.zero.offload.host import Host
+
+from .offload.host import Host
 
 _DATA: Any = Tensor.data
 
 
 @internals.allow_foreach
 class Master(nn.Parameter):
-    """Notes each use of ``.data``, through which a write would not show in the version counter."""
+    """A parameter that notes each use of ``.data``, through which a write would not show in the version counter."""
 
     touched = False
 
@@ -39,21 +40,30 @@ class Master(nn.Parameter):
 Master.__name__ = "Parameter"  # as transformers and others print and match it
 
 
+class _State(enum.Enum):
+    """What optimizers have done to a weight since forward last read it."""
+
+    RENEWED = enum.auto()  # nothing
+    STEPPED = enum.auto()  # one has updated the parameter
+    STEPPED_AND_CAST = enum.auto()  # its kernel has also written the new shard into ``cast_target``
+
+
 class Weight:
-    """``copy`` is this rank's whole tp piece in the compute type, or ``None`` while it is released."""
+    """A parameter with its compute copy. Others read its attributes, and change them only through its methods."""
 
     host: Host | None = None  # where the parameter lives, if it is offloaded
 
     def __init__(self, parameter: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
+        """``dtype`` is the compute type, or ``None`` for the parameter's own."""
         self.parameter: Any = parameter
-        self.layout, self._dtype = layout, dtype
+        self.layout = layout
         self.numel = math.prod(layout.piece_shape)
         self.persistent = True
-        self.copy: Tensor | None = None
-        self.version = -1  # of the parameter, when it was last read
-        self.writes = 0  # how often it was found changed other than by an optimizer
-        self.stepped = True  # an optimizer has run since then
-        self.is_cast = False  # an optimizer kernel has already written the new shard into the copy
+        self.copy: Tensor | None = None  # this rank's whole tp piece, or ``None`` while it is released
+        self.writes = 0  # how often the parameter was found written other than by an optimizer
+        self._compute_dtype = dtype
+        self._state = _State.STEPPED
+        self._version = -1  # of the parameter, when it was last read
         if dtype and not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
         self.promote()
@@ -62,7 +72,8 @@ class Weight:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._dtype or self.parameter.dtype
+        """The type of the compute copy."""
+        return self._compute_dtype or self.parameter.dtype
 
     @property
     def device(self) -> torch.device:
@@ -70,14 +81,69 @@ class Weight:
         return self.parameter.device
 
     @property
-    def changed(self) -> bool:
-        return getattr(self.parameter, "touched", True) or internals.version_of(self.parameter) != self.version
+    def computes_with_parameter(self) -> bool:
+        """Whether the compute copy is the parameter's own data: neither gathered nor cast."""
+        return self.layout.shards == 1 and self.parameter.dtype == self.dtype
 
-    def mark_read(self) -> None:
-        self.parameter.touched, self.version = False, internals.version_of(self.parameter)
+    def promote(self) -> None:
+        """Give the weight its float32 master when it first trains."""
+        if self._compute_dtype and self.parameter.requires_grad and self.parameter.dtype != torch.float32:
+            self.parameter.data = self.parameter.data.float()
+
+    def keep_gradient(self, grad: Tensor) -> None:
+        """Make ``grad`` the parameter's first gradient."""
+        self.parameter.grad = grad
+
+    # Whether the copy is up to date
+
+    @property
+    def was_written(self) -> bool:
+        """Whether the parameter may have been written, in place or through ``.data``, since it was last read."""
+        return getattr(self.parameter, "touched", True) or internals.version_of(self.parameter) != self._version
+
+    @property
+    def was_stepped(self) -> bool:
+        return self._state is not _State.RENEWED
+
+    @property
+    def is_stale(self) -> bool:
+        return self._state is not _State.RENEWED or self.was_written
+
+    @property
+    def is_cast(self) -> bool:
+        """Whether an optimizer has left the parameter's present values in ``cast_target``."""
+        return self._state is _State.STEPPED_AND_CAST and not self.was_written
+
+    def note_step(self) -> None:
+        self._state = _State.STEPPED
+
+    def note_step_with_cast(self) -> None:
+        self._mark_read()
+        self._state = _State.STEPPED_AND_CAST
+
+    def note_renewal(self) -> None:
+        if self.was_written:
+            self.writes += 1
+        self._mark_read()
+        self._state = _State.RENEWED
+
+    def _mark_read(self) -> None:
+        self.parameter.touched = False
+        self._version = internals.version_of(self.parameter)
+
+    # Making the copy
+
+    def release_between_uses(self) -> None:
+        self.persistent = False
+
+    def take_copy(self, copy: Tensor) -> None:
+        self.copy = copy
+
+    def drop_copy(self) -> None:
+        self.copy = None
 
     def prepare(self) -> None:
-        """After a change: make ``source`` ready."""
+        """Make ``source`` ready after a change. Only an offloaded weight has anything to do."""
 
     def cast_target(self) -> Tensor | None:
         """Where an optimizer may write the new shard in the compute type, which saves the next forward a pass.
@@ -90,69 +156,57 @@ class Weight:
 
     def source(self) -> Tensor:
         """This rank's shard, to be sent or cast."""
-        return self.copy if self.is_cast and not self.changed and self.copy is not None else self.parameter
-
-    def promote(self) -> None:
-        """A weight gets its float32 master when it first trains."""
-        if self._dtype and self.parameter.requires_grad and self.parameter.dtype != torch.float32:
-            self.parameter.data = self.parameter.data.float()
+        if self.copy is not None and self.is_cast:
+            return self.copy
+        return self.parameter
 
     def destination(self) -> Tensor:
-        """Where to gather to. A lasting copy of the parameter's own type holds the parameter, so that is kept once."""
+        """Where to gather or cast to."""
         if not self.persistent:
             return self._new_copy()
-        parameter, copy = self.parameter, self.copy
-        if self.layout.shards == 1 and parameter.dtype == self.dtype:
-            return parameter.detach()
-        if copy is None or (copy.device, copy.dtype) != (parameter.device, self.dtype):
+        if self.computes_with_parameter:
+            return self.parameter.detach()
+        copy = self.copy
+        if copy is None or copy.device != self.parameter.device or copy.dtype != self.dtype:
             copy = self._new_copy()
-        if parameter.dtype == self.dtype:
-            start = copy.data_ptr() + self.layout.span().start * copy.itemsize
-            if parameter.data_ptr() != start and parameter.numel():
-                _DATA.__set__(parameter, self.layout.shard_of(copy).copy_(parameter.detach()))
+        if self.parameter.dtype == self.dtype:
+            self._move_parameter_into(copy)
         return copy
 
+    def _move_parameter_into(self, copy: Tensor) -> None:
+        """A persistent copy of the parameter's own type holds the parameter, so that the shard is kept only once."""
+        parameter = self.parameter
+        address = copy.data_ptr() + self.layout.span().start * copy.itemsize
+        if parameter.data_ptr() != address and parameter.numel():
+            _DATA.__set__(parameter, self.layout.shard_of(copy).copy_(parameter.detach()))
+
     def _new_copy(self) -> Tensor:
-        """It has room behind it, as if all shards were as long as the first."""
-        room, shape = self.layout.shards * self.layout.stride, self.layout.piece_shape
+        """An empty compute copy. It has room behind it, as if all shards were as long as the first."""
+        room = self.layout.shards * self.layout.stride
+        shape = self.layout.piece_shape
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
             if room == self.numel:
                 return torch.empty(shape, dtype=self.dtype, device=self.device)
             return torch.empty(room, dtype=self.dtype, device=self.device).resize_(shape)
 
-    def keep_gradient(self, grad: Tensor) -> None:
-        """Make ``grad`` the parameter's first gradient."""
-        self.parameter.grad = grad
+
+Unit = tuple[Weight, ...]  # the weights of one region
 
 
-def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
-    """Add to each ``grad``. The tensors have their parameters' type and device, and may become the gradients."""
-    totals, additions = [], []
-    for weight, grad in zip(weights, grads, strict=True):
-        if weight.parameter.grad is None:
-            weight.keep_gradient(grad)
-        else:
-            totals.append(weight.parameter.grad)
-            additions.append(grad)
-    if host := weights[0].host:
-        host.add(totals, additions)
-    elif totals:
-        internals.add_each_(totals, additions)
+def size_of(weight: Weight) -> int:
+    return weight.numel
 
 
-def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
-    """At dp=1: add gradients of the compute copies, times ``factor``, to the parameters' ``grad``."""
-    direct = [weight for weight in grads if weight.parameter.grad is not None and not weight.host]
-    if direct:
-        internals.add_each_([weight.parameter.grad for weight in direct], [grads[w] for w in direct], alpha=factor)
-    weights = [weight for weight in grads if weight.parameter.grad is None or weight.host]
-    if not weights:
-        return
-    widened = [torch.empty(w.parameter.shape, dtype=w.parameter.dtype, device=w.device) for w in weights]
-    internals.copy_all(widened, [grads[weight] for weight in weights])
-    if factor != 1:
-        internals.multiply_each_(widened, factor)
-    if host := weights[0].host:
-        host.download(widened, functools.partial(add_gradients, weights))
-    else:
-        add_gradients(weights, widened)
+def any_sharded(weights: Sequence[Weight]) -> bool:
+    return any(weight.layout.shards > 1 for weight in weights)
+
+
+def any_released(weights: Sequence[Weight]) -> bool:
+    return not all(weight.persistent for weight in weights)
+
+
+def bucket_limit(setting: float | None, units: Sequence[Unit]) -> float:
+    """The most elements in a bucket: the user's setting, or else the size of the largest unit."""
+    if setting is not None:
+        return setting
+    return max((sum(map(size_of, unit)) for unit in units), default=0)

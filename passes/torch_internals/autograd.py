@@ -50,6 +50,7 @@ def current_backward() -> int:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call ``callback`` when it ends."""
     _engine.queue_callback(callback)
 
 
@@ -65,6 +66,7 @@ def current_node_number() -> int:
 
 
 def saved_tensor_hooks() -> tuple[Any, Any]:
+    """The innermost pack and unpack hooks that are in force, or two ``None``."""
     return _top_saved_tensors_default_hooks(False) or (None, None)
 
 

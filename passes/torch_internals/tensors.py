@@ -75,7 +75,7 @@ def deal_into_rows(tensors: Sequence[Tensor], rows: Tensor) -> None:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """``copy_`` for each pair, in one kernel for each pair of types. A copy to a GPU is only started."""
+    """Copy each source into its target, in one kernel for each pair of types. A copy to a GPU is only started."""
     by_types: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         some_targets, some_sources = by_types.setdefault((target.dtype, source.dtype), ([], []))

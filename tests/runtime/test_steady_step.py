@@ -23,8 +23,8 @@ from autotp.optim import gpu
 from autotp.passes import torch_internals
 from autotp.zero import collectives
 from autotp.zero.lockstep import Lockstep
-from autotp.zero.coordinator import Runtime
-from autotp.zero.scaling import Scaler
+from autotp.zero.raw_reads import RawReadCheck
+from autotp.zero.scaled_paths import ScaledPathCheck
 
 BLOCKS = 4
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__")
@@ -114,8 +114,8 @@ def counts(*args):
         watch(Readback, "read", lambda frame, readback: readback in fresh and read(frame, None))
         watch(Lockstep, "_compare", exchange)
         watch(agreement, "gather_bytes", exchange)
-        watch(Runtime, "_find_raw_reads", walk)
-        watch(Scaler, "_require_scaled_paths", walk)
+        watch(RawReadCheck, "_walk", walk)
+        watch(ScaledPathCheck, "_walk", walk)
         for phase in phases:
             found.exchanges.append(0)
             phase()

@@ -51,7 +51,8 @@ def test_a_gather_gives_every_rank_the_whole_weights(device, bucket, dp):
 
     for weights in ranks:
         for weight, (_, _, lasts) in zip(weights, bucket, strict=True):
-            weight.persistent = lasts
+            if not lasts:
+                weight.release_between_uses()
     with mock.patch.object(collectives, "gather_rows", gather_rows), torch.no_grad():
         for gather in [Gather(weights, group_of(dp)) for weights in ranks]:
             gather.finish()

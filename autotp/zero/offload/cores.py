@@ -15,11 +15,18 @@ def share_of_cores(mesh: Mesh) -> int:
 
     torch's own thread count does not tell, because torchrun sets it to 1.
     """
-    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    cores = _allowed_cores()
     place = hashlib.sha256(f"{socket.gethostname()} {cores}".encode()).hexdigest()
     sharers = mesh.exchange(place).count(place)
-    if (chosen := os.environ.get("AUTOTP_CPU_THREADS")) is None:
+    chosen = os.environ.get("AUTOTP_CPU_THREADS")
+    if chosen is None:
         return max(len(cores) // sharers, 1)
     if not chosen.isdecimal() or int(chosen) < 1:
         raise UsageError(f"AUTOTP_CPU_THREADS must be a whole number of at least 1, not {chosen!r}")
     return int(chosen)
+
+
+def _allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autotp.core.mesh import Mesh
 from autotp.core.options import Offload
 from autotp.passes import torch_internals as internals
 
-from .swap import Run, Swap, is_swapped
+from . import swap
+from .cores import share_of_cores
+from .swap import Bucket, Swap, is_swapped
+
+_WEIGHT_BYTES = 4  # for each element of a weight in a file, at most
+_PADDING = swap.ALIGNMENT // 2  # the most 16-bit elements that aligning a tensor in a file adds
+_NEVER_AWAITED = 2  # waiting for the newest downloads, however large, would leave the device with nothing queued
 
 
 @dataclass
 class _Download:
+    """Copies from the device that have been started."""
+
     sources: Sequence[Tensor]  # held until the copies have ended, so that the device does not reuse their memory
     arrived: Sequence[Tensor]
     ended: torch.cuda.Event | None
@@ -27,49 +37,69 @@ class _Download:
 
 
 class Host:
+    """Allocates what one rank offloads, and moves it between the device, host memory and files."""
+
     def __init__(self, offload: Offload, device: torch.device, trained: Sequence[int], frozen: Sequence[int]) -> None:
         """``trained`` and ``frozen`` hold the elements of each shard."""
-        self.offload, self.device = offload, device
-        self.run = min(offload.sub_group_size, max([1, *trained, *frozen]))
-        self._pinned = offload.pin_memory and device.type == "cuda"
+        self.offload = offload
+        self.device = device
         self.threads: int | None = None  # for autotp's CPU kernels; by default, as many as torch uses
+        self._bucket_length = min(offload.sub_group_size, max([1, *trained, *frozen]))
+        self._pinned = offload.pin_memory and device.type == "cuda"
         # One stream for each direction, so that neither waits for the other or holds up the computation.
-        self._downloads = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._download_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._upload_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._arriving: deque[_Download] = deque()
-        self._swap = None
+        self._swap: Swap | None = None
         if offload.nvme_path is not None and "nvme" in (offload.optimizer, offload.parameters):
-            padded = [sum(size + 32 for size in sizes) for sizes in (trained, frozen)]
-            size = (16 * padded[0] + 4 * padded[1]) * (offload.optimizer == "nvme")
-            size += 4 * sum(padded) * (offload.parameters == "nvme")
-            self._swap = Swap(os.fspath(offload.nvme_path), size, self.run, offload.buffer_count)
+            size = _expected_file_bytes(offload, trained, frozen)
+            self._swap = Swap(os.fspath(offload.nvme_path), size, self._bucket_length, offload.buffer_count)
+
+    def take_share_of_cores(self, mesh: Mesh) -> None:
+        """Choose ``threads``. Every rank must call this."""
+        self.threads = share_of_cores(mesh)
+
+    @property
+    def keeps_state_in_files(self) -> bool:
+        """Whether masters, gradients and optimizer state live in files."""
+        return self.offload.optimizer == "nvme"
+
+    # Host memory and files
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, where: str) -> Tensor:
+        """A new tensor in a file if ``where`` is ``"nvme"``, and otherwise in host memory."""
         if self._swap and where == "nvme":
             return self._swap.zeros(shape, dtype)
         return torch.zeros(shape, dtype=dtype, pin_memory=self._pinned)
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """torch does not reuse pinned memory until the copies that were started on it have ended."""
+        """A buffer for one copy. torch does not reuse pinned memory until the copies started on it have ended."""
         return torch.empty(shape, dtype=dtype, pin_memory=self._pinned)
 
-    def buckets(self, groups: Sequence[Run], written: Collection[int] = ()) -> Iterator[tuple[int, slice, Any]]:
-        """Cut each group of equally large tensors into flat runs in memory, with the group's index and the span."""
-        spans = [
-            (index, slice(start, start + self.run))
-            for index, group in enumerate(groups)
-            for start in range(0, next(x for x in group if x is not None).numel(), self.run)
-        ]
-        runs = [[x if x is None else x.detach().view(-1)[span] for x in groups[index]] for index, span in spans]
-        on_disk = self._swap and any(is_swapped(x) for group in groups for x in group)
-        for position, run in enumerate(self._swap.stream(runs, written) if self._swap and on_disk else runs):
-            yield *spans[position], run
+    def buckets(self, groups: Sequence[Bucket], written: Collection[int] = ()) -> Iterator[tuple[int, slice, Any]]:
+        """Cut each group of equally large tensors into buckets, and yield the group's index, the span and the bucket.
+
+        The bucket is in memory. What the caller writes to its members at the ``written`` positions is kept.
+        """
+        places: list[tuple[int, slice]] = []
+        buckets: list[Bucket] = []
+        for index, group in enumerate(groups):
+            length = next(tensor.numel() for tensor in group if tensor is not None)
+            for start in range(0, length, self._bucket_length):
+                span = slice(start, start + self._bucket_length)
+                places.append((index, span))
+                buckets.append([None if tensor is None else tensor.detach().view(-1)[span] for tensor in group])
+        in_memory: Iterable[Bucket] = buckets
+        if self._swap and any(map(is_swapped, itertools.chain(*groups))):
+            in_memory = self._swap.stream(buckets, written)
+        for position, bucket in enumerate(in_memory):  # a stream stores its last bucket only if it is run to its end
+            yield *places[position], bucket
 
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
-        """Between any two places. A copy to a GPU is only started."""
+        """Copy between any two places, and return ``target``. A copy to a GPU is only started."""
         if is_swapped(source):
-            for _, span, (run,) in self.buckets([[source]]):
-                self.put(target.view(-1)[span], self.staging(run.shape, target.dtype).copy_(run))
+            for _, span, (values,) in self.buckets([[source]]):
+                self.put(target.view(-1)[span], self.staging(values.shape, target.dtype).copy_(values))
         elif target.is_cuda and source.is_cpu and source.dtype != target.dtype:
             self.put(target, self.staging(source.shape, target.dtype).copy_(source))
         else:
@@ -79,14 +109,16 @@ class Host:
     def put(self, target: Tensor, source: Tensor) -> None:
         """As ``copy``, from memory. It can be called while buckets are streaming."""
         if self._swap and is_swapped(target):
-            self._swap.write(target, source.to("cpu", target.dtype).contiguous())
+            swap.write(target, source.to("cpu", target.dtype).contiguous())
         else:
             target.copy_(source.view(target.shape), non_blocking=target.is_cuda)
 
     def add(self, totals: Sequence[Tensor], additions: Sequence[Tensor]) -> None:
         """Add tensors in memory to tensors that may be in a file."""
-        for index, span, (run,) in self.buckets([[total] for total in totals], written=[0]):
-            run += additions[index].view(-1)[span]
+        for index, span, (total,) in self.buckets([[total] for total in totals], written=[0]):
+            total += additions[index].view(-1)[span]
+
+    # Copies beside the computation
 
     @contextlib.contextmanager
     def uploading(self) -> Iterator[None]:
@@ -94,50 +126,63 @@ class Host:
 
         Allocate the buffers before, and keep them until the current stream has waited for the work.
         """
-        if self._uploads is None:
+        if self._upload_stream is None:
             yield
             return
-        self._uploads.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._uploads):
+        self._upload_stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._upload_stream):
             yield
 
     def mark_uploads(self) -> Callable[[], None]:
         """A function that makes the current stream wait for the uploads that were started so far."""
-        if self._uploads is None:
+        if self._upload_stream is None:
             return lambda: None
-        ended = self._uploads.record_event()
+        ended = self._upload_stream.record_event()
         return lambda: torch.cuda.current_stream(self.device).wait_event(ended)
 
     def download(self, tensors: Sequence[Tensor], then: Callable[[Sequence[Tensor]], None]) -> None:
         """Start copies to the host beside the computation. ``then`` gets them, at the latest in ``synchronize``."""
         with internals.named_range("autotp::offload"):
-            arrived, ended = [self.staging(x.shape, x.dtype) for x in tensors], None
-            if self._downloads:
-                self._downloads.wait_stream(torch.cuda.current_stream(self.device))
-                with torch.cuda.stream(self._downloads):
+            arrived = [self.staging(tensor.shape, tensor.dtype) for tensor in tensors]
+            ended = None
+            if self._download_stream:
+                self._download_stream.wait_stream(torch.cuda.current_stream(self.device))
+                with torch.cuda.stream(self._download_stream):
                     internals.copy_each_(arrived, list(tensors), non_blocking=True)
-                ended = self._downloads.record_event()
+                ended = self._download_stream.record_event()
             else:
                 internals.copy_each_(arrived, list(tensors))
             self._arriving.append(_Download(tensors, arrived, ended, then))
-            # Waiting for the newest ones, however large, would leave the device with nothing queued.
-            while len(self._arriving) > 2 and self._elements_under_way() > self.run * self.offload.buffer_count:
-                self._land()
+            budget = self._bucket_length * self.offload.buffer_count
+            while len(self._arriving) > _NEVER_AWAITED and self._elements_under_way() > budget:
+                self._finish_oldest_download()
 
     def _elements_under_way(self) -> int:
-        return sum(x.numel() for download in self._arriving for x in download.sources)
+        sources = itertools.chain.from_iterable(download.sources for download in self._arriving)
+        return sum(source.numel() for source in sources)
 
-    def _land(self) -> None:
+    def _finish_oldest_download(self) -> None:
         download = self._arriving.popleft()
         if download.ended:
             download.ended.synchronize()
         download.then(download.arrived)
 
     def synchronize(self) -> None:
-        """Afterwards no copy reads or writes host memory."""
+        """Wait until no copy reads or writes host memory."""
         with internals.named_range("autotp::offload"):
             while self._arriving:
-                self._land()
-            if self._uploads:
-                self._uploads.synchronize()
+                self._finish_oldest_download()
+            if self._upload_stream:
+                self._upload_stream.synchronize()
                 torch.cuda.current_stream(self.device).synchronize()
+
+
+def _expected_file_bytes(offload: Offload, trained: Sequence[int], frozen: Sequence[int]) -> int:
+    trained_elements = sum(trained) + _PADDING * len(trained)
+    frozen_elements = sum(frozen) + _PADDING * len(frozen)
+    size = 0
+    if offload.optimizer == "nvme":
+        size += swap.STATE_BYTES * trained_elements + _WEIGHT_BYTES * frozen_elements
+    if offload.parameters == "nvme":
+        size += _WEIGHT_BYTES * (trained_elements + frozen_elements)
+    return size

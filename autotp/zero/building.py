@@ -1,0 +1,96 @@
+"""Build the parts of ZeRO for a model, from its options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from autotp.core.layout import Layout, layout_of
+from autotp.core.mesh import Mesh
+from autotp.core.options import Options, Zero
+from autotp.passes import torch_internals as internals
+
+from .coordinator import Coordinator
+from .offload.host import Host
+from .offloaded_weight import OffloadedWeight
+from .weight import Weight, any_sharded
+
+# These take 16-bit activations with float32 weights, and not the reverse.
+_NORMS = (nn.LayerNorm, nn.GroupNorm, internals.BatchOrInstanceNorm)
+
+
+def is_differentiable(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+def make_host(model: nn.Module, layouts: Mapping[str, Layout], options: Options, device: torch.device) -> Host | None:
+    """The place for what is offloaded, or ``None`` without offload."""
+    if options.offload_settings is None:
+        return None
+    trained = [layouts[name].stride for name, parameter in model.named_parameters() if parameter.requires_grad]
+    frozen = [layouts[name].stride for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    return Host(options.offload_settings, device, trained, frozen)
+
+
+def region_size_limit(zero: Zero, mesh: Mesh, host: Host | None) -> float | None:
+    """The most elements that a region's weights may have. There is a limit only if memory is freed between regions."""
+    shards_gradients = zero.stage > 1 and mesh["dp"].size > 1
+    if shards_gradients or _offloads_parameters(host):
+        return zero.max_live_parameters
+    return None
+
+
+def make_coordinator(
+    model: nn.Module, regions: Sequence[nn.Module], options: Options, mesh: Mesh, host: Host | None
+) -> Coordinator | None:
+    """Returns ``None`` where forward can use the parameters themselves, and autograd can fill their ``grad``."""
+    zero, precision = options.zero_settings, options.precision
+    is_needed = mesh["dp"].size > 1 or precision.dtype or host or not zero.ignore_unused_parameters
+    if not is_needed:
+        return None
+    by_parameter = _make_weights(model, precision.dtype, host)
+    weights = list(by_parameter.values())
+    if zero.stage == 3 and (any_sharded(weights) or _offloads_parameters(host)):
+        _keep_only_small_weights(weights, zero)
+    units = []
+    for region in regions:
+        unit = tuple(by_parameter[id(parameter)] for parameter in region.parameters() if is_differentiable(parameter))
+        if unit:
+            units.append(unit)
+    return Coordinator(weights, units, zero, precision, mesh, host)
+
+
+def _offloads_parameters(host: Host | None) -> bool:
+    return host is not None and host.offload.parameters is not None
+
+
+def _make_weights(model: nn.Module, compute_dtype: torch.dtype | None, host: Host | None) -> dict[int, Weight]:
+    """A weight for each parameter that can have a gradient, by the parameter's id."""
+    in_norms: set[int] = set()
+    for module in model.modules():
+        if isinstance(module, _NORMS):
+            in_norms.update(map(id, module.parameters()))
+    weights: dict[int, Weight] = {}
+    for parameter in filter(is_differentiable, model.parameters()):
+        layout = layout_of(parameter)
+        assert layout is not None
+        dtype = compute_dtype if parameter.is_floating_point() else None
+        if dtype and id(parameter) in in_norms:
+            dtype = torch.float32
+        if host:
+            weights[id(parameter)] = OffloadedWeight(parameter, layout, dtype, host)
+        else:
+            weights[id(parameter)] = Weight(parameter, layout, dtype)
+    return weights
+
+
+def _keep_only_small_weights(weights: Sequence[Weight], zero: Zero) -> None:
+    """At stage 3, a weight stays persistent only if it is small, and while there is room."""
+    room = zero.model_persistence_threshold
+    for weight in weights:
+        if weight.numel <= min(zero.param_persistence_threshold, room):
+            room -= weight.numel
+        else:
+            weight.release_between_uses()

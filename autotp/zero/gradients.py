@@ -1,0 +1,51 @@
+"""Add finished gradients to the parameters' ``grad``, on the device or where they are offloaded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from autotp.passes import torch_internals as internals
+
+from .weight import Weight
+
+
+def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
+    """Add to each ``grad``. The tensors have their parameters' type and device, and may become the gradients."""
+    totals, additions = [], []
+    for weight, grad in zip(weights, grads, strict=True):
+        if weight.parameter.grad is None:
+            weight.keep_gradient(grad)
+        else:
+            totals.append(weight.parameter.grad)
+            additions.append(grad)
+    if host := weights[0].host:
+        host.add(totals, additions)
+    elif totals:
+        internals.add_each_(totals, additions)
+
+
+def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
+    """Add gradients of the compute copies, times ``factor``, to the parameters' ``grad``. This is for dp=1."""
+    in_place = [weight for weight in grads if weight.parameter.grad is not None and not weight.host]
+    if in_place:
+        totals = [weight.parameter.grad for weight in in_place]
+        internals.add_each_(totals, [grads[weight] for weight in in_place], alpha=factor)
+    others = [weight for weight in grads if weight.parameter.grad is None or weight.host]
+    if not others:
+        return
+    widened = [_empty_gradient(weight) for weight in others]
+    internals.copy_all(widened, [grads[weight] for weight in others])
+    if factor != 1:
+        internals.multiply_each_(widened, factor)
+    if host := others[0].host:
+        host.download(widened, then=functools.partial(add_gradients, others))
+    else:
+        add_gradients(others, widened)
+
+
+def _empty_gradient(weight: Weight) -> Tensor:
+    return torch.empty(weight.parameter.shape, dtype=weight.parameter.dtype, device=weight.device)
