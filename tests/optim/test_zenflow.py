@@ -67,7 +67,10 @@ def like_one_process(tp, stage, interval):
     compare.assert_close(*moments)
 
 
-@pytest.mark.parametrize(("world", "tp", "stage", "interval"), [(2, 2, 0, "auto"), (3, 1, 2, 2), (4, 2, 3, 2)])
+@pytest.mark.parametrize(
+    ("world", "tp", "stage", "interval"),
+    [(2, 2, 0, "auto"), (3, 1, 2, 2), pytest.param(4, 2, 3, 2, marks=pytest.mark.slow)],
+)
 def test_every_topology_gives_the_numbers_of_one_process(ranks, world, tp, stage, interval):
     ranks(world, like_one_process, tp, stage, interval)
 
@@ -85,22 +88,29 @@ def test_the_loss_stays_near_adamw_across_windows(dtype):
         assert curve[-4:].mean() < curve[:4].mean() and (curve / curves[0] < 1.15).all()
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_run_resumes_in_the_middle_of_a_window(device):
+@pytest.mark.parametrize(
+    ("device", "pause", "steps"),
+    [
+        ("cpu", 10, 18),
+        pytest.param("cpu", 270, 300, marks=pytest.mark.slow),
+        pytest.param("cuda", 270, 300, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_run_resumes_in_the_middle_of_a_window(device, pause, steps):
     def make():
         model = autotp.shard(models.Mlp(), dtype=torch.bfloat16, offload="cpu")
         return model, ZenFlow(model.parameters(), overlap_step=True, select_interval=8)
 
-    batches, file = [(torch.randn(2, 16, device=device),) for _ in range(300)], io.BytesIO()
+    batches, file = [(torch.randn(2, 16, device=device),) for _ in range(steps)], io.BytesIO()
     (model, optimizer), (twin, resumed), (unbroken, steady) = make(), make(), make()
     unbroken.load_state_dict(model.state_dict())
-    train(model, optimizer, batches[:270])
+    train(model, optimizer, batches[:pause])
     torch.save((model.state_dict(), optimizer.state_dict()), file)
     for target, state in zip((twin, resumed), torch.load(io.BytesIO(file.getvalue())), strict=True):
         target.load_state_dict(state)
-    assert train(twin, resumed, batches[270:]) == train(unbroken, steady, batches)[270:]
+    assert train(twin, resumed, batches[pause:]) == train(unbroken, steady, batches)[pause:]
     torch.testing.assert_close(resumed.state_dict()["state"], steady.state_dict()["state"], rtol=0, atol=0)
-    assert resumed.state[twin.up.weight]["step"] == 300
+    assert resumed.state[twin.up.weight]["step"] == steps
 
 
 def test_a_weight_that_is_set_is_not_overwritten_from_the_device():

@@ -17,7 +17,7 @@ from torch import nn
 import autotp
 from autotp import Offload, UsageError
 from autotp.frontends.deepspeed.config import Config
-from autotp.optim import cpu
+from autotp.optim import cpu, hooks
 from autotp.zero.offload import swap
 from autotp.zero.offload.host import Host
 
@@ -79,8 +79,8 @@ def test_in_one_process(tmp_path, device, stage, dtype, places):
         (2, 1, 1, None, ["nvme"]),
         (2, 1, 2, torch.bfloat16, ["cpu"]),
         (2, 1, 3, torch.bfloat16, ["cpu"]),
-        (2, 2, 3, torch.bfloat16, ["cpu", "nvme"]),
-        (4, 2, 3, torch.bfloat16, ["nvme", "cpu"]),
+        pytest.param(2, 2, 3, torch.bfloat16, ["cpu", "nvme"], marks=pytest.mark.slow),
+        pytest.param(4, 2, 3, torch.bfloat16, ["nvme", "cpu"], marks=pytest.mark.slow),
     ],
 )
 def test_on_a_mesh(ranks, tmp_path, world, tp, stage, dtype, places):
@@ -146,11 +146,11 @@ def resident_bytes():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
-def memory(folder, places):
-    """The most that 50M parameters add to a process, in each of several steps."""
+def memory(folder, places, layers):
+    """The most that layers of 1M parameters each add to a process, in each of several steps."""
     compare.trim_heap()
     before = resident_bytes()
-    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(48)))
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers)))
     offload = Offload(*places, nvme_path=folder, sub_group_size=2**18, buffer_count=4)
     model = autotp.shard(model, zero=3, dtype=torch.bfloat16, offload=offload)
     optimizer, peaks = autotp.AdamW(model.parameters(), max_grad_norm=1.0), []
@@ -163,18 +163,20 @@ def memory(folder, places):
         peaks.append(0)
         model(torch.ones(2, 1024)).sum().backward()
         sample()
-        with mock.patch.object(autotp.optimizer_hooks, "unmap_pages", sample):
+        with mock.patch.object(hooks, "unmap_pages", sample):
             optimizer.step()
         sample()
         optimizer.zero_grad()
     return peaks
 
 
-def test_nvme_stays_within_its_buffers(ranks, tmp_path):
-    ranks(1, memory, tmp_path, ["cpu"])  # the first run also loads code
-    [on_disk], [in_memory] = (ranks(1, memory, tmp_path, places) for places in (["nvme", "nvme"], ["cpu", "cpu"]))
+@pytest.mark.parametrize("layers", [5, pytest.param(48, marks=pytest.mark.slow)])
+def test_nvme_stays_within_its_buffers(ranks, tmp_path, layers):
+    ranks(1, memory, tmp_path, ["cpu"], layers)  # the first run also loads code
+    [on_disk] = ranks(1, memory, tmp_path, ["nvme", "nvme"], layers)
+    [in_memory] = ranks(1, memory, tmp_path, ["cpu", "cpu"], layers)
     budget, blocks = 20 * 4 * 2**18, 4 * 4 * 2**20
-    assert max(on_disk) < budget + blocks and min(in_memory) > 16 * 48 * 2**20
+    assert max(on_disk) < budget + blocks and min(in_memory) > 16 * layers * 2**20
 
 
 def without_a_disk(folder):

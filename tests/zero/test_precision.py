@@ -39,7 +39,7 @@ def accuracy(tp, stage, dtype, compiled):
     [
         (2, 0, torch.bfloat16, False),
         (1, 0, torch.float16, False),
-        (1, 3, torch.bfloat16, True),
+        pytest.param(1, 3, torch.bfloat16, True, marks=pytest.mark.slow),
         (2, 1, torch.float16, True),
     ],
 )
@@ -145,6 +145,7 @@ def test_float16_overflow_on_one_rank_skips_the_step_on_all(ranks):
     ranks(4, overflow, 2, torch.float16)
 
 
+@pytest.mark.slow
 def test_bfloat16_on_a_2x2_mesh_at_stage_3(ranks):
     ranks(4, accuracy, 2, 3, torch.bfloat16, True)
 

@@ -61,7 +61,9 @@ def train(tp, stage, name="qwen3", compiled=True, recompute=None, **sizes):
         assert_replicas_identical(model, stage)
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    "stage", [pytest.param(0, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.slow), 2, 3]
+)
 def test_mesh_1x2(ranks, stage):
     ranks(2, train, 1, stage, "gpt2", recompute=False)
 
@@ -248,20 +250,43 @@ def with_inductor():
         compare.assert_same_step(model, reference, batch)
 
 
+@pytest.mark.slow
 def test_stage_3_with_inductor(ranks):
     ranks(2, with_inductor)
 
 
-@pytest.mark.parametrize("stage", range(4))
+def tiny_with_inductor():
+    reference, batch = nn.Sequential(models.Mlp(), models.Mlp()), (torch.randn(3, 16, requires_grad=True),)
+    model = compare.compiled_copy(reference, 1, zero=3, inductor=True)
+    for _ in range(2):
+        compare.assert_same_step(model, reference, batch)
+
+
+def test_stage_3_with_inductor_on_two_small_blocks(ranks):
+    ranks(2, tiny_with_inductor)
+
+
+@pytest.mark.parametrize(
+    "stage", [0, pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(3, marks=pytest.mark.slow)]
+)
 def test_mesh_1x3(ranks, stage):
     ranks(3, train, 1, stage, compiled=stage == 3, recompute=False)
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    "stage",
+    [
+        pytest.param(0, marks=pytest.mark.slow),
+        pytest.param(1, marks=pytest.mark.slow),
+        pytest.param(2, marks=pytest.mark.slow),
+        3,
+    ],
+)
 def test_mesh_2x2(ranks, stage):
     ranks(4, train, 2, stage, compiled=stage in (1, 3), recompute=False, heads=6, kv_heads=3)
 
 
+@pytest.mark.slow
 def test_mesh_2x2_with_a_shared_key_head(ranks):
     ranks(4, train, 2, 3, "phi3", kv_heads=1)
 
@@ -301,7 +326,15 @@ def accessors(stage, dtype):
     return list(autotp.sampler(model, range(8), seed=1))
 
 
-@pytest.mark.parametrize(("stage", "dtype"), [(0, torch.bfloat16), (1, None), (2, torch.bfloat16), (3, None)])
+@pytest.mark.parametrize(
+    ("stage", "dtype"),
+    [
+        (0, torch.bfloat16),
+        pytest.param(1, None, marks=pytest.mark.slow),
+        pytest.param(2, torch.bfloat16, marks=pytest.mark.slow),
+        (3, None),
+    ],
+)
 def test_accessors_and_sampler(ranks, stage, dtype):
     first, same, other, _ = ranks(4, accessors, stage, dtype)
     assert first == same and sorted(first + other) == list(range(8))

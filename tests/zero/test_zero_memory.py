@@ -59,10 +59,10 @@ def resting_bytes(stage, dtype):
 @pytest.mark.parametrize(
     ("stage", "dtype", "formula"),
     [
-        (0, None, 4 + 4 + 8),
-        (1, None, 4 + (4 + 8) / 2),
-        (2, None, 4 + (4 + 8) / 2),
-        (3, None, (4 + 4 + 8) / 2),
+        pytest.param(0, None, 4 + 4 + 8, marks=pytest.mark.slow),
+        pytest.param(1, None, 4 + (4 + 8) / 2, marks=pytest.mark.slow),
+        pytest.param(2, None, 4 + (4 + 8) / 2, marks=pytest.mark.slow),
+        pytest.param(3, None, (4 + 4 + 8) / 2, marks=pytest.mark.slow),
         (0, torch.bfloat16, 2 + 4 + 12),
         (1, torch.bfloat16, 2 + (4 + 12) / 2),
         (2, torch.bfloat16, 2 + (4 + 12) / 2),
@@ -82,7 +82,9 @@ def peak_blocks(depth, zero, compiled=False, autocast=False):
     return compare.peak_bytes(lambda: step(model, autocast)) / (4 * BLOCK)
 
 
-@pytest.mark.parametrize(("compiled", "autocast"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("compiled", "autocast"), [(False, False), pytest.param(True, False, marks=pytest.mark.slow), (True, True)]
+)
 def test_the_peak_does_not_grow_with_depth(ranks, compiled, autocast):
     shallow, deep = (max(ranks(2, peak_blocks, depth, 3, compiled, autocast)) for depth in (4, 24))
     assert deep < 6.5 and deep < shallow + 2  # of 20 more blocks; gloo's threads free a bucket a little early or late

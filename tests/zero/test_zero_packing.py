@@ -94,3 +94,12 @@ def test_a_reduction_adds_the_mean_to_each_shard(device, bucket, dp, sharded, tr
         for weight, total in zip(weights, expected, strict=True):
             grad = weight.parameter.grad
             torch.testing.assert_close(grad, weight.layout.local_of(total).to(weight.parameter.dtype))
+
+
+@pytest.mark.parametrize("width", [0, 1, 2**20 + 3])
+def test_a_cpu_adds_rows_in_float32_without_widening_the_whole_bucket(width):
+    rows = torch.randn(3, width).bfloat16()
+    with mock.patch.object(torch, "sum", wraps=torch.sum) as add:
+        total = collectives._add_rows(rows)
+    torch.testing.assert_close(total, rows.float().sum(0), rtol=0, atol=0)
+    assert max(call.args[0].numel() for call in add.call_args_list) <= 2**20
