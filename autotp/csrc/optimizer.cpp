@@ -21,7 +21,14 @@ struct Update {
   Array master, grad, first, second, copy;
   int64_t follow_copy;  // the copy is the user's parameter: where it was changed, it replaces the master
   int64_t seed;         // for rounding 16-bit moments
-  float grad_scale, l2, keep, beta1, rest1, beta2, rest2, step_size, second_scale, eps;
+  float grad_scale;     // unscales and clips the gradient
+  float l2;             // the share of the weight that is added to the gradient
+  float keep;           // the share of the weight that decay leaves
+  float beta1, rest1;   // rest1 is 1 - beta1, taken in double precision
+  float beta2, rest2;
+  float step_size;     // the learning rate, with the first moment's bias correction
+  float second_scale;  // the bias correction of the second moment's square root
+  float eps;
 };
 
 namespace {
@@ -67,15 +74,20 @@ EXPORT int64_t optimizer_best_path() {
 // Applies the updates. For those without a master it returns the sum of the squared gradients instead,
 // added in an order that does not depend on the number of threads.
 EXPORT double optimizer_run(const Update* updates, int64_t count, int64_t path, int64_t threads) {
-  std::vector<int64_t> ends(count);
+  std::vector<int64_t> first_chunks(count);  // the chunks of all tensors are numbered in one sequence
   int64_t chunks = 0;
-  for (int64_t i = 0; i < count; ++i) ends[i] = chunks += (updates[i].size + kChunk - 1) / kChunk;
+  for (int64_t tensor = 0; tensor < count; ++tensor) {
+    first_chunks[tensor] = chunks;
+    chunks += (updates[tensor].size + kChunk - 1) / kChunk;
+  }
   std::vector<double> sums(chunks);
 #pragma omp parallel for num_threads(threads) schedule(dynamic, 4) if (chunks > 4)
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const int64_t i = std::upper_bound(ends.begin(), ends.end(), chunk) - ends.begin();
-    const int64_t at = (chunk - (i ? ends[i - 1] : 0)) * kChunk;
-    sums[chunk] = kPaths[path](updates[i], at, std::min(at + kChunk, updates[i].size));
+    const auto next_tensor = std::upper_bound(first_chunks.begin(), first_chunks.end(), chunk);
+    const int64_t tensor = next_tensor - first_chunks.begin() - 1;
+    const int64_t start = (chunk - first_chunks[tensor]) * kChunk;
+    const int64_t stop = std::min(start + kChunk, updates[tensor].size);
+    sums[chunk] = kPaths[path](updates[tensor], start, stop);
   }
   double total = 0;
   for (double sum : sums) total += sum;
