@@ -1,0 +1,146 @@
+"""The order in which a forward, a backward and an optimizer step call the parts of ZeRO."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from autotp.core.mesh import Mesh
+from autotp.core.options import Precision, Zero
+from autotp.passes import torch_internals as internals
+
+from .gathering import Gatherer
+from .lending import Lender
+from .lockstep import Action, Lockstep
+from .offload.host import Host
+from .raw_reads import RawReadCheck
+from .reduction import Reducer
+from .scaling import Scaler
+from .updates import UpdateTracker
+from .verdict import Verdict
+from .weight import Unit, Weight, any_released, any_sharded
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()  # including the forward code that a checkpoint runs again
+
+
+class Coordinator:
+    """Holds the parts of ZeRO for one model. Each part owns its state, and the others only call its methods."""
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        units: Sequence[Unit],
+        zero: Zero,
+        precision: Precision,
+        mesh: Mesh,
+        host: Host | None,
+    ) -> None:
+        self.precision = precision
+        self.host = host
+        self._weights = {id(weight.parameter): weight for weight in weights}
+        self._releases = any_released(weights)
+        self._has_tp = mesh["tp"].size > 1
+        self._phase = Phase.IDLE
+
+        self._lockstep = Lockstep(weights, mesh, checks=any_sharded(weights) and self._releases, abandon=self._abandon)
+        self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
+        self._raw_reads = RawReadCheck(weights)
+        self.reducer = Reducer(weights, units, zero, precision, mesh, self._lockstep, host)
+        self.updates = UpdateTracker(weights)
+        self.lender = Lender(weights, units, self._gatherer, self.updates, self.reducer.expect, self._take_gradients)
+        self.scaler = Scaler(precision)
+        self.verdict = Verdict(weights, precision, mesh, self.scaler)
+
+    def weight_of(self, parameter: Tensor) -> Weight | None:
+        """Every parameter has a weight, except those of an integer type."""
+        return self._weights.get(id(parameter))
+
+    # Forward
+
+    @contextlib.contextmanager
+    def forward(self, module: nn.Module, is_root: bool, device: torch.device) -> Iterator[None]:
+        """Surround a call that comes from outside the model."""
+        trains = torch.is_grad_enabled()
+        with contextlib.ExitStack() as stack:
+            if self.precision.is_mixed:  # for activations that a float32 buffer has widened
+                stack.enter_context(torch.autocast(device.type, self.precision.dtype, cache_enabled=False))
+            if self._releases and trains:
+                stack.enter_context(self.lender.saving_references())
+            if internals.recomputing():
+                yield
+                return
+            has_met = self._gatherer.refresh()
+            stack.callback(self._gatherer.finish_renewal)
+            self._phase = Phase.FORWARD
+            self.lender.begin_forward(module, is_root, trains)
+            yield
+            # A training forward may have one exchange between hosts. If that is spent, the ranks meet after backward.
+            has_exchanged = has_met or self._has_tp
+            self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
+            self.lender.end_forward(module)
+            self._phase = Phase.IDLE
+
+    def require_no_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
+        """Check the forward that has just ended, whose first autograd node had the number ``first_node``."""
+        self._raw_reads.require_none(outputs, first_node, self.lender.order_of_uses)
+
+    def prepare_output(self, output: Tensor) -> Tensor:
+        """Have an output announce backward, which it does outside any nested backward of a checkpoint."""
+        if output.grad_fn is None:
+            return output
+        output = self.scaler.scale_output(output)
+        output.register_hook(self._begin_backward)
+        return output
+
+    # Backward
+
+    def _begin_backward(self, _grad: Tensor | None = None) -> None:
+        if self._phase is Phase.BACKWARD:
+            return
+        self.scaler.begin_backward()
+        self._phase = Phase.BACKWARD
+        self.verdict.reopen()
+        self.reducer.begin_backward(factor=1 / self.scaler.scale)
+        internals.after_backward(self._end_backward)
+
+    def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+        self._begin_backward()
+        self.lender.end_backward_use(unit)
+        self.reducer.deposit(unit, grads)
+
+    def _end_backward(self) -> None:
+        self._phase = Phase.IDLE
+        self._lockstep.announce(Action("end"))
+        self.lender.release_all()
+        self.reducer.end_backward()
+
+    def _abandon(self) -> None:
+        """Start afresh after the ranks have disagreed, so that a script that catches the error may go on."""
+        self._phase = Phase.IDLE
+        self.lender.abandon()
+        self.reducer.abandon()
+
+    # The optimizer step
+
+    def finish_gradients(self) -> None:
+        """Make each ``grad`` hold the whole step's mean over dp."""
+        self.reducer.flush()
+        if self.host:
+            self.host.synchronize()
+
+    def before_step(self, covered_by_norm: Collection[int]) -> None:
+        """``covered_by_norm`` holds the ids of the parameters whose gradient norm the optimizer can take."""
+        self.updates.begin_step()
+        self.verdict.judge(covered_by_norm)
+
+    def after_step(self, parameters: Sequence[Tensor]) -> None:
+        self.updates.end_step(parameters)
+        self.scaler.after_step()
