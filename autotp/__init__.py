@@ -2,13 +2,13 @@
 
 from autotp.api import compile, from_pretrained, shard, topology
 from autotp.checking import CheckResult, check
-from autotp.checkpoint.loading import load
 from autotp.checkpoint.saving import save
 from autotp.core.errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
 from autotp.core.mesh import Topology
 from autotp.core.options import Offload, Precision, Zero
 from autotp.frontends.deepspeed.engine import Engine, initialize
 from autotp.frontends.trainer.trainers import trainer
+from autotp.huggingface.loading import load
 from autotp.optim.optimizers import Adam, AdamW, Lion
 from autotp.optim.zenflow import ZenFlow
 from autotp.planner.costs import Cost, cost

@@ -1,10 +1,10 @@
-"""``autotp.load``."""
+"""Find a checkpoint, and restore a model and its optimizer from it."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import shared_errors
-from autotp.huggingface.reading import read_folder
 from autotp.optim.optimizers import FusedOptimizer
 from autotp.optim.zenflow import ZenFlow
 from autotp.runtime.access import settled_state
@@ -45,37 +44,35 @@ def find(path: Path) -> Path:
         return [path, *folder.checkpoints_in(path)][-1]
 
 
-def open_checkpoint(path: Path, model: nn.Module | None = None) -> Contents:
+def is_checkpoint(path: Path) -> bool:
+    return (path / folder.MANIFEST).exists() or deepspeed.is_checkpoint(path)
+
+
+def open_checkpoint(path: Path) -> Contents:
     path = find(path)
     if (path / folder.MANIFEST).exists():
         return rank_file.read(path)
     with files.blaming("read", path):
         if deepspeed.is_checkpoint(path):
             return deepspeed.read(path)
-        if (path / "config.json").exists() and hasattr(model, "from_pretrained"):
-            return read_folder(path, model)
     raise UsageError(f"{path} holds no complete checkpoint: it has no {folder.MANIFEST}, and none of DeepSpeed's files")
 
 
-def load(
+def restore(
     path: str | os.PathLike[str],
+    open_contents: Callable[[Path, nn.Module], Contents],
     model: nn.Module,
-    optimizer: Optimizer | None = None,
-    *,
-    scheduler: Any = None,
-    strict: bool = True,
+    optimizer: Optimizer | None,
+    scheduler: Any,
+    strict: bool,
 ) -> Any:
-    """Read a checkpoint of autotp or DeepSpeed, or a transformers folder, and return its ``extra``.
-
-    Every rank must call this. Without an optimizer, the loss scale and the random state stay as they are.
-    With ``strict=False``, tensors that only the model or only the checkpoint has are passed over.
-    """
+    """Do the work of ``autotp.load``. ``open_contents`` is called once earlier saves have ended on all ranks."""
     wait_for_background()
     model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
     mesh.meet("autotp.load")
     with shared_errors():
-        contents = open_checkpoint(Path(path), model)
+        contents = open_contents(Path(path), model)
         try:
             weights = match_weights(contents.weights, model, strict, contents.values.get("left_out", ()))
             groups = _match_groups(contents, optimizer, model) if optimizer else []

@@ -17,10 +17,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from autotp import api
 from autotp.checkpoint import files
-from autotp.checkpoint.loading import find, load
+from autotp.checkpoint.loading import find
 from autotp.checkpoint.saving import save
 from autotp.core.errors import UsageError
 from autotp.core.mesh import everyone, local_device, shared_errors
+from autotp.huggingface.loading import load
 from autotp.huggingface.writing import on_first_rank, write_state_dict
 from autotp.optim.hooks import require_elementwise
 from autotp.optim.optimizers import FusedOptimizer

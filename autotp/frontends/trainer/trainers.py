@@ -13,12 +13,12 @@ import torch
 from torch.optim import Optimizer
 
 from autotp import api
-from autotp.checkpoint.loading import load
 from autotp.checkpoint.saving import save
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.mesh import shared_errors
 from autotp.frontends.deepspeed.config import Source
+from autotp.huggingface.loading import load
 from autotp.optim.optimizers import AdamW
 from autotp.runtime.access import load_whole_state
 from autotp.runtime.calls import adopt_forward
