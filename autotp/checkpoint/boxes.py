@@ -1,11 +1,11 @@
-"""Parts of a tensor in the coordinates of the whole, and copies between them."""
+"""Name a part of a tensor by its indices in the whole, so that ranks of any two meshes can find what they share."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +14,17 @@ from autotp.core.layout import Layout
 from autotp.passes.placement import owners
 from autotp.passes.spans import Spans
 
-BLOCK = 2**21  # the most elements that are read or written at a time
+MAX_ELEMENTS = 2**21  # in a box that is read, written or sent in one go
 
 
 @dataclass(frozen=True)
 class Box:
-    """For each dimension, a set of indices. Its elements are packed in order, so it has a shape."""
+    """A part of a whole tensor, given by a set of indices for each dimension.
 
-    axes: tuple[Spans, ...]
+    Its elements, packed in order, make a smaller tensor, so a box has a shape.
+    """
+
+    indices: tuple[Spans, ...]
 
     @staticmethod
     def whole(shape: Sequence[int]) -> Box:
@@ -29,64 +32,103 @@ class Box:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(axis.count for axis in self.axes)
+        return tuple(spans.count for spans in self.indices)
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
     def __and__(self, other: Box) -> Box:
-        return Box(tuple(a & b for a, b in zip(self.axes, other.axes, strict=True)))
+        return Box(tuple(ours & theirs for ours, theirs in zip(self.indices, other.indices, strict=True)))
 
-    def along(self, dim: int, axis: Spans) -> Box:
-        return Box((*self.axes[:dim], axis, *self.axes[dim + 1 :]))
+    def along(self, dim: int, spans: Spans) -> Box:
+        """This box with other indices in one dimension."""
+        return Box((*self.indices[:dim], spans, *self.indices[dim + 1 :]))
 
     def cover(self, start: int, stop: int, limit: float = math.inf) -> Iterator[tuple[Box, slice]]:
-        """Boxes of at most ``limit`` elements that hold a run of the packed elements, each with its place in it."""
-        shape, at = self.shape, start
-        steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-        while at < stop:
-            room, axes, size = int(min(stop - at, limit)), list(self.axes), 1
-            for dim, step in enumerate(steps):
-                index, fits = at // step % shape[dim], at % step == 0 and step <= room
-                count = min(room // step, shape[dim] - index) if fits else 1
-                axes[dim], size = self.axes[dim].take(index, index + count), count * step
-                if fits:
-                    break
-            yield Box(tuple(axes)), slice(at - start, at - start + size)
-            at += size
+        """Divide a span of the packed elements into boxes of at most ``limit`` elements, each with its place in it."""
+        position = start
+        while position < stop:
+            box = self._largest_from(position, int(min(stop - position, limit)))
+            end = position + box.numel
+            yield box, slice(position - start, end - start)
+            position = end
 
-    def selector(self, part: Box) -> tuple[Any, ...]:
+    def _largest_from(self, position: int, room: int) -> Box:
+        """The largest box that holds consecutive packed elements from ``position`` on, and at most ``room`` of them."""
+        shape = self.shape
+        indices = list(self.indices)
+        for dim, size in enumerate(shape):
+            stride = math.prod(shape[dim + 1 :])
+            index = position // stride % size
+            takes_whole_rows = position % stride == 0 and stride <= room
+            count = min(room // stride, size - index) if takes_whole_rows else 1
+            indices[dim] = indices[dim].take(index, index + count)
+            if takes_whole_rows:
+                break
+        return Box(tuple(indices))
+
+    def selector(self, part: Box) -> tuple[slice | Tensor, ...]:
         """The index that finds ``part`` in this box's packed tensor. It may have gaps in one dimension."""
-        return tuple(_selector(held, wanted) for held, wanted in zip(self.axes, part.axes, strict=True))
+        return tuple(_selector(held, wanted) for held, wanted in zip(self.indices, part.indices, strict=True))
 
 
 def _selector(held: Spans, wanted: Spans) -> slice | Tensor:
-    start, stop = held.position(wanted.spans[0][0]), held.position(wanted.spans[-1][1])
+    start = held.position(wanted.spans[0][0])
+    stop = held.position(wanted.spans[-1][1])
     if stop - start == wanted.count:
         return slice(start, stop)
-    return torch.searchsorted(*(torch.tensor([k for a, b in runs for k in range(a, b)]) for runs in (held, wanted)))
+    return torch.searchsorted(_members(held), _members(wanted))
+
+
+def _members(spans: Spans) -> Tensor:
+    members: list[int] = []
+    for start, stop in spans:
+        members.extend(range(start, stop))
+    return torch.tensor(members)
+
+
+class OwnedBox(NamedTuple):
+    """Elements that a rank answers for, and how to find them in its local tensor."""
+
+    box: Box
+    held: Box  # around it; larger where another rank answers for shared elements
+    span: slice  # where ``held`` lies in the flattened local tensor
+
+    def extract(self, local: Tensor) -> Tensor:
+        held_values = local.detach().reshape(-1)[self.span].view(self.held.shape)
+        return held_values[self.held.selector(self.box)]
 
 
 def held_boxes(layout: Layout, limit: float = math.inf) -> Iterator[tuple[Box, slice]]:
-    """What a rank holds, each box with its place in the flattened local tensor."""
-    piece, along, dim = Box.whole(layout.shape), layout.placement.cut, layout.placement.dim
-    if along:
-        piece = piece.along(dim, along.over(layout.shape[dim])[layout.mesh["tp"].rank])
-    return piece.cover(layout.span().start, layout.span().stop, limit)
+    """The boxes that a rank holds, each with its place in the flattened local tensor."""
+    piece = Box.whole(layout.shape)
+    placement = layout.placement
+    if placement.cut:
+        spans_by_rank = placement.cut.over(layout.shape[placement.dim])
+        piece = piece.along(placement.dim, spans_by_rank[layout.mesh["tp"].rank])
+    shard = layout.span()
+    return piece.cover(shard.start, shard.stop, limit)
 
 
-def owned_boxes(layout: Layout, limit: float = BLOCK) -> Iterator[tuple[Box, Box, slice]]:
-    """What a rank answers for, each box with the held one that it lies in. Over all ranks, each element comes once."""
-    along, dim, topology = layout.placement.cut, layout.placement.dim, layout.mesh.topology
-    if (layout.shards == 1 and topology.dp_rank > 0) or (along is None and topology.tp_rank > 0):
+def owned_boxes(layout: Layout, limit: float = MAX_ELEMENTS) -> Iterator[OwnedBox]:
+    """The boxes that a rank answers for. Over all ranks, each element comes once."""
+    cut = layout.placement.cut
+    dim = layout.placement.dim
+    tp_rank = layout.mesh["tp"].rank
+    is_dp_replica = layout.shards == 1 and layout.mesh["dp"].rank > 0
+    is_tp_replica = cut is None and tp_rank > 0
+    if is_dp_replica or is_tp_replica:
         return
-    mine = owners(along.over(layout.shape[dim]))[topology.tp_rank] if along else None
+    owned_spans = owners(cut.over(layout.shape[dim]))[tp_rank] if cut else None
     for held, span in held_boxes(layout, limit):
-        owned = held if mine is None else held.along(dim, held.axes[dim] & mine)
+        owned = held if owned_spans is None else held.along(dim, held.indices[dim] & owned_spans)
         if owned.numel:
-            yield owned, held, span
+            yield OwnedBox(owned, held, span)
 
 
-def extract(local: Tensor, owned: Box, held: Box, span: slice) -> Tensor:
-    return local.detach().reshape(-1)[span].view(held.shape)[held.selector(owned)]
+def boxes_of_whole(shape: Sequence[int]) -> Iterator[OwnedBox]:
+    """The boxes of a tensor that one rank holds whole, and alone answers for."""
+    whole = Box.whole(shape)
+    for box, span in whole.cover(0, whole.numel, MAX_ELEMENTS):
+        yield OwnedBox(box, box, span)

@@ -1,4 +1,4 @@
-"""A checkpoint's folder: the manifest whose replacement makes a save visible, and the folders around it."""
+"""A checkpoint's folder. Its manifest lists the ranks' files, and replacing the manifest makes a save visible."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import re
+import secrets
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -18,12 +19,15 @@ from . import files
 
 VERSION = 1
 MANIFEST = "autotp.json"
-_MAX_BYTES = 16 * 2**20
-_DATA = r"data-[0-9a-f]{16}"
+_MAX_MANIFEST_BYTES = 16 * 2**20
+_DATA_FOLDER = r"data-[0-9a-f]{16}"
+_LAST_NUMBER = r"\d+(?=\D*$)"
 
 
 class File(pydantic.BaseModel):
-    name: str = pydantic.Field(pattern=rf"^{_DATA}/rank-\d+\.safetensors$")
+    """What the manifest says of one rank's file."""
+
+    name: str = pydantic.Field(pattern=rf"^{_DATA_FOLDER}/rank-\d+\.safetensors$")
     bytes: int
     header_sha256: str
 
@@ -37,6 +41,11 @@ class Manifest(pydantic.BaseModel):
     files: list[File]  # one for each rank
 
 
+def new_data_folder_name() -> str:
+    """Each save writes into a folder of its own, so that the one before it stays whole."""
+    return f"data-{secrets.token_hex(8)}"
+
+
 def _digest(fields: dict[str, object]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
@@ -44,19 +53,23 @@ def _digest(fields: dict[str, object]) -> str:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     with files.blaming("read", path), path.open("rb") as file:
-        fields = json.loads(file.read(_MAX_BYTES))
+        fields = json.loads(file.read(_MAX_MANIFEST_BYTES))
         if fields["version"] > VERSION:
             raise UsageError(f"{path} has format version {fields['version']}; this autotp reads {VERSION}. Upgrade it")
-        if fields.pop("sha256") != _digest(fields):
+        saved_digest = fields.pop("sha256")
+        if saved_digest != _digest(fields):
             raise UsageError(f"{path} was altered: it does not match its checksum")
         return Manifest.model_validate(fields)
 
 
 def require_files(folder: Path, manifest: Manifest) -> None:
+    """Raise unless every listed file is there, with its size."""
     for file in manifest.files:
-        with files.blaming("read", path := folder / file.name):
-            if (size := path.stat().st_size) != file.bytes:
-                raise UsageError(f"{path} has {size:,} bytes, and was saved with {file.bytes:,}")
+        path = folder / file.name
+        with files.blaming("read", path):
+            size = path.stat().st_size
+        if size != file.bytes:
+            raise UsageError(f"{path} has {size:,} bytes, and was saved with {file.bytes:,}")
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
@@ -65,37 +78,45 @@ def commit(folder: Path, manifest: Manifest) -> None:
         require_files(folder, manifest)
     except UsageError as error:
         raise UsageError(f"{error}. All ranks must save to one shared file system") from error
-    data = (folder / manifest.files[0].name).parent
+    data_folder = (folder / manifest.files[0].name).parent
     with files.blaming("write", folder):
-        for each in (data, folder, folder.parent):
+        for each in (data_folder, folder, folder.parent):
             files.flush_folder(each)
     fields = manifest.model_dump()
     files.replace(folder / MANIFEST, json.dumps(fields | {"sha256": _digest(fields)}, indent=1) + "\n")
-    _remove_data(folder, but=data.name)
+    _remove_data_folders(folder, but=data_folder.name)
 
 
-def _remove_data(folder: Path, but: str = "") -> None:
-    for data in folder.iterdir():
-        if re.fullmatch(_DATA, data.name) and data.name != but:
-            shutil.rmtree(data, ignore_errors=True)
+def _remove_data_folders(folder: Path, but: str = "") -> None:
+    for path in folder.iterdir():
+        if re.fullmatch(_DATA_FOLDER, path.name) and path.name != but:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def checkpoints_in(parent: Path) -> list[Path]:
-    """The complete ones, oldest first."""
-    return sorted((path.parent for path in parent.glob(f"*/{MANIFEST}")), key=lambda path: read_manifest(path).saved_at)
+    """The complete checkpoints in a folder, oldest first."""
+    complete = [manifest.parent for manifest in parent.glob(f"*/{MANIFEST}")]
+    return sorted(complete, key=lambda path: read_manifest(path).saved_at)
 
 
 def keep_last(newest: Path, count: int) -> None:
-    """Of the checkpoints whose names differ from the newest one's only in their last number."""
-    head, tail = re.split(r"\d+(?=\D*$)", newest.name)
-    ages = {}
+    """Remove all but ``count`` of the checkpoints whose names differ from the newest's only in their last number."""
+    prefix, suffix = re.split(_LAST_NUMBER, newest.name)
+    series = re.compile(rf"{re.escape(prefix)}\d+{re.escape(suffix)}")
+    recency = {}
     for path in newest.parent.iterdir():
-        if re.fullmatch(rf"{re.escape(head)}\d+{re.escape(tail)}", path.name) and not path.is_symlink():
+        if series.fullmatch(path.name) and not path.is_symlink():
             with contextlib.suppress(UsageError):  # what cannot be read is not ours to remove
-                ages[path] = (path == newest, read_manifest(path).saved_at)
-    for path in sorted(ages, key=ages.__getitem__)[:-count]:
-        with files.blaming("remove", path):
-            (path / MANIFEST).unlink()
-            _remove_data(path)
-            if not any(path.iterdir()):
-                path.rmdir()
+                recency[path] = (path == newest, read_manifest(path).saved_at)  # even if a clock was set back
+    oldest_first = sorted(recency, key=lambda path: recency[path])
+    for path in oldest_first[:-count]:
+        _remove_checkpoint(path)
+
+
+def _remove_checkpoint(path: Path) -> None:
+    """Files that the user put beside it stay."""
+    with files.blaming("remove", path):
+        (path / MANIFEST).unlink()
+        _remove_data_folders(path)
+        if not any(path.iterdir()):
+            path.rmdir()

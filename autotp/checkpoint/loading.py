@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,33 +14,32 @@ from torch.optim import Optimizer
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import shared_errors
-from autotp.optim.optimizers import FusedOptimizer
-from autotp.optim.zenflow import ZenFlow
 from autotp.runtime.access import settled_state
 from autotp.runtime.context import runtime_of
 
-from . import files, folder, model_state, rank_file
+from . import files, folder, model_state, optimizer_state, rank_file
 from .deepspeed import reading as deepspeed
 from .saving import wait_for_background
 from .stored import Contents, Stored
 
-_ADAMS = {"Adam", "AdamW", "ZenFlow"}  # their moments mean the same
-_OF_THE_MACHINE = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+_POINTERS = ("latest", "latest_universal")  # files that name a checkpoint beside them, as DeepSpeed's do
+_MAX_POINTER_LENGTH = 4096
 
 
 def find(path: Path) -> Path:
     """The checkpoint that a path means: itself, the one that its ``latest`` file names, or the newest one in it."""
     with files.blaming("read", path):
         names = os.listdir(path)
-        if folder.MANIFEST in names or deepspeed.is_checkpoint(path):
+        if is_checkpoint(path):
             return path
-        for pointer in (name for name in ("latest", "latest_universal") if name in names):
+        pointers = [name for name in _POINTERS if name in names]
+        for pointer in pointers:
             with (path / pointer).open(encoding="utf-8-sig") as file:
-                tagged = path / file.read(4096).strip()
-            if tagged.is_dir() or (pointer == "latest") != ("latest_universal" in names):
-                return tagged
-        return [path, *folder.checkpoints_in(path)][-1]
+                target = path / file.read(_MAX_POINTER_LENGTH).strip()
+            if target.is_dir() or pointer == pointers[-1]:
+                return target
+        inside = folder.checkpoints_in(path)
+        return inside[-1] if inside else path
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -49,7 +47,12 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def open_checkpoint(path: Path) -> Contents:
-    path = find(path)
+    """Open the checkpoint, autotp's or DeepSpeed's, that a path means."""
+    return open_found(find(path))
+
+
+def open_found(path: Path) -> Contents:
+    """Open a folder that :func:`find` returned."""
     if (path / folder.MANIFEST).exists():
         return rank_file.read(path)
     with files.blaming("read", path):
@@ -66,7 +69,10 @@ def restore(
     scheduler: Any,
     strict: bool,
 ) -> Any:
-    """Do the work of ``autotp.load``. ``open_contents`` is called once earlier saves have ended on all ranks."""
+    """Do the work of ``autotp.load``. ``open_contents`` is called once earlier saves have ended on all ranks.
+
+    Every rank first checks that the contents fit, and only then does any of them change something.
+    """
     wait_for_background()
     model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
@@ -75,118 +81,81 @@ def restore(
         contents = open_contents(Path(path), model)
         try:
             weights = match_weights(contents.weights, model, strict, contents.values.get("left_out", ()))
-            groups = _match_groups(contents, optimizer, model) if optimizer else []
+            settings = optimizer_state.match_groups(contents, optimizer, model) if optimizer else []
             if scheduler is not None and contents.values.get("scheduler") is None:
                 raise UsageError("it was saved without a scheduler")
         except UsageError as error:
             raise UsageError(f"cannot load {path}: {error}") from None
-        own = contents.of_rank(mesh.topology)
+        own_values = contents.of_rank(mesh.topology)
     with shared_errors(), torch.no_grad():
         if optimizer is not None:
-            settled_state(optimizer)
-        _load_weights(contents, weights, model, own.get("buffers", {}))
+            settled_state(optimizer)  # its work in the background would overwrite what is loaded
+        _load_weights(contents, weights, model, own_values.get("buffers", {}))
+        _load_extra_states(contents.values.get("modules", {}), model)
         if optimizer is not None:
-            _load_optimizer(contents, groups, optimizer, model)
-            if (scaler := model_state.scaler_of(model)) and contents.values.get("scaler"):
+            optimizer_state.load(contents, settings, optimizer, model)
+            scaler = model_state.scaler_of(model)
+            if scaler and contents.values.get("scaler"):
                 scaler.load_state_dict(contents.values["scaler"])
-            if "rng" in own:
-                model_state.set_random_state(own["rng"])
+            if "rng" in own_values:
+                model_state.set_random_state(own_values["rng"])
         if scheduler is not None:
             scheduler.load_state_dict(contents.values["scheduler"])
-    return own.get("extra")
-
-
-def _whole_shape(tensor: Tensor) -> tuple[int, ...]:
-    layout = layout_of(tensor)
-    return layout.shape if layout else tuple(tensor.shape)
+    return own_values.get("extra")
 
 
 def match_weights(
     saved: Mapping[str, Stored], model: nn.Module, strict: bool, left_out: Collection[str] = ()
 ) -> dict[str, Stored]:
     """What to read into each of the model's tensors, under its first name."""
-    tensors, names = model_state.named_tensors(model), dict[int, list[str]]()
-    for name, tensor in tensors.items():
-        names.setdefault(id(tensor), []).append(name)
-    if strict and (others := saved.keys() - tensors.keys() - dict(model.named_buffers()).keys()):
-        raise UsageError(f"it was saved from another model: this one has no {min(others)}")
+    tensors = model_state.named_tensors(model)
+    unknown = saved.keys() - tensors.keys() - dict(model.named_buffers()).keys()
+    if strict and unknown:
+        raise UsageError(f"it was saved from another model: this one has no {min(unknown)}")
     matched = {}
-    for first, *aliases in names.values():
-        found = [name for name in (first, *aliases) if name in saved]
-        if found:
-            matched[first] = saved[found[0]].fitted(first, _whole_shape(tensors[first]))
+    for first, names in model_state.names_by_first_name(tensors).items():
+        saved_names = [name for name in names if name in saved]
+        if saved_names:
+            matched[first] = saved[saved_names[0]].fitted(first, model_state.whole_shape(tensors[first]))
+            _require_tied(saved, saved_names)
         elif strict and first not in left_out:
             raise UsageError(f"it was saved from another model: it has no {first}")
-        for name in (name for name in found if saved[name] is not saved[found[0]]):
-            if not saved[name].whole().equal(saved[found[0]].whole()):
-                raise UsageError(f"{found[0]} and {name} differ in it, and are tied in this model")
     return matched
 
 
-def _load_weights(contents: Contents, weights: Mapping[str, Stored], model: Any, buffers: Mapping[str, Tensor]) -> None:
+def _require_tied(saved: Mapping[str, Stored], names: list[str]) -> None:
+    """These names are one tensor in the model, so what was saved under them must be equal."""
+    first, *others = names
+    for name in others:
+        if saved[name] is not saved[first] and not saved[name].whole().equal(saved[first].whole()):
+            raise UsageError(f"{first} and {name} differ in it, and are tied in this model")
+
+
+def _load_weights(
+    contents: Contents, weights: Mapping[str, Stored], model: nn.Module, own_buffers: Mapping[str, Tensor]
+) -> None:
     tensors = model_state.named_tensors(model)
     for name, stored in weights.items():
-        tensor, state = tensors[name], contents.state.get(name, {})
+        tensor = tensors[name]
+        state = contents.state.get(name, {})
         if tensor.is_meta:
             raise UsageError(f"{name} is on the meta device. Call autotp.compile first")
-        if state and (runtime := runtime_of(tensor)) and runtime.precision.is_mixed and tensor.itemsize == 2:
+        if state and _lacks_master(tensor):
             tensor.data = tensor.data.float()  # it was frozen after it had trained, and keeps its master
-        if tensor.dtype == torch.float32:
+        if name in own_buffers:
+            stored = Stored.of(own_buffers[name])
+        elif tensor.dtype == torch.float32:
             stored = state.get("master", stored)
-        (Stored.of(buffers[name]) if name in buffers else stored).read_into(tensor, layout_of(tensor))
-    for name, module in model_state.with_extra_state(model):
-        if name in contents.values.get("modules", {}):
-            module.set_extra_state(contents.values["modules"][name])
+        stored.read_into(tensor, layout_of(tensor))
 
 
-def _match_groups(contents: Contents, optimizer: Optimizer, model: nn.Module) -> list[dict[str, Any]]:
-    """The saved settings for each of the optimizer's groups. Groups are recognised by their parameters."""
-    ours, theirs = type(optimizer).__name__, contents.optimizer
-    if theirs is None:
-        raise UsageError("it holds no optimizer state. Leave the optimizer out to load the weights alone")
-    if ours != theirs and not (theirs in _ADAMS and _ADAMS & {cls.__name__ for cls in type(optimizer).__mro__}):
-        raise UsageError(f"it holds the state of {theirs}, not of {ours}")
-    home = {name: number for number, group in enumerate(contents.groups) for name in group["params"]}
-    matched: list[dict[str, Any]] = []
-    for group, names in zip(optimizer.param_groups, model_state.group_names(optimizer, model), strict=True):
-        sources = {home[name]: name for name in names if name in home}
-        if not names and len(matched) < len(contents.groups):  # an empty group goes by its position
-            sources = {len(matched): ""}
-        found = [
-            {key: x for key, x in saved.items() if key not in _OF_THE_MACHINE and (ours == theirs or key in known)}
-            for saved, known in ((contents.groups[number], {*group, *_OF_SCHEDULERS}) for number in sources)
-        ]
-        if len(set(map(repr, found))) > 1:
-            raise UsageError(f"{' and '.join(sources.values())} share a group here, and have different settings in it")
-        matched.append(found[0] if found else {})
-    return matched
+def _lacks_master(tensor: Tensor) -> bool:
+    """In mixed precision, a frozen parameter is kept only in the 16-bit compute type."""
+    runtime = runtime_of(tensor)
+    return runtime is not None and runtime.precision.is_mixed and tensor.itemsize == 2
 
 
-def _load_optimizer(contents: Contents, settings: list[dict[str, Any]], optimizer: Optimizer, model: nn.Module) -> None:
-    for group, saved in zip(optimizer.param_groups, settings, strict=True):
-        group.update(saved | ({"betas": tuple(saved["betas"])} if "betas" in saved else {}))
-    fused, states = optimizer if isinstance(optimizer, FusedOptimizer) else None, {}
-    parameters = [item for group in model_state.group_names(optimizer, model) for item in group.items()]
-    for number, (name, parameter) in enumerate(parameters):
-        old, saved = optimizer.state.pop(parameter, {}), dict(contents.state.get(name, {}))
-        if contents.optimizer == "ZenFlow" and not isinstance(optimizer, ZenFlow):
-            if saved.keys() & {"pending", "change"}:
-                warnings.warn("autotp: ZenFlow's unfinished window is dropped by this optimizer", stacklevel=3)
-            saved = {key: saved[key] for key in ("step", "exp_avg", "exp_avg_sq") if key in saved}
-        master = saved.pop("master", contents.weights.get(name))
-        if saved and fused and parameter.dtype != torch.float32:
-            saved["master"] = master
-        for key, value in saved.items():
-            if isinstance(value, Stored):
-                local = old.pop(key, None)
-                if local is None:
-                    local = fused.new_state(parameter, key) if fused else torch.empty_like(parameter)
-                saved[key] = value.fitted(name, _whole_shape(parameter)).read_into(local, layout_of(parameter))
-            elif key == "step" and (fused or contents.optimizer in _ADAMS):
-                saved[key] = torch.tensor(float(value), dtype=torch.float32, device=parameter.device if fused else None)
-        if saved and fused:
-            optimizer.state[parameter] = saved
-        elif saved:
-            states[number] = saved
-    if not fused:  # its own loading puts each step count where its kernel wants it
-        optimizer.load_state_dict({"state": states, "param_groups": optimizer.state_dict()["param_groups"]})
+def _load_extra_states(saved: Mapping[str, Any], model: nn.Module) -> None:
+    for name, module in model_state.modules_with_extra_state(model):
+        if name in saved:
+            module.set_extra_state(saved[name])

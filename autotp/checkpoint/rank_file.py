@@ -1,13 +1,18 @@
-"""What each rank writes, and how the files of all ranks are read as one checkpoint."""
+"""What each rank writes, and how the files of all ranks are read as one checkpoint. docs/checkpoints.md has the format.
+
+``torch.distributed.checkpoint`` does not serve: its shards are single rectangles, while a piece of a fused weight has
+gaps and a shard may end inside a row, and it reads its metadata with ``pickle``, which runs code.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,128 +22,183 @@ from autotp.core.mesh import Topology
 from autotp.passes.spans import Spans
 from autotp.zero.offload.swap import unmap_pages
 
-from . import files, folder, values
-from .boxes import BLOCK, Box, extract, owned_boxes
+from . import files, folder, tensor_files, values
+from .boxes import Box, OwnedBox, boxes_of_whole, owned_boxes
 from .stored import Contents, Part, Stored
 
 
 class RankFile:
-    """Collects views of what a rank owns."""
+    """The file that one rank will write. Until then it holds only views of what the rank owns."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self._entries: list[files.Entry] = []
-        self._index: dict[str, Any] = {"tensors": {}, "blocks": {}, "values": {}}
+        self._entries: list[tensor_files.Entry] = []
+        self._index: dict[str, Any] = {"tensors": {}, "blocks": {}, "values": {}}  # the format calls a box a block
 
-    def add_tensor(self, name: str, local: Tensor, layout: Layout | None = None) -> str:
-        """Without a layout, this rank writes the whole tensor."""
-        whole = Box.whole(local.shape)
-        boxes = owned_boxes(layout) if layout else ((b, b, span) for b, span in whole.cover(0, whole.numel, BLOCK))
-        if local.dtype not in files.TYPE_NAMES:
-            raise UsageError(f"cannot save {name}: safetensors has no {local.dtype}")
+    def add_tensor(self, name: str, local: Tensor, layout: Layout | None = None) -> None:
+        """Add this rank's share of a tensor. Without a layout, this rank writes the whole of it."""
+        type_name = tensor_files.type_name(local.dtype, name)
         if layout is None or self.rank == 0:
-            self._index["tensors"][name] = [files.TYPE_NAMES[local.dtype], layout.shape if layout else whole.shape]
-        for number, (owned, held, span) in enumerate(boxes):
+            self._index["tensors"][name] = [type_name, layout.shape if layout else tuple(local.shape)]
+        boxes = owned_boxes(layout) if layout else boxes_of_whole(local.shape)
+        for number, owned in enumerate(boxes):
             key = f"{name}#{number}"
-            self._index["blocks"][key] = [_periods(axis) for axis in owned.axes]
-            self._entries.append(
-                files.Entry(key, owned.shape, local.dtype, functools.partial(_take, local, owned, held, span))
-            )
-        return name
+            self._index["blocks"][key] = encode_box(owned.box)
+            extract = functools.partial(_extract, local, owned)
+            self._entries.append(tensor_files.Entry(key, owned.box.shape, local.dtype, extract))
 
     def add_value(self, key: str, value: Any) -> None:
+        """Add plain Python data, which may hold tensors."""
+
         def store(tensor: Tensor) -> str:
-            return self.add_tensor(f"values/{self.rank}/{len(self._index['tensors'])}", tensor)
+            name = f"values/{self.rank}/{len(self._index['tensors'])}"
+            self.add_tensor(name, tensor)
+            return name
 
         self._index["values"][key] = values.encode(value, key, store)
 
     def snapshot(self) -> None:
-        """Copy everything, so that training can go on while it is written."""
-        self._entries = [e._replace(make=e.make().to("cpu", copy=True).detach) for e in self._entries]
+        """Copy everything to host memory, so that training can go on while it is written."""
+        for number, entry in enumerate(self._entries):
+            copy = entry.make().to("cpu", copy=True)
+            self._entries[number] = entry._replace(make=copy.detach)
 
-    def write(self, path: Path, name: str) -> folder.File:
-        header = files.write(path / name, self._entries, {"autotp": json.dumps(self._index)}, checked=True)
+    def write(self, checkpoint: Path, name: str) -> folder.File:
+        metadata = {"autotp": json.dumps(self._index)}
+        header = tensor_files.write(checkpoint / name, self._entries, metadata, checked=True)
         size = len(header) + sum(entry.nbytes for entry in self._entries)
         return folder.File(name=name, bytes=size, header_sha256=hashlib.sha256(header).hexdigest())
 
 
-def _take(local: Tensor, owned: Box, held: Box, span: slice) -> Tensor:
-    unmap_pages()
-    return extract(local, owned, held, span)
+def _extract(local: Tensor, owned: OwnedBox) -> Tensor:
+    unmap_pages()  # of the box before, if it was offloaded to a file
+    return owned.extract(local)
 
 
-def _periods(axis: Spans) -> list[list[int]]:
-    """Spans as ``[start, stop, step, count]``, so that interleaved columns stay short."""
-    found: list[list[int]] = []
-    for start, stop in axis:
-        last = found[-1] if found else None
-        if last and last[1] - last[0] == stop - start and (last[3] == 1 or last[0] + last[2] * last[3] == start):
-            last[2:] = (start - last[0]) // last[3], last[3] + 1
+class _Series(NamedTuple):
+    """Evenly spaced spans of one length, so that interleaved columns stay short in the header."""
+
+    start: int  # of the first span
+    stop: int
+    step: int
+    spans: int
+
+    def extended(self, start: int, stop: int) -> _Series | None:
+        """This series with one more span, if that span continues it."""
+        step = start - self.start if self.spans == 1 else self.step
+        if (start, stop) != (self.start + step * self.spans, self.stop + step * self.spans):
+            return None
+        return _Series(self.start, self.stop, step, self.spans + 1)
+
+
+def encode_box(box: Box) -> list[list[_Series]]:
+    return [_encode_spans(spans) for spans in box.indices]
+
+
+def _encode_spans(spans: Spans) -> list[_Series]:
+    encoded: list[_Series] = []
+    for start, stop in spans:
+        longer = encoded[-1].extended(start, stop) if encoded else None
+        if longer:
+            encoded[-1] = longer
         else:
-            found.append([start, stop, 0, 1])
-    return found
+            encoded.append(_Series(start, stop, 0, 1))
+    return encoded
 
 
-def _read_block(path: Path, name: str, offset: int, box: Box, dtype: Any, expected: str) -> Tensor:
-    block = files.read(path, offset, box.shape, dtype)
-    if files.checksum(files.raw(block)) != expected:
+def decode_box(encoded: list[Any], max_spans: int) -> Box:
+    """``max_spans`` keeps a few bytes of a bad file from asking for all of the memory."""
+    indices = []
+    total = 0
+    for dimension in encoded:
+        spans = []
+        for start, stop, step, count in dimension:
+            total += count
+            if total > max_spans:
+                raise ValueError("a block has more segments than the file has bytes")
+            spans += [(start + number * step, stop + number * step) for number in range(count)]
+        indices.append(Spans.of(spans))
+    return Box(tuple(indices))
+
+
+class _Reader:
+    """The headers of all ranks' files. No tensor is read before it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = folder.read_manifest(path)
+        folder.require_files(path, self.manifest)
+        self.tensors: dict[str, Stored] = {}
+        self._parts: dict[str, list[Part]] = defaultdict(list)  # a tensor's list grows as later files are added
+        self._encoded_values: list[dict[str, Any]] = []  # by rank
+        for file in self.manifest.files:
+            with files.blaming("read", path / file.name):
+                self._add_file(file)
+        for name, tensor in self.tensors.items():
+            if sum(box.numel for box, _ in tensor.parts) != math.prod(tensor.shape):
+                raise UsageError(f"{path} does not hold all of {name}: the ranks that saved it disagreed")
+
+    def _add_file(self, file: folder.File) -> None:
+        path = self.path / file.name
+        header = tensor_files.read_header(path)
+        if hashlib.sha256(header).hexdigest() != file.header_sha256:
+            raise UsageError(f"{path} is damaged, or belongs to another save: its header does not match")
+        locations, metadata = tensor_files.parse_header(header)
+        index = json.loads(metadata["autotp"])
+        self._encoded_values.append(index["values"])
+        for name, (type_name, shape) in index["tensors"].items():
+            self.tensors[name] = Stored(tuple(shape), tensor_files.TYPES[type_name], self._parts[name])
+        for key, location in locations.items():
+            name = key.rpartition("#")[0]
+            box = decode_box(index["blocks"][key], max_spans=file.bytes)
+            self._parts[name].append((box, functools.partial(_read_box, path, name, location, box)))
+
+    def value(self, rank: int, key: str) -> Any:
+        with files.blaming("read", self.path / self.manifest.files[rank].name):
+            return values.decode(self._encoded_values[rank][key], lambda name: self.tensors[name].whole())
+
+    def values_of_rank(self, topology: Topology) -> dict[str, Any]:
+        """What may differ between ranks. On another mesh, ``extra`` and the buffers are rank 0's.
+
+        There, a tp group takes the random state of the first rank of the group that was in its place.
+        """
+        is_same_mesh = (topology.tp, topology.dp) == (self.manifest.tp, self.manifest.dp)
+        rank = topology.dp_rank % self.manifest.dp * self.manifest.tp
+        if is_same_mesh:
+            rank += topology.tp_rank
+        own = self._encoded_values[rank] if is_same_mesh else {}
+        return {
+            "extra": self.value(rank if "extra" in own else 0, "extra"),
+            "buffers": self.value(rank, "buffers") if "buffers" in own else {},
+            "rng": self.value(rank, "rng"),
+        }
+
+
+def _read_box(path: Path, name: str, location: tensor_files.Location, box: Box) -> Tensor:
+    tensor = tensor_files.read(path, location.offset, box.shape, location.dtype)
+    if tensor_files.checksum(tensor_files.bytes_of(tensor)) != location.checksum:
         raise UsageError(f"{path} is damaged: {name} does not match its checksum")
-    return block
+    return tensor
 
 
 def read(path: Path) -> Contents:
-    manifest = folder.read_manifest(path)
-    folder.require_files(path, manifest)
-    tensors: dict[str, Stored] = {}
-    parts: dict[str, list[Part]] = defaultdict(list)
-    encoded = []
-    for file in manifest.files:
-        with files.blaming("read", where := path / file.name):
-            header = files.read_header(where)
-            if hashlib.sha256(header).hexdigest() != file.header_sha256:
-                raise UsageError(f"{where} is damaged, or belongs to another save: its header does not match")
-            table = json.loads(header[8:])
-            metadata = table.pop("__metadata__")
-            index = json.loads(metadata["autotp"])
-            encoded.append(index["values"])
-            tensors |= {
-                k: Stored(tuple(size), files.TYPES[kind], parts[k]) for k, (kind, size) in index["tensors"].items()
-            }
-            for number, (key, entry) in enumerate(table.items()):
-                name, crc = key.rpartition("#")[0], metadata["crc32"][8 * number : 8 * number + 8]
-                box = _box(index["blocks"][key], file.bytes)
-                place = len(header) + entry["data_offsets"][0], box, files.TYPES[entry["dtype"]]
-                parts[name].append((box, functools.partial(_read_block, where, name, *place, crc)))
-    for name, tensor in tensors.items():
-        if sum(box.numel for box, _ in tensor.parts) != Box.whole(tensor.shape).numel:
-            raise UsageError(f"{path} does not hold all of {name}: the ranks that saved it disagreed")
-
-    def decoded(rank: int, key: str) -> Any:
-        with files.blaming("read", path / manifest.files[rank].name):
-            return values.decode(encoded[rank][key], lambda name: tensors[name].whole())
-
-    def of_rank(topology: Topology) -> dict[str, Any]:
-        """A tp group takes what the group in its place saved; on another mesh, what that group's first rank did."""
-        same = (topology.tp, topology.dp) == (manifest.tp, manifest.dp)
-        rank = topology.dp_rank % manifest.dp * manifest.tp + topology.tp_rank * same
-        extra = decoded(rank if same and "extra" in encoded[rank] else 0, "extra")
-        buffers = decoded(rank, "buffers") if same and "buffers" in encoded[rank] else {}
-        return {"extra": extra, "rng": decoded(rank, "rng"), "buffers": buffers}
-
-    shared = decoded(0, "shared")
-    weights = {name: tensors[f"weights/{first}"] for name, first in shared.pop("weights").items()}
-    optimizer = shared.pop("optimizer") or {"class": None, "groups": [], "state": {}, "elementwise": {}}
-    for name, keys in optimizer["elementwise"].items():
-        optimizer["state"][name] |= {key: tensors[f"state/{key}/{name}"] for key in keys}
-    kind = f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp} and dp={manifest.dp}"
-    return Contents(
-        kind, weights, optimizer["class"], optimizer["groups"], optimizer["state"], shared, of_rank, [*tensors.values()]
+    """Open one of autotp's checkpoints."""
+    reader = _Reader(path)
+    manifest = reader.manifest
+    shared = reader.value(0, "shared")
+    first_names = shared.pop("weights")
+    optimizer = shared.pop("optimizer")
+    contents = Contents(
+        kind=f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp} and dp={manifest.dp}",
+        weights={name: reader.tensors[f"weights/{first}"] for name, first in first_names.items()},
+        values=shared,
+        of_rank=reader.values_of_rank,
+        all_tensors=list(reader.tensors.values()),
     )
-
-
-def _box(axes: list[list[list[int]]], limit: int) -> Box:
-    if sum(count for axis in axes for *_, count in axis) > limit:
-        raise ValueError("a block has more segments than the file has bytes")
-    return Box(
-        tuple(Spans.of((a + k * step, b + k * step) for a, b, step, n in axis for k in range(n)) for axis in axes)
-    )
+    if optimizer:
+        contents.optimizer = optimizer["class"]
+        contents.groups = optimizer["groups"]
+        contents.state = optimizer["state"]
+        for name, keys in optimizer["elementwise"].items():
+            contents.state[name] |= {key: reader.tensors[f"state/{key}/{name}"] for key in keys}
+    return contents

@@ -1,4 +1,4 @@
-"""``autotp.save``."""
+"""``autotp.save``: each rank writes what it owns into a file of its own, and rank 0 then lists the files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shutil
 import sys
 import time
@@ -18,18 +17,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import Layout, layout_of
 from autotp.core.mesh import Mesh, for_background, shared_errors
 from autotp.core.options import require_count
-from autotp.passes.placement import WHOLE
-from autotp.runtime.access import is_elementwise, settled_state
+from autotp.runtime.access import settled_state
 from autotp.runtime.context import find_context
 
-from . import files, folder, model_state, values
+from . import files, folder, model_state, optimizer_state, tensor_files, values
 from .rank_file import RankFile
 
 _writer = ThreadPoolExecutor(1)  # Python waits for it before it exits
-_running: list[Future[None]] = []
+_background_saves: list[Future[None]] = []
 
 
 def save(
@@ -52,126 +49,135 @@ def save(
         frozen: Whether to store parameters that do not train. Without them, loading leaves the model's as they are.
     """
     wait_for_background()
-    target, model = Path(path).absolute(), model_state.unwrapped(model)
+    target = Path(path).absolute()
+    model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
     mesh.meet("autotp.save")
     mesh.require_same("the checkpoint's path", {"it": path})
     with shared_errors():
-        if context := find_context(model):
+        context = find_context(model)
+        if context:
             context.batch_check.finish()
-        if keep is not None:
-            require_count("keep", keep)
-            if not re.search(r"\d", target.name):
-                raise UsageError(f"keep= needs a number in the checkpoint's name, as in step-100, not {target.name}")
-        own = {"extra": extra, "buffers": _buffers(model)}
-        digests = json.dumps([_digest(key, value) for key, value in own.items()])
-    first = json.loads(mesh.exchange(digests)[0])
-    data = mesh.exchange(f"data-{secrets.token_hex(8)}")[0]
+        _require_valid_keep(keep, target)
+        own_values = {"extra": extra, "buffers": model_state.saved_buffers(model)}
+        digests = {key: _digest(key, value) for key, value in own_values.items()}
+    digests_of_first_rank = json.loads(mesh.exchange(json.dumps(digests))[0])
+    data_folder = mesh.exchange(folder.new_data_folder_name())[0]
     with shared_errors():
         file = _collect(model, optimizer, scheduler, mesh, frozen)
-        for (key, value), mine, theirs in zip(own.items(), json.loads(digests), first, strict=True):
-            if mine != theirs or (mesh.rank == 0 and key == "extra"):
+        if mesh.rank == 0:
+            file.add_value("extra", extra)  # its buffers are among the weights
+        for key, value in own_values.items():
+            if digests[key] != digests_of_first_rank[key]:
                 file.add_value(key, value)
-    if not background:
-        _write(file, target, data, keep, mesh)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
-    file.snapshot()
-    _running.append(_writer.submit(_write, file, target, data, keep, for_background(mesh)))
-    _running[-1].add_done_callback(_report)
-    return _running[-1]
+    if background:
+        file.snapshot()
+        writing = _writer.submit(_write, file, target, data_folder, keep, for_background(mesh))
+        writing.add_done_callback(_report_failure)
+        _background_saves.append(writing)
+        return writing
+    _write(file, target, data_folder, keep, mesh)
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done
 
 
 def wait_for_background() -> None:
-    """Raises the error of a save that failed in the background."""
-    while _running:
-        _running.pop().result()
+    """Wait for the saves that are under way, and raise the error of one that failed."""
+    while _background_saves:
+        _background_saves.pop().result()
 
 
-def _report(finished: Future[None]) -> None:
+def _report_failure(finished: Future[None]) -> None:
     if finished.exception():
         print(f"autotp: a save in the background failed: {finished.exception()}", file=sys.stderr, flush=True)
 
 
-def _buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {name: x for name, x in model_state.named_tensors(model).items() if not isinstance(x, nn.Parameter)}
+def _require_valid_keep(keep: int | None, target: Path) -> None:
+    if keep is None:
+        return
+    require_count("keep", keep)
+    if not re.search(r"\d", target.name):
+        raise UsageError(f"keep= needs a number in the checkpoint's name, as in step-100, not {target.name}")
 
 
 def _digest(key: str, value: Any) -> str:
-    encoded = values.encode(value, key, lambda x: hashlib.sha256(files.raw(x)).hexdigest())
+    """A short text by which ranks see whether they have the same value."""
+
+    def digest_of_tensor(tensor: Tensor) -> str:
+        return hashlib.sha256(tensor_files.bytes_of(tensor).data).hexdigest()
+
+    encoded = values.encode(value, key, digest_of_tensor)
     return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()
 
 
 def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, mesh: Mesh, frozen: bool) -> RankFile:
-    file, firsts = RankFile(mesh.rank), {}
-
-    def layout(tensor: Tensor) -> Layout:
-        return layout_of(tensor) or Layout("", tuple(tensor.shape), WHOLE, mesh)
-
+    """This rank's file, with all but the ``extra`` and the buffers that are its own."""
+    file = RankFile(mesh.rank)
     state = settled_state(optimizer) if optimizer else {}
     tensors = model_state.named_tensors(model)
-    idle = {name for name, x in tensors.items() if isinstance(x, nn.Parameter) and not (x.requires_grad or x in state)}
-    left_out = set() if frozen else idle
-    tensors = {name: x for name, x in tensors.items() if name not in left_out}
-    for name, tensor in tensors.items():
-        if id(tensor) not in firsts:
-            firsts[id(tensor)] = name
-            file.add_tensor(f"weights/{name}", tensor, layout(tensor))
+    left_out = set() if frozen else _never_trained(tensors, state)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in left_out}
     scaler = model_state.scaler_of(model)
-    shared: dict[str, Any] = {
-        "weights": {name: firsts[id(tensor)] for name, tensor in tensors.items()},
+    shared = {
+        "weights": _add_weights(file, tensors, mesh),
         "left_out": sorted(left_out),
-        "modules": {name: module.get_extra_state() for name, module in model_state.with_extra_state(model)},
-        "optimizer": None,
+        "modules": {name: module.get_extra_state() for name, module in model_state.modules_with_extra_state(model)},
+        "optimizer": None if optimizer is None else optimizer_state.add_to(file, optimizer, model, mesh),
         "scheduler": None if scheduler is None else scheduler.state_dict(),
-        "scaler": scaler and scaler.state_dict(),
-        "model": type(model).__name__,
+        "scaler": None if scaler is None else scaler.state_dict(),
+        **_description_for_export(model),
     }
-    for key in ("config", "generation_config"):
-        if hasattr(config := getattr(model, key, None), "to_json_string"):
-            shared[key] = config.to_json_string()  # type: ignore[union-attr]
-    shared["origin"] = str(getattr(model, "name_or_path", ""))
-    if optimizer is not None:
-        groups, plain, elementwise = model_state.group_names(optimizer, model), {}, {}
-        for name, parameter in (item for group in groups for item in group.items() if state.get(item[1])):
-            own = state[parameter]
-            elementwise[name] = [key for key, value in own.items() if is_elementwise(key, value, parameter)]
-            plain[name] = {key: _small(value) for key, value in own.items() if key not in elementwise[name]}
-            for key in elementwise[name]:
-                file.add_tensor(f"state/{key}/{name}", own[key], layout(parameter))
-        shared["optimizer"] = {
-            "class": type(optimizer).__name__,
-            "groups": [
-                group | {"params": list(names)} for group, names in zip(optimizer.param_groups, groups, strict=True)
-            ],
-            "state": plain,
-            "elementwise": elementwise,
-        }
     if mesh.rank == 0:
         file.add_value("shared", shared)
     file.add_value("rng", model_state.random_state())
     return file
 
 
-def _small(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+def _never_trained(tensors: dict[str, Tensor], state: dict[Tensor, Any]) -> set[str]:
+    """The names of the frozen parameters. One that has optimizer state trained earlier, and does not count."""
+    return {
+        name
+        for name, tensor in tensors.items()
+        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor not in state
+    }
 
 
-def _write(file: RankFile, target: Path, data: str, keep: int | None, mesh: Mesh) -> None:
+def _add_weights(file: RankFile, tensors: dict[str, Tensor], mesh: Mesh) -> dict[str, str]:
+    """Add each tensor once, and return for each name the one under which it is stored."""
+    first_names: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        if id(tensor) not in first_names:
+            first_names[id(tensor)] = name
+            file.add_tensor(f"weights/{name}", tensor, model_state.layout_on(mesh, tensor))
+    return {name: first_names[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _description_for_export(model: nn.Module) -> dict[str, str]:
+    """What ``autotp export`` needs to build a transformers model again."""
+    description = {"model": type(model).__name__}
+    for key in ("config", "generation_config"):
+        config: Any = getattr(model, key, None)
+        if hasattr(config, "to_json_string"):
+            description[key] = config.to_json_string()
+    description["origin"] = str(getattr(model, "name_or_path", ""))
+    return description
+
+
+def _write(file: RankFile, target: Path, data_folder: str, keep: int | None, mesh: Mesh) -> None:
+    """Write this rank's file. Once every rank has, rank 0 makes them the checkpoint."""
     try:
         with shared_errors(mesh), files.blaming("write", target):
-            (target / data).mkdir(parents=True, exist_ok=True)
-            written = file.write(target, f"{data}/rank-{mesh.rank}.safetensors")
+            (target / data_folder).mkdir(parents=True, exist_ok=True)
+            written = file.write(target, f"{data_folder}/rank-{mesh.rank}.safetensors")
     except UsageError:
-        shutil.rmtree(target / data, ignore_errors=True)
+        shutil.rmtree(target / data_folder, ignore_errors=True)
         raise
-    listed = [folder.File.model_validate_json(text) for text in mesh.exchange(written.model_dump_json())]
+    all_written = [folder.File.model_validate_json(text) for text in mesh.exchange(written.model_dump_json())]
     with shared_errors(mesh), files.blaming("write", target):
         if mesh.rank == 0:
             topology = mesh.topology
-            folder.commit(
-                target, folder.Manifest(saved_at=time.time_ns(), tp=topology.tp, dp=topology.dp, files=listed)
-            )
+            manifest = folder.Manifest(saved_at=time.time_ns(), tp=topology.tp, dp=topology.dp, files=all_written)
+            folder.commit(target, manifest)
             if keep:
                 folder.keep_last(target, keep)

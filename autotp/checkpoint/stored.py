@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +13,12 @@ from torch import Tensor
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout
 from autotp.core.mesh import Topology
+from autotp.passes.spans import Spans
 from autotp.zero.offload.swap import unmap_pages
 
 from .boxes import Box, held_boxes
 
-Part = tuple[Box, Callable[[], Tensor]]
+Part = tuple[Box, Callable[[], Tensor]]  # a box, and the function that reads its elements
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Stored:
 
     @staticmethod
     def computed(shape: Sequence[int], dtype: torch.dtype, read: Callable[[], Tensor]) -> Stored:
+        """A tensor that can only be had whole, by calling ``read``."""
         return Stored(tuple(shape), dtype, [(Box.whole(shape), read)])
 
     @staticmethod
@@ -39,48 +42,55 @@ class Stored:
 
     def whole(self) -> Tensor:
         if len(self.parts) == 1:
-            return self.parts[0][1]().to(self.dtype)
+            [(_, read)] = self.parts
+            return read().to(self.dtype)
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"), None)
 
     def read_into(self, local: Tensor, layout: Layout | None) -> Tensor:
-        """Fill a rank's tensor. Only the parts that reach into it are read."""
+        """Fill a rank's tensor, and return it. Only the parts that reach into it are read."""
         local = local.detach()
         targets = [(Box.whole(self.shape), local)]
         if layout and layout.is_split:
-            targets = [(box, local.view(-1)[span].view(box.shape)) for box, span in held_boxes(layout)]
-        for box, read in self.parts:
-            if shared := [(common, held, target) for held, target in targets if (common := box & held).numel]:
-                values = read()
-                for common, held, target in shared:
-                    target[held.selector(common)] = values[box.selector(common)].to(self.dtype).to(target)
-                del values
-        unmap_pages()
+            targets = [(held, local.view(-1)[span].view(held.shape)) for held, span in held_boxes(layout)]
+        for part in self.parts:
+            self._copy_part(part, targets)
+        unmap_pages()  # that were written, if the tensor is offloaded to a file
         return local
 
+    def _copy_part(self, part: Part, targets: list[tuple[Box, Tensor]]) -> None:
+        box, read = part
+        values = None
+        for held, target in targets:
+            common = box & held
+            if not common.numel:
+                continue
+            if values is None:
+                values = read()
+            target[held.selector(common)] = values[box.selector(common)].to(self.dtype).to(target)
+
     def fitted(self, name: str, shape: Sequence[int]) -> Stored:
-        """In the model's shape, or an error."""
+        """This tensor in the shape that it has in the model. Raises if it cannot be the same tensor."""
         shape = tuple(shape)
         if shape == self.shape:
             return self
-        if self.is_flat and Box.whole(shape).numel == self.shape[0]:
+        if self.is_flat and math.prod(shape) == self.shape[0]:
             return Stored.computed(shape, self.dtype, lambda: self.whole().view(shape))
         if self.is_vocabulary and shape and shape[1:] == self.shape[1:]:
-            whole = Box.whole(shape)
-            gap = whole.along(0, whole.axes[0] - Box.whole(self.shape).axes[0])
-            if gap.numel:
-                return Stored(shape, self.dtype, [*self.parts, (gap, lambda: torch.zeros(gap.shape))])
+            padding = Box.whole(shape).along(0, Spans.span(self.shape[0], shape[0]))
+            if padding.numel:
+                return Stored(shape, self.dtype, [*self.parts, (padding, lambda: torch.zeros(padding.shape))])
         raise UsageError(f"it was saved from another model: {name} is {self.shape} in it, and {shape} here")
 
 
 @dataclass
 class Contents:
-    """Parameters go by their names in the unsharded model. A state is a ``Stored`` if it is elementwise."""
+    """An opened checkpoint. Parameters go by their names in the unsharded model."""
 
-    kind: str
+    kind: str  # in words, for the user
     weights: dict[str, Stored]  # with buffers, and tied parameters under each name
-    optimizer: str | None = None  # its class
-    groups: list[dict[str, Any]] = field(default_factory=list)
-    state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    optimizer: str | None = None  # the name of its class
+    groups: list[dict[str, Any]] = field(default_factory=list)  # their "params" are names
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)  # by parameter; elementwise values are ``Stored``
     values: dict[str, Any] = field(default_factory=dict)  # scheduler, scaler, config and the like
     of_rank: Callable[[Topology], dict[str, Any]] = lambda _: {}  # extra, and what may differ between ranks
-    all_tensors: Sequence[Stored] = ()  # whatever else is to be verified
+    all_tensors: Sequence[Stored] = ()  # all that have checksums to verify

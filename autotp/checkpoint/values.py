@@ -1,4 +1,8 @@
-"""Plain Python data as JSON that keeps its types. Reading it builds those types and nothing else."""
+"""Write plain Python data as JSON that keeps its types.
+
+``json`` alone would turn tuples into lists and keys into text. ``pickle`` and ``torch.save`` would accept objects that
+only code can rebuild, and the user would learn of it when loading. Here those are refused when saving.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,13 @@ from autotp.core.errors import UsageError
 MAX_DEPTH = 64
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}
 _MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict, "dict": dict}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 0) -> Any:
-    """``store`` keeps a tensor and returns its name. ``where`` names the value in errors."""
+    """Make a value fit for JSON. ``store`` keeps a tensor and returns its name; ``where`` names the value in errors."""
 
-    def inner(item: Any, key: Any) -> Any:
+    def encode_item(item: Any, key: Any) -> Any:
         return encode(item, f"{where}[{key!r}]", store, depth + 1)
 
     if depth > MAX_DEPTH:
@@ -33,7 +38,7 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 
     if value is None or isinstance(value, (int, float, str)):
         return value
     if isinstance(value, list):
-        return [inner(item, index) for index, item in enumerate(value)]
+        return [encode_item(item, index) for index, item in enumerate(value)]
     if isinstance(value, Tensor):
         return {"tensor": store(value.detach())}
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
@@ -42,10 +47,10 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 
         return {"dtype": str(value).removeprefix("torch.")}
     for tag, cls in _SEQUENCES.items():
         if isinstance(value, cls):
-            return {tag: [inner(item, index) for index, item in enumerate(value)]}
+            return {tag: [encode_item(item, index) for index, item in enumerate(value)]}
     for tag, cls in _MAPPINGS.items():
         if isinstance(value, cls):
-            return {tag: [[inner(key, key), inner(item, key)] for key, item in value.items()]}
+            return {tag: [[encode_item(key, key), encode_item(item, key)] for key, item in value.items()]}
     raise UsageError(
         f"cannot save {where}, a {type(value).__name__}: a checkpoint holds no code. "
         "Use numbers, text, tensors, arrays, lists, tuples, sets and dicts"
@@ -53,15 +58,21 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 
 
 
 def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
+    """Undo :func:`encode`. This builds the types that are named here, and nothing else."""
     if isinstance(value, list):
         return [decode(item, fetch) for item in value]
     if not isinstance(value, dict):
         return value
     [(tag, content)] = value.items()
-    if tag in ("tensor", "array"):
-        return fetch(content) if tag == "tensor" else fetch(content).numpy()
+    if tag == "float":
+        return float(content)
+    if tag == "tensor":
+        return fetch(content)
+    if tag == "array":
+        return fetch(content).numpy()
     if tag == "dtype":
-        return {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}[f"torch.{content}"]
+        return _DTYPES[f"torch.{content}"]
+    items = list(decode(content, fetch))
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(decode(content, fetch)))
-    return float(content) if tag == "float" else _SEQUENCES[tag](list(decode(content, fetch)))
+        return _MAPPINGS[tag](dict(items))
+    return _SEQUENCES[tag](items)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -23,18 +25,22 @@ _TRAINER_METHODS = "_save_optimizer_and_scheduler _load_optimizer_and_scheduler 
 
 @functools.cache
 def require_supported_models() -> None:
+    """Raise, with the supported versions, unless transformers has what loading, saving and tracing models use."""
     with private_parts_of("transformers"):
         import transformers
         from transformers import core_model_loading
-        from transformers.utils import output_capturing
+        from transformers.utils import hub, output_capturing
 
         require(transformers.PreTrainedModel, "_init_weights _keys_to_ignore_on_save")
         require(transformers.AutoModel, "_model_mapping")
         require(core_model_loading, "revert_weight_conversion")
         require(output_capturing._active_collector, "compiling global_var get")
+        keywords = types.SimpleNamespace(**inspect.signature(hub.cached_files).parameters)
+        require(keywords, "_raise_exceptions_for_missing_entries")
 
 
 def require_supported_trainer(trainer: type) -> None:
+    """Raise, with the supported versions, unless transformers has what ``autotp.trainer`` uses."""
     with private_parts_of("transformers"):
         import transformers
 
@@ -42,7 +48,15 @@ def require_supported_trainer(trainer: type) -> None:
         require(transformers.TrainingArguments, "_setup_devices")
 
 
+def file_if_present(name_or_path: Any, file_name: str, **hub_options: Any) -> str | None:
+    """The path of one of a model's files, which is downloaded if need be. ``None`` if the model has no such file."""
+    from transformers.utils import cached_file
+
+    return cached_file(name_or_path, file_name, _raise_exceptions_for_missing_entries=False, **hub_options)
+
+
 def is_model_class(cls: object) -> bool:
+    """Whether a class is a ``PreTrainedModel``, found out without importing transformers."""
     return hasattr(cls, "_init_weights")
 
 
@@ -51,6 +65,7 @@ def is_auto_class(cls: type) -> bool:
 
 
 def initialise_part(model: Any, part: nn.Module) -> None:
+    """Give one of a model's modules its initial values, as the model's constructor does."""
     model._init_weights(part)
 
 
@@ -71,19 +86,24 @@ def in_saved_form(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def set_up_devices_again(arguments: Any) -> None:
+    """Have ``TrainingArguments`` work out its device and its distributed state anew."""
     del arguments._setup_devices  # a cached property
     arguments._setup_devices  # noqa: B018
 
 
 def keep_to_one_gpu(arguments: Any) -> None:
+    """Stop ``Trainer`` from spreading the model over all GPUs with ``DataParallel``."""
     arguments._n_gpu = 1
 
 
 def forget_deepspeed_config(arguments: Any) -> None:
+    """Stop ``Trainer`` and later model loads from starting DeepSpeed."""
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     unset_hf_deepspeed_config()
-    arguments.deepspeed = arguments.deepspeed_plugin = arguments.hf_deepspeed_config = None
+    arguments.deepspeed = None
+    arguments.deepspeed_plugin = None
+    arguments.hf_deepspeed_config = None
 
 
 @contextlib.contextmanager
@@ -93,7 +113,8 @@ def traceable_recording() -> Iterator[None]:
     They read a context variable, which Dynamo cannot, unless they are told to use a global instead. Each call gets
     empty lists there, or each layer would be compiled again.
     """
-    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    module = sys.modules.get("transformers.utils.output_capturing")  # a plain torch model never imports it
+    collector = getattr(module, "_active_collector", None)
     if collector is None or collector.compiling:
         yield
         return
@@ -107,6 +128,7 @@ def traceable_recording() -> Iterator[None]:
     try:
         yield
     finally:
-        collector.global_var, collector.compiling = None, False
+        collector.global_var = None
+        collector.compiling = False
     for key, values in fresh.items():
         collected[key] += values

@@ -24,14 +24,19 @@ from autotp.runtime.context import context_of, require_context
 
 
 def adapt(model: nn.Module) -> None:
+    """Replace, on this model's own modules, the methods that would take its shards for whole weights.
+
+    PEFT's classes are recognised by their attributes, so that it need not be installed.
+    """
     _refuse_new_parameters()
     for module in model.modules():
-        cls: Any = type(module)
-        if hasattr(cls, "adapter_layer_names"):
-            vars(module).update(
-                {key: functools.partial(_on_whole_weights, module, key) for key in ("merge", "unmerge")}
-            )
-        if hasattr(cls, "get_base_model") and hasattr(cls, "save_pretrained"):
+        cls = type(module)
+        is_adapter_layer = hasattr(cls, "adapter_layer_names")
+        is_peft_model = hasattr(cls, "get_base_model") and hasattr(cls, "save_pretrained")
+        if is_adapter_layer:
+            for method in ("merge", "unmerge"):
+                vars(module)[method] = functools.partial(_call_on_whole_weights, module, method)
+        if is_peft_model:
             vars(module)["save_pretrained"] = types.MethodType(_save_adapters, module)
         if hasattr(cls, "resize_token_embeddings"):
             vars(module)["resize_token_embeddings"] = lambda *args, **kwargs: _refuse("resize_token_embeddings")
@@ -44,19 +49,20 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-@functools.cache
+@functools.cache  # the hooks are global, and are added once
 def _refuse_new_parameters() -> None:
     def check(module: nn.Module, name: str, value: nn.Module | Tensor | None) -> None:
-        if value is not None and context_of(module):
-            parameters = value.parameters() if isinstance(value, nn.Module) else [value]
-            if not all(map(layout_of, parameters)):
-                _refuse(f"setting {name} of {type(module).__name__}")
+        if value is None or not context_of(module):
+            return
+        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(layout_of(parameter) is None for parameter in parameters):
+            _refuse(f"setting {name} of {type(module).__name__}")
 
     register_module_module_registration_hook(check)
     register_module_parameter_registration_hook(check)
 
 
-def _on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+def _call_on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
     """PEFT multiplies and adds weights outside forward, where they are shards. Every rank must call this."""
     with _whole_weights(layer):
         return getattr(type(layer), method)(layer, *args, **kwargs)
@@ -64,35 +70,51 @@ def _on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) 
 
 @contextlib.contextmanager
 def _whole_weights(layer: nn.Module) -> Iterator[None]:
-    slots = [(module, name, p) for module in layer.modules() for name, p in module.named_parameters(recurse=False)]
-    for module, name, parameter in slots:
-        internals.parameter_table(module)[name] = nn.Parameter(get_full_param(parameter), parameter.requires_grad)
+    """Give a layer whole copies of its parameters. Afterwards, each shard takes its part of what they have become."""
+    slots = []
+    for module in layer.modules():
+        table = internals.parameter_table(module)
+        slots += [(table, name, parameter) for name, parameter in module.named_parameters(recurse=False)]
+    for table, name, parameter in slots:
+        table[name] = nn.Parameter(get_full_param(parameter), parameter.requires_grad)
     try:
         yield
     finally:
-        for module, name, parameter in slots:
-            whole, internals.parameter_table(module)[name] = internals.parameter_table(module)[name], parameter
-            if whole is not None and (layout := layout_of(parameter)):
+        for table, name, parameter in slots:
+            whole = table[name]
+            table[name] = parameter
+            layout = layout_of(parameter)
+            if whole is not None and layout:
                 with torch.no_grad():
                     parameter.copy_(layout.local_of(whole))
 
 
 def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) -> None:
-    """As PEFT's, without gathering the base model's matrices. Without a ``state_dict``, every rank calls it."""
+    """PEFT's ``save_pretrained``, without gathering the base model. Without a ``state_dict``, every rank calls it."""
+    stock = type(model).save_pretrained
     if options.get("state_dict") is not None:
-        return type(model).save_pretrained(model, save_directory, *args, **options)
+        return stock(model, save_directory, *args, **options)
     mesh = require_context(model).mesh
     mesh.meet("save_pretrained")
-    ends = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output"))
-    tables = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
-    options["state_dict"] = dict(model.named_buffers()) | {
-        name: get_full_param(p)
-        for name, p in model.named_parameters(remove_duplicate=False)
-        if p.ndim < 2 or id(p) in tables or not model.peft_config.keys().isdisjoint(name.split("."))
-    }
+    options["state_dict"] = _state_that_peft_may_save(model)
     with shared_errors():
         try:
             if mesh.rank == 0:
-                type(model).save_pretrained(model, save_directory, *args, **options)
+                stock(model, save_directory, *args, **options)
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot save the adapter in {save_directory}: {error}") from error
+
+
+def _state_that_peft_may_save(model: Any) -> dict[str, Tensor]:
+    """The adapters, the embeddings, and what is small, all whole. Every rank must call this."""
+    embedding_ids: set[int] = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        embeddings = getattr(model, getter)() if hasattr(model, getter) else None
+        if embeddings is not None:
+            embedding_ids.update(id(parameter) for parameter in embeddings.parameters())
+    state = dict(model.named_buffers())
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        is_of_adapter = any(word in model.peft_config for word in name.split("."))
+        if is_of_adapter or id(parameter) in embedding_ids or parameter.ndim < 2:
+            state[name] = get_full_param(parameter)
+    return state

@@ -1,4 +1,7 @@
-"""Find a transformers model's config, class and weight files, by name or folder. Code in it is never run."""
+"""Find a transformers model's config, class and weight files, by name or folder. Code in it is never run.
+
+transformers is imported at its first use, for the reasons given in core/transformers_internals.py.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,21 @@ from typing import Any
 
 import torch
 
-from autotp.checkpoint import files
-from autotp.checkpoint.boxes import BLOCK, Box
+from autotp.checkpoint import files, tensor_files
+from autotp.checkpoint.boxes import Box
 from autotp.checkpoint.stored import Stored
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError, first_line
 
-Name = str | os.PathLike[str]
+Name = str | os.PathLike[str]  # of a model on the hub, or of a folder
+_PART_ELEMENTS = 2**20  # a rank reads all of each part that reaches into its shard
+_SEQUENCE_TO_SEQUENCE_HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
+_HEADS = ("MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 
 
 @contextmanager
 def loading(what: str, name: Name) -> Iterator[None]:
+    """Turn any error into one that names the model."""
     try:
         yield
     except UsageError:
@@ -45,50 +52,58 @@ def model_class(config: Any) -> Any:
     for name in config.architectures or ():
         if transformers_internals.is_model_class(getattr(transformers, name, None)):
             return getattr(transformers, name)
-    heads = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ") if config.is_encoder_decoder else ()
-    for head in (*heads, "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"):
-        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
-            found = mapping[type(config)]
+    heads = _SEQUENCE_TO_SEQUENCE_HEADS + _HEADS if config.is_encoder_decoder else _HEADS
+    for head in heads:
+        classes = getattr(transformers, f"MODEL_FOR_{head}_MAPPING")
+        if type(config) in classes:
+            found = classes[type(config)]
             return found[0] if isinstance(found, tuple) else found
     raise UsageError(f"transformers has no model with a head for {config.model_type!r}")
 
 
 def empty_model(config: Any, cls: Any = None) -> Any:
+    """The model on the meta device."""
+    cls = cls or model_class(config)
     with torch.device("meta"):
-        return (cls or model_class(config))(config)
+        return cls(config)
 
 
-def weights(name: Name, **hub: Any) -> dict[str, Stored]:
+def weights(name: Name, **hub_options: Any) -> dict[str, Stored]:
+    """The tensors in a model's files, under their saved names. The files are downloaded if need be, but not read."""
+    tensors: dict[str, Stored] = {}
+    with loading("weights", name):
+        for path in _weight_files(name, hub_options):
+            with files.blaming("read", path):
+                tensors |= _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
+    return tensors
+
+
+def _weight_files(name: Name, hub_options: dict[str, Any]) -> list[Path]:
     from transformers.utils import cached_file
 
-    with loading("weights", name):
-        for base in ("model.safetensors", "pytorch_model.bin"):
-            if path := cached_file(name, base, _raise_exceptions_for_missing_entries=False, **hub):
-                return _open(Path(path))
-            if path := cached_file(name, f"{base}.index.json", _raise_exceptions_for_missing_entries=False, **hub):
-                shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
-                return {
-                    k: x for shard in shards for k, x in _open(Path(cached_file(name, shard, **hub) or shard)).items()
-                }
-        raise FileNotFoundError("it has no model.safetensors or pytorch_model.bin")
+    for file_name in ("model.safetensors", "pytorch_model.bin"):
+        only_file = transformers_internals.file_if_present(name, file_name, **hub_options)
+        if only_file:
+            return [Path(only_file)]
+        index = transformers_internals.file_if_present(name, f"{file_name}.index.json", **hub_options)
+        if index:
+            listed = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+            return [Path(cached_file(name, each, **hub_options) or each) for each in sorted(listed)]
+    raise FileNotFoundError("it has no model.safetensors or pytorch_model.bin")
 
 
-def _open(path: Path) -> dict[str, Stored]:
-    with files.blaming("read", path):
-        if path.suffix == ".bin":
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            return {name: Stored.of(tensor) for name, tensor in saved.items()}
-        header, size, found = files.read_header(path), path.stat().st_size, {}
-        table = json.loads(header[8:])
-        table.pop("__metadata__", None)
-        for name, entry in table.items():
-            dtype, whole = files.TYPES[entry["dtype"]], Box.whole(entry["shape"])
-            start, stop = (len(header) + offset for offset in entry["data_offsets"])
-            if stop > size or stop - start != whole.numel * dtype.itemsize:
-                raise UsageError(f"{path} is cut short or damaged: it does not hold {name}")
-            parts = [
-                (box, functools.partial(files.read, path, start + span.start * dtype.itemsize, box.shape, dtype))
-                for box, span in whole.cover(0, whole.numel, BLOCK // 2)
-            ]
-            found[name] = Stored(whole.shape, dtype, parts)
-        return found
+def _open_pickle(path: Path) -> dict[str, Stored]:
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return {name: Stored.of(tensor) for name, tensor in saved.items()}
+
+
+def _open_safetensors(path: Path) -> dict[str, Stored]:
+    tensors = {}
+    for name, location in tensor_files.locate_tensors(path).items():
+        whole = Box.whole(location.shape)
+        parts = []
+        for box, span in whole.cover(0, whole.numel, _PART_ELEMENTS):
+            offset = location.offset + span.start * location.dtype.itemsize
+            parts.append((box, functools.partial(tensor_files.read, path, offset, box.shape, location.dtype)))
+        tensors[name] = Stored(location.shape, location.dtype, parts)
+    return tensors

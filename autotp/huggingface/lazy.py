@@ -7,7 +7,7 @@ and hold no weight. Joins and transposes only move the parts, so a rank can stil
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +19,13 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.spans import Spans
 
 aten = torch.ops.aten
+pytree = internals.pytree
 _COPIES = (aten.alias, aten.clone, aten.detach, aten._to_copy)
 
 
 class Lazy(Tensor):
+    """A tensor whose values are a ``Stored``. An op on it returns another, unless the op needs the values now."""
+
     stored: Stored
 
     __torch_function__: Any = internals.NO_TORCH_FUNCTION
@@ -30,9 +33,8 @@ class Lazy(Tensor):
     @staticmethod
     def of(stored: Stored) -> Lazy:
         strides = torch.empty(stored.shape, device="meta").stride()
-        lazy = internals.wrapper_tensor(
-            Lazy, stored.shape, strides, 0, torch.empty(0, dtype=stored.dtype, device="cpu")
-        )
+        like = torch.empty(0, dtype=stored.dtype, device="cpu")
+        lazy = internals.wrapper_tensor(Lazy, stored.shape, strides, 0, like)
         lazy.stored = stored
         return lazy
 
@@ -41,69 +43,123 @@ class Lazy(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0]
-        if internals.schema_of(op).is_mutable or not any(
-            "Tensor" in str(result.type) for result in internals.schema_of(op).returns
-        ):
-            values, keywords = _read((args, kwargs))
-            result = op(*values, **keywords)
-            if internals.schema_of(op).is_mutable and isinstance(first, Lazy):
-                first.stored = Stored.of(values[0])
-                return first
-            return result
-        shapes, keywords = internals.pytree.tree_map_only(
-            Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), (args, kwargs)
-        )
-        likes = op(*shapes, **keywords | ({"device": "meta"} if "device" in keywords else {}))
-        if (parts := _moved(op.overloadpacket, args)) is not None:
-            return Lazy.of(Stored(tuple(likes.shape), likes.dtype, parts))
-        sources = internals.pytree.tree_map_only(Lazy, lambda x: Lazy.of(x.stored), (args, kwargs))
-
-        def compute(index: int) -> Tensor:
-            values, keywords = _read(sources)
-            return internals.pytree.tree_leaves((aten.reshape if op is aten.view.default else op)(*values, **keywords))[
-                index
-            ]
-
-        leaves, structure = internals.pytree.tree_flatten(likes)
-        made = [Stored.computed(x.shape, x.dtype, functools.partial(compute, k)) for k, x in enumerate(leaves)]
-        return internals.pytree.tree_unflatten(list(map(Lazy.of, made)), structure)
-
-
-def _read(values: Any) -> Any:
-    return internals.pytree.tree_map_only(Lazy, lambda x: x.stored.whole(), values)
+        kwargs = kwargs or {}
+        schema = internals.schema_of(op)
+        returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        if schema.is_mutable or not returns_tensors:
+            return _run_now(op, args, kwargs)
+        meta_results = _run_on_meta(op, args, kwargs)
+        parts = _rearranged_parts(op.overloadpacket, args)
+        if parts is not None:
+            return Lazy.of(Stored(tuple(meta_results.shape), meta_results.dtype, parts))
+        return _run_later(op, args, kwargs, meta_results)
 
 
 def stored_of(tensor: Tensor) -> Stored:
     return tensor.stored if isinstance(tensor, Lazy) else Stored.of(tensor)
 
 
-def _moved(op: Any, args: Any) -> list[Part] | None:
-    """The result's parts, if the op only rearranges its operands'."""
+def _with_values(arguments: Any) -> Any:
+    """The arguments, with each lazy tensor read whole."""
+    return pytree.tree_map_only(Lazy, lambda lazy: lazy.stored.whole(), arguments)
+
+
+def _run_now(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    real_args, real_kwargs = _with_values((args, kwargs))
+    result = op(*real_args, **real_kwargs)
+    if internals.schema_of(op).is_mutable and isinstance(args[0], Lazy):
+        args[0].stored = Stored.of(real_args[0])
+        return args[0]
+    return result
+
+
+def _run_on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Find the shapes and types of an op's results."""
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    meta_args, meta_kwargs = pytree.tree_map_only(Tensor, on_meta, (args, kwargs))
+    if "device" in meta_kwargs:
+        meta_kwargs["device"] = "meta"
+    return op(*meta_args, **meta_kwargs)
+
+
+def _run_later(op: Any, args: Any, kwargs: dict[str, Any], meta_results: Any) -> Any:
+    """Lazy results, each of which reads the operands whole and runs the op."""
+    operands = pytree.tree_map_only(Lazy, lambda lazy: Lazy.of(lazy.stored), (args, kwargs))  # safe from later writes
+    if op is aten.view.default:
+        op = aten.reshape  # what is read may have other strides than a lazy tensor claims
+
+    def compute(index: int) -> Tensor:
+        real_args, real_kwargs = _with_values(operands)
+        return pytree.tree_leaves(op(*real_args, **real_kwargs))[index]
+
+    likes, structure = pytree.tree_flatten(meta_results)
+    results = []
+    for index, like in enumerate(likes):
+        results.append(Lazy.of(Stored.computed(like.shape, like.dtype, functools.partial(compute, index))))
+    return pytree.tree_unflatten(results, structure)
+
+
+def _rearranged_parts(op: Any, args: Any) -> list[Part] | None:
+    """The result's parts, if the op only rearranges those of its operands."""
     if op in _COPIES:
-        return _then(args[0], lambda axes: axes, lambda x: x)
-    if op in (aten.t, aten.transpose, aten.permute):
-        order = list(range(args[0].ndim))[:: -1 if op is aten.t else 1] if op is not aten.permute else args[1]
-        if op is aten.transpose:
-            order[args[1]], order[args[2]] = order[args[2]], order[args[1]]
-        return _then(args[0], lambda axes: [axes[dim] for dim in order], lambda x: x.permute(order))
-    if op not in (aten.cat, aten.stack):
-        return None
-    stacks, parts, offset = op is aten.stack, [], 0
-    dim = (args[1] if len(args) > 1 else 0) % (args[0][0].ndim + stacks)
-    for tensor in args[0]:
+        return _mapped_parts(args[0], lambda box: box, lambda values: values)
+    if op is aten.permute:
+        return _permuted_parts(args[0], args[1])
+    if op is aten.t:
+        return _permuted_parts(args[0], list(reversed(range(args[0].ndim))))
+    if op is aten.transpose:
+        tensor, first, second = args
+        order = list(range(tensor.ndim))
+        order[first], order[second] = order[second], order[first]
+        return _permuted_parts(tensor, order)
+    if op is aten.cat:
+        return _concatenated_parts(*args)
+    if op is aten.stack:
+        return _stacked_parts(*args)
+    return None
 
-        def shifted(axes: Sequence[Spans], offset: int = offset) -> list[Spans]:
-            return [*axes[:dim], (Spans.span(0, 1) if stacks else axes[dim]).shift(offset), *axes[dim + (not stacks) :]]
 
-        parts += _then(tensor, shifted, lambda x: x.unsqueeze(dim) if stacks else x)
-        offset += 1 if stacks else tensor.shape[dim]
+def _permuted_parts(tensor: Tensor, order: Sequence[int]) -> list[Part]:
+    def permuted(box: Box) -> Box:
+        return Box(tuple(box.indices[dim] for dim in order))
+
+    return _mapped_parts(tensor, permuted, lambda values: values.permute(order))
+
+
+def _concatenated_parts(tensors: Sequence[Tensor], dim: int = 0) -> list[Part]:
+    dim %= tensors[0].ndim
+
+    def shifted(offset: int, box: Box) -> Box:
+        return box.along(dim, box.indices[dim].shift(offset))
+
+    parts = []
+    offset = 0
+    for tensor in tensors:
+        parts += _mapped_parts(tensor, functools.partial(shifted, offset), lambda values: values)
+        offset += tensor.shape[dim]
     return parts
 
 
-def _then(tensor: Tensor, on_axes: Any, on_values: Any) -> list[Part]:
+def _stacked_parts(tensors: Sequence[Tensor], dim: int = 0) -> list[Part]:
+    dim %= tensors[0].ndim + 1
+
+    def placed(position: int, box: Box) -> Box:
+        return Box((*box.indices[:dim], Spans.span(position, position + 1), *box.indices[dim:]))
+
+    parts = []
+    for position, tensor in enumerate(tensors):
+        parts += _mapped_parts(tensor, functools.partial(placed, position), lambda values: values.unsqueeze(dim))
+    return parts
+
+
+def _mapped_parts(tensor: Tensor, on_box: Callable[[Box], Box], on_values: Callable[[Tensor], Tensor]) -> list[Part]:
+    """A tensor's parts, with each box changed now, and its values changed to match when they are read."""
     source = stored_of(tensor)
-    return [
-        (Box(tuple(on_axes(box.axes))), lambda read=read: on_values(read().to(source.dtype)))  # type: ignore[misc]
-        for box, read in source.parts
-    ]
+
+    def read_changed(read: Callable[[], Tensor]) -> Tensor:
+        return on_values(read().to(source.dtype))
+
+    return [(on_box(box), functools.partial(read_changed, read)) for box, read in source.parts]

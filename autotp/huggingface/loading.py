@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autotp.checkpoint import files
-from autotp.checkpoint.loading import find, is_checkpoint, open_checkpoint, restore
+from autotp.checkpoint.loading import find, is_checkpoint, open_found, restore
 from autotp.checkpoint.stored import Contents
 
 from .reading import read_folder
@@ -38,4 +38,4 @@ def _open_checkpoint_or_folder(path: Path, model: nn.Module) -> Contents:
         is_model_folder = not is_checkpoint(found) and (found / "config.json").exists()
         if is_model_folder and hasattr(model, "from_pretrained"):
             return read_folder(found, model)
-    return open_checkpoint(path)
+    return open_found(found)

@@ -1,15 +1,16 @@
-"""Run transformers' own loader without reading the weights."""
+"""Build a model with transformers' own loader, and leave its weights in the files until a rank asks for its shards."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from autotp.checkpoint.model_state import named_tensors
 from autotp.checkpoint.stored import Contents, Stored
@@ -20,23 +21,20 @@ from autotp.passes import torch_internals as internals
 from . import finding
 from .lazy import Lazy, stored_of
 
-_HUB = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+_NOT_FOR_THE_MODEL = (*_HUB_OPTIONS, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
 
 
 def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tuple[Any, dict[str, Stored]]:
-    """The model, with the parameters that the files hold on the meta device; and where to read those."""
+    """Return the model, and where to read the parameters that the files hold. Those are on the meta device."""
     import transformers
 
     transformers_internals.require_supported_models()
-    hub = {key: options.pop(key) for key in _HUB if key in options}
+    hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     config = options.pop("config", None)
     if config is None:
-        config, options = finding.load_config(name, return_unused_kwargs=True, **hub, **options)
-        options = {
-            key: value
-            for key, value in options.items()
-            if key not in (*_HUB, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
-        }
+        config, unused = finding.load_config(name, return_unused_kwargs=True, **hub_options, **options)
+        options = {key: value for key, value in unused.items() if key not in _NOT_FOR_THE_MODEL}
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{os.fspath(name)!r} is quantized, and autotp trains only floating-point weights")
     cls = cls or finding.model_class(config)
@@ -44,43 +42,63 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
         if transformers_internals.is_auto_class(cls):
             with torch.device("meta"):
                 cls = type(cls.from_config(copy.deepcopy(config)))
-        lazy = {key: Lazy.of(stored) for key, stored in finding.weights(name, **hub).items()}
+        lazy_weights = {key: Lazy.of(stored) for key, stored in finding.weights(name, **hub_options).items()}
         with _without_progress_bar():
-            model = cls.from_pretrained(None, config=config, state_dict=lazy, dtype=dtype, **options)
-    model.config.name_or_path = model.name_or_path = os.fspath(name)
+            model = cls.from_pretrained(None, config=config, state_dict=lazy_weights, dtype=dtype, **options)
+    model.name_or_path = os.fspath(name)
+    model.config.name_or_path = os.fspath(name)
     if model.can_generate():
         with contextlib.suppress(OSError):  # it need not have one
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
-    sources = {key: x.stored for key, x in model.named_parameters() if isinstance(x, Lazy)}
-    replacements: dict[int, Any] = {}
-    for module in model.modules():
-        for table in (internals.parameter_table(module), internals.buffer_table(module)):
-            for key, x in table.items():
-                if isinstance(x, Lazy) and id(x) not in replacements:
-                    empty = nn.Parameter(torch.empty(x.shape, dtype=x.dtype, device="meta"), x.requires_grad)
-                    replacements[id(x)] = x, empty if table is internals.parameter_table(module) else x.stored.whole()
-                table[key] = replacements[id(x)][1] if isinstance(x, Lazy) else x
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options)
+    sources = {key: parameter.stored for key, parameter in model.named_parameters() if isinstance(parameter, Lazy)}
+    _replace_lazy_tensors(model)
     return model, sources
 
 
+def _replace_lazy_tensors(model: nn.Module) -> None:
+    """Put lazy parameters on the meta device, and read lazy buffers. Tied tensors stay tied."""
+    replacements: dict[Tensor, Tensor] = {}  # a tensor is hashed by its identity
+
+    def replace_in(table: dict[str, Any], holds_parameters: bool) -> None:
+        for key, tensor in table.items():
+            if not isinstance(tensor, Lazy):
+                continue
+            if tensor not in replacements:
+                replacements[tensor] = _on_meta(tensor) if holds_parameters else tensor.stored.whole()
+            table[key] = replacements[tensor]
+
+    for module in model.modules():
+        replace_in(internals.parameter_table(module), holds_parameters=True)
+        replace_in(internals.buffer_table(module), holds_parameters=False)
+
+
+def _on_meta(parameter: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
+
+
 @contextlib.contextmanager
-def _without_progress_bar() -> Any:
+def _without_progress_bar() -> Iterator[None]:
+    """Each rank would draw one, for a loop that reads nothing."""
     from transformers.utils import logging
 
-    shown = logging.is_progress_bar_enabled()
+    was_shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
         yield
     finally:
-        if shown:
+        if was_shown:
             logging.enable_progress_bar()
 
 
-def read_folder(path: Path, like: Any) -> Contents:
-    """A transformers folder as a checkpoint for the model ``like``. What the folder lacks stays missing."""
-    with torch.random.fork_rng([]):
+def read_folder(path: Path, like: nn.Module) -> Contents:
+    """Open a transformers folder as a checkpoint for the model ``like``. What the folder lacks stays missing."""
+    with torch.random.fork_rng([]):  # the loader draws values for what is missing
         model, sources = open_model(path, type(like), torch.float32)
-    loaded = {name: x for name, x in named_tensors(model).items() if not isinstance(x, nn.Parameter)}
-    first = {id(parameter): name for name, parameter in model.named_parameters()}
-    tied = {name: sources[first[id(x)]] for name, x in named_tensors(model).items() if first.get(id(x)) in sources}
-    return Contents("transformers folder", tied | {name: stored_of(x) for name, x in loaded.items()})
+    source_by_id = {id(parameter): sources[name] for name, parameter in model.named_parameters() if name in sources}
+    weights = {}
+    for name, tensor in named_tensors(model).items():
+        if not isinstance(tensor, nn.Parameter):
+            weights[name] = stored_of(tensor)
+        elif id(tensor) in source_by_id:
+            weights[name] = source_by_id[id(tensor)]
+    return Contents("transformers folder", weights)

@@ -1,4 +1,4 @@
-"""The tables inside an ``nn.Module``."""
+"""The tables inside an ``nn.Module``: its parameters, buffers and hooks."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers, as the dict that it keeps them in."""
     return module._buffers
 
 
@@ -46,6 +47,7 @@ def forward_pre_hooks(module: nn.Module) -> Collection[Callable[..., Any]]:
 
 
 def is_hook_table(attribute: str) -> bool:
+    """Whether an attribute of a module is one of the dicts in which torch keeps its hooks."""
     return attribute.startswith("_") and attribute.endswith("_hooks")
 
 
@@ -55,8 +57,11 @@ def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
 
 
 def in_module_hook() -> bool:
-    """Whether the innermost module call on the stack is running one of its hooks, and not its forward."""
-    for frame, line in traceback.walk_stack(None):
+    """Whether the innermost module call on the stack is running one of its hooks, and not its forward.
+
+    torch keeps no record of that, and calls both from one function, so only that function's current line tells.
+    """
+    for frame, line_number in traceback.walk_stack(None):
         if frame.f_code.co_filename == torch.nn.modules.module.__file__:
-            return "hook(" in linecache.getline(frame.f_code.co_filename, line)
+            return "hook(" in linecache.getline(frame.f_code.co_filename, line_number)
     return False

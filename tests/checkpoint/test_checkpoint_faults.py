@@ -16,6 +16,7 @@ from torch import nn
 
 import autotp
 from autotp import UsageError
+from autotp.checkpoint import tensor_files
 
 
 def filled(value, tp=None):
@@ -86,9 +87,9 @@ def test_a_failed_write_on_one_rank_reaches_all(ranks, tmp_path, background):
 
 
 def in_background(path):
-    model, go, write = filled(0, 2), threading.Event(), autotp.checkpoint.files.write
+    model, go, write = filled(0, 2), threading.Event(), tensor_files.write
     autotp.save(path / "best", model, extra=0)
-    with mock.patch.object(autotp.checkpoint.files, "write", lambda *a, **k: go.wait() and write(*a, **k)):
+    with mock.patch.object(tensor_files, "write", lambda *a, **k: go.wait() and write(*a, **k)):
         for step in (8, 9, 10):
             saving = autotp.save(path / f"step-{step}", model, extra=step - 8, background=True, keep=2)
             for parameter in model.parameters():

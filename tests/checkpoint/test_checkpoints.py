@@ -43,9 +43,9 @@ def meshes(draw, shape):
 def test_any_layout_opens_as_any_other(data, shape, limit):
     whole, parts = torch.arange(math.prod(shape)).view(shape), []
     for layout in data.draw(meshes(shape)):
-        for owned, held, span in boxes.owned_boxes(layout, limit):
-            assert owned.numel <= limit and rank_file._box(list(map(rank_file._periods, owned.axes)), 99) == owned
-            parts.append((owned, boxes.extract(layout.local_of(whole), owned, held, span).clone))
+        for owned in boxes.owned_boxes(layout, limit):
+            assert owned.box.numel <= limit and rank_file.decode_box(rank_file.encode_box(owned.box), 99) == owned.box
+            parts.append((owned.box, owned.extract(layout.local_of(whole)).clone))
     assert sum(box.numel for box, _ in parts) == whole.numel()
     for layout in data.draw(meshes(shape)):
         local = Stored(shape, whole.dtype, parts).read_into(torch.full(layout.local_shape, -1), layout)

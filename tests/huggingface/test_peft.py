@@ -48,7 +48,8 @@ def lora(folder, tp, stage, compiled):
 
 
 @pytest.mark.parametrize(
-    ("world", "tp", "stage", "compiled"), [(2, 2, 0, True), (2, 1, 1, False), (2, 1, 2, False), (4, 2, 3, False)]
+    ("world", "tp", "stage", "compiled"),
+    [pytest.param(2, 2, 0, True, marks=pytest.mark.slow), (2, 1, 1, False), (2, 1, 2, False), (4, 2, 3, False)],
 )
 def test_lora(ranks, tmp_path, world, tp, stage, compiled):
     ranks(world, lora, tmp_path, tp, stage, compiled)

@@ -9,14 +9,15 @@ import stored
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from testbed import compare, models
 from torch import nn
 
 import autotp
 from autotp import UsageError
-from autotp.checkpoint import files
+from autotp.checkpoint import tensor_files
 from autotp.cli import checkpoints
+from autotp.huggingface import finding
 
 Auto = transformers.AutoModelForCausalLM
 
@@ -35,11 +36,11 @@ def round_trip(folder, tp, stage):
     reference, read = Auto.from_pretrained(folder), []
     dirty_the_allocator()
 
-    def counted(*arguments, stock=files.read):
+    def counted(*arguments, stock=tensor_files.read):
         read.append(stock(*arguments))
         return read[-1].clone()
 
-    with mock.patch.object(files, "read", counted), mock.patch("autotp.huggingface.finding.BLOCK", 512):
+    with mock.patch.object(tensor_files, "read", counted), mock.patch("autotp.huggingface.finding._PART_ELEMENTS", 256):
         model = autotp.from_pretrained(folder, tp, zero=stage, inductor=False)
     assert sum(x.numel() for x in read) < 0.75 * reference.num_parameters()
     assert_same_model(model, reference)
@@ -135,14 +136,21 @@ def test_a_cut_file_is_named(tmp_path):
         autotp.from_pretrained(tmp_path)
 
 
+def test_tensors_that_overlap_in_a_file_are_refused(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file({"first": torch.ones(4), "second": torch.ones(4)}, path)
+    path.write_bytes(path.read_bytes().replace(b"[16,32]", b"[ 0,16]"))
+    with pytest.raises(UsageError, match=r"model\.safetensors is cut short or damaged: .*invalid offset"):
+        finding.weights(tmp_path)
+
+
 def test_offline_export_and_inspect(tmp_path, capsys):
     autotp.save(tmp_path / "ours", model := compare.build("mixtral")[0])
     checkpoints.export(tmp_path / "ours", tmp_path / "a", None, None)
     assert_same_model(Auto.from_pretrained(tmp_path / "a"), model)
-    checkpoints.export(
-        stored.unpacked("deepspeed-checkpoints") / "llama-zero1-tp2" / "raw", tmp_path / "b", None, torch.bfloat16
-    )
-    expected = load_file(stored.unpacked("deepspeed-checkpoints") / "llama-zero1-tp2" / "expected.safetensors")
+    theirs = stored.unpacked("deepspeed-checkpoints") / "llama-zero1-tp2"
+    checkpoints.export(theirs / "raw", tmp_path / "b", None, torch.bfloat16)
+    expected = load_file(theirs / "expected.safetensors")
     assert all(
         x.equal(expected[f"weights/{k}"].bfloat16())
         for k, x in Auto.from_pretrained(tmp_path / "b").state_dict().items()

@@ -1,4 +1,8 @@
-"""Every key of a DeepSpeed config, and what becomes of it here. docs/deepspeed.md lists the same."""
+"""Every key of a DeepSpeed config, and what becomes of it here. docs/deepspeed.md lists the same.
+
+A key leads to a function that reads its value, to the table of a block of keys, or to one of the three classes below.
+These are tables and not pydantic models, because most keys are never read, and the refused ones differ in what is off.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-Reader = Callable[[Any], Any]  # raises ValueError with what it expected
+Reader = Callable[[Any], Any]  # returns the checked value, or raises ValueError with what it expected
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Refused:
     """Accepted only with a value that turns the feature off."""
 
     why: str
-    off: tuple[Any, ...] = (False,)
+    off: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,10 @@ class Alias:
 
 
 def flag(value: Any) -> bool:
-    if str(value).lower() not in ("true", "false", "1", "0"):
+    spelling = str(value).lower()
+    if spelling not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
-    return str(value).lower() in ("true", "1")
+    return spelling in ("true", "1")
 
 
 def number(value: Any) -> float:
@@ -82,6 +87,7 @@ def one_of(*choices: str) -> Reader:
 
 
 def rates(value: Any) -> float | list[float]:
+    """One learning rate, or one for each parameter group."""
     return [number(item) for item in value] if isinstance(value, (list, tuple)) else number(value)
 
 
@@ -95,8 +101,8 @@ def _no_effect(names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), NoEffect())
 
 
-def _refused(names: str, why: str, *off: Any) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), Refused(why, off or (False,)))
+def _refused(names: str, why: str, off: tuple[Any, ...] = (False,)) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), Refused(why, off))
 
 
 _DEVICE = one_of("none", "cpu", "nvme")
@@ -125,7 +131,7 @@ _ZERO = {
     "offload_optimizer": {
         **_OFFLOAD,
         **_no_effect("pipeline_read pipeline_write pipeline fast_init cpuadam_cores_perc"),
-        **_refused("ratio", "all of the optimizer state is offloaded, or none", 1),
+        **_refused("ratio", "all of the optimizer state is offloaded, or none", off=(1,)),
         **_refused("super_offload", "there is no special path for superchips"),
     },
     "offload_param": {**_OFFLOAD, **_no_effect("buffer_size max_in_cpu")},
@@ -150,7 +156,9 @@ _ZERO = {
         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
         "communication is never lossy",
     ),
-    **_refused("mics_shard_size mics_hierarchical_params_gather", "weights are sharded over all of dp", False, -1),
+    **_refused(
+        "mics_shard_size mics_hierarchical_params_gather", "weights are sharded over all of dp", off=(False, -1)
+    ),
     **_refused("reflow", "the optimizer runs after backward"),
 }
 _MASTERS = "masters and optimizer state are float32"
@@ -207,8 +215,8 @@ KEYS: dict[str, Any] = {
     **_no_effect("prescale_gradients gradient_predivide_factor seq_parallel_communication_data_type"),
     **_no_effect("aio checkpoint compile activation_checkpointing timers"),
     **_no_effect("tensorboard wandb comet csv_monitor flops_profiler comms_logger"),
-    **_refused("gradient_allreduce_op", "gradients are averaged over dp", "mean"),
-    **_refused("managed_gradient_accumulation", "the engine counts micro-batches", True),
+    **_refused("gradient_allreduce_op", "gradients are averaged over dp", off=("mean",)),
+    **_refused("managed_gradient_accumulation", "the engine counts micro-batches", off=(True,)),
     **_refused("torch_autocast amp", "use the bf16 or fp16 block, or torch.autocast around forward"),
     **_refused(
         "pipeline hybrid_engine expert_parallel autotuning data_efficiency weight_quantization nebula elasticity "
@@ -216,13 +224,13 @@ KEYS: dict[str, Any] = {
         "curriculum_learning progressive_layer_drop use_data_before_expert_parallelism",
         "autotp does not have this feature",
     ),
-    **_refused("sequence_parallel_size", "autotp does not have this feature", 1),
+    **_refused("sequence_parallel_size", "autotp does not have this feature", off=(1,)),
 }
 
 _WARMUP = {
     "warmup_num_steps": count,
     "warmup_type": one_of("log", "linear"),
-    **_refused("last_batch_iteration", "load the scheduler's state", -1),
+    **_refused("last_batch_iteration", "load the scheduler's state", off=(-1,)),
 }
 _RAMP = {**_WARMUP, "warmup_min_lr": rates, "warmup_max_lr": rates}
 SCHEDULER_KEYS: dict[str, dict[str, Any]] = {
@@ -241,5 +249,5 @@ ADAM_KEYS: dict[str, Any] = {
     "bias_correction": flag,
     "fp32_optimizer_states": flag,
     **_refused("amsgrad", "DeepSpeed's Adam has no AMSGrad either"),
-    **_refused("max_grad_norm", "use gradient_clipping", 0),
+    **_refused("max_grad_norm", "use gradient_clipping", off=(0,)),
 }

@@ -14,10 +14,11 @@ from autotp.core.errors import UsageError, without_repeats
 from .keys import Alias, NoEffect, Refused
 
 MAX_BYTES = 2**20
-Values = dict[str, Any]
+Values = dict[str, Any]  # by dotted key, such as "zero_optimization.stage"
 
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config as nested dicts, not yet checked. Files are Hjson, which takes JSON with comments too."""
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, (str, os.PathLike)):
@@ -46,45 +47,64 @@ def is_auto(value: Any) -> bool:
 
 
 def read(block: Any, keys: Mapping[str, Any], prefix: str = "") -> Values:
-    """The values that have an effect. A block that is present also appears under its own key, as ``True``."""
+    """Check a block against its table in keys.py, and return the values that have an effect.
+
+    A block inside it also appears under its own key, as ``True``.
+    """
     values: Values = {}
-    spelled: dict[str, str] = {}
-    for given, value in _block(block, prefix.rstrip(".")).items():
-        if given not in keys:
-            raise UsageError(f"unknown key {prefix}{given}{_suggestion(str(given), keys, prefix)}")
-        key = keys[given].key if isinstance(keys[given], Alias) else given
-        if spelled.setdefault(key, given) != given:
-            raise UsageError(f"{prefix}{spelled[key]} and {prefix}{given} are the same setting; keep one")
-        rule = keys[key]
-        if value is None or is_auto(value) or isinstance(rule, NoEffect):
-            continue
-        if isinstance(rule, Refused):
-            if not _is_off(value, rule):
-                raise UsageError(f"{prefix}{given} is not supported: {rule.why}")
-        elif isinstance(rule, dict):
-            values |= {prefix + key: True} | read(_block(value, prefix + given), rule, f"{prefix}{key}.")
-        else:
-            try:
-                values[prefix + key] = rule(value)
-            except ValueError as expected:
-                raise UsageError(f"{prefix}{given} must be {expected}, not {value!r}") from None
+    spellings: dict[str, str] = {}
+    _require_block(block, prefix.rstrip("."))
+    for written, value in block.items():
+        if written not in keys:
+            raise UsageError(f"unknown key {prefix}{written}{_suggestion(str(written), keys, prefix)}")
+        key = keys[written].key if isinstance(keys[written], Alias) else written
+        if key in spellings:
+            raise UsageError(f"{prefix}{spellings[key]} and {prefix}{written} are the same setting; keep one")
+        spellings[key] = written
+        values |= _read_value(value, keys[key], prefix + key, prefix + written)
     return values
 
 
-def _block(value: Any, name: str) -> Mapping[str, Any]:
+def _read_value(value: Any, treatment: Any, key: str, written: str) -> Values:
+    """``written`` is the key as the config spells it, for errors."""
+    if value is None or is_auto(value) or isinstance(treatment, NoEffect):
+        return {}
+    if isinstance(treatment, Refused):
+        if not _is_off(value, treatment):
+            raise UsageError(f"{written} is not supported: {treatment.why}")
+        return {}
+    if isinstance(treatment, dict):
+        _require_block(value, written)
+        return {key: True} | read(value, treatment, f"{key}.")
+    try:
+        return {key: treatment(value)}
+    except ValueError as expected:
+        raise UsageError(f"{written} must be {expected}, not {value!r}") from None
+
+
+def _require_block(value: Any, name: str) -> None:
     if not isinstance(value, Mapping):
         raise UsageError(f"{name} must be a block of keys, not {value!r}")
-    return value
 
 
-def _is_off(value: Any, rule: Refused) -> bool:
+def _is_off(value: Any, refused: Refused) -> bool:
     if isinstance(value, Mapping):
         value = value.get("enabled", bool(value))
-    return is_auto(value) or any(value == off or str(value).lower() == str(off).lower() for off in rule.off)
+    if is_auto(value):
+        return True
+    return any(value == off or str(value).lower() == str(off).lower() for off in refused.off)
 
 
-def _suggestion(given: str, keys: Mapping[str, Any], prefix: str) -> str:
-    """The closest key of this block, or the block below that has this key."""
-    below = [f"{name}.{given}" for name, rule in keys.items() if isinstance(rule, dict) and given in rule]
-    close = below or difflib.get_close_matches(given.lower(), keys, 1)
-    return f". Did you mean {prefix}{close[0]}?" if close else ""
+def _suggestion(unknown: str, keys: Mapping[str, Any], prefix: str) -> str:
+    """The end of an error: the block inside this one that has the key, or else the closest key of this block."""
+    for name, treatment in keys.items():
+        if isinstance(treatment, dict) and unknown in treatment:
+            return f". Did you mean {prefix}{name}.{unknown}?"
+    closest = difflib.get_close_matches(unknown.lower(), keys, 1)
+    return f". Did you mean {prefix}{closest[0]}?" if closest else ""
+
+
+def block_of(values: Values, name: str) -> Values:
+    """The values inside a block, without its name before their keys."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}

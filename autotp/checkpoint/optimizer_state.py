@@ -1,0 +1,166 @@
+"""Save and load an optimizer's groups and state, by the names of their parameters."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotp.core.errors import UsageError
+from autotp.core.layout import layout_of
+from autotp.core.mesh import Mesh
+from autotp.optim.optimizers import FusedOptimizer
+from autotp.optim.zenflow import ZenFlow
+from autotp.runtime.access import is_elementwise
+
+from .model_state import layout_on, whole_shape
+from .rank_file import RankFile
+from .stored import Contents, Stored
+
+Settings = dict[str, Any]  # of a parameter group
+
+_ADAMS = {"Adam", "AdamW", "ZenFlow"}  # their moments mean the same
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+_ZENFLOW_WINDOW_STATE = {"pending", "change"}
+# These describe the process that saved, and not the training run.
+_NEVER_LOADED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+
+
+def _named_groups(optimizer: Optimizer, model: nn.Module) -> list[dict[str, Tensor]]:
+    """The parameters of each group, by their names in the model."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups = []
+    for number, group in enumerate(optimizer.param_groups):
+        if any(id(parameter) not in names for parameter in group["params"]):
+            raise UsageError(f"the optimizer's group {number} has a parameter that is not in the model")
+        groups.append({names[id(parameter)]: parameter for parameter in group["params"]})
+    return groups
+
+
+def _named_parameters(groups: list[dict[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """All parameters, in the order in which an optimizer's ``state_dict`` numbers them."""
+    parameters: list[tuple[str, Tensor]] = []
+    for group in groups:
+        parameters += group.items()
+    return parameters
+
+
+def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh) -> dict[str, Any]:
+    """Add the elementwise state to the file, and return the rest as plain data."""
+    groups = _named_groups(optimizer, model)
+    other_state: dict[str, dict[str, Any]] = {}
+    elementwise_keys: dict[str, list[str]] = {}
+    for name, parameter in _named_parameters(groups):
+        state = optimizer.state.get(parameter)
+        if not state:
+            continue
+        other_state[name] = {}
+        elementwise_keys[name] = []
+        for key, value in state.items():
+            if is_elementwise(key, value, parameter):
+                elementwise_keys[name].append(key)
+                file.add_tensor(f"state/{key}/{name}", value, layout_on(mesh, parameter))
+            elif isinstance(value, Tensor):
+                other_state[name][key] = value.detach().to("cpu", copy=True)
+            else:
+                other_state[name][key] = value
+    settings = [group | {"params": list(names)} for group, names in zip(optimizer.param_groups, groups, strict=True)]
+    return {
+        "class": type(optimizer).__name__,
+        "groups": settings,
+        "state": other_state,
+        "elementwise": elementwise_keys,
+    }
+
+
+def match_groups(contents: Contents, optimizer: Optimizer, model: nn.Module) -> list[Settings]:
+    """The saved settings for each of the optimizer's groups. Groups are recognised by their parameters."""
+    _require_same_kind(contents.optimizer, optimizer)
+    is_same_class = contents.optimizer == type(optimizer).__name__
+    saved_group_of = {}
+    for number, saved in enumerate(contents.groups):
+        saved_group_of |= dict.fromkeys(saved["params"], number)
+    matched = []
+    for position, names in enumerate(_named_groups(optimizer, model)):
+        member_by_saved_group = {saved_group_of[name]: name for name in names if name in saved_group_of}
+        if not names and position < len(contents.groups):  # an empty group goes by its position
+            member_by_saved_group = {position: ""}
+        group = optimizer.param_groups[position]
+        found = [_loadable(contents.groups[number], group, is_same_class) for number in member_by_saved_group]
+        if len({repr(settings) for settings in found}) > 1:
+            members = " and ".join(member_by_saved_group.values())
+            raise UsageError(f"{members} share a group here, and have different settings in it")
+        matched.append(found[0] if found else {})
+    return matched
+
+
+def _require_same_kind(saved_class: str | None, optimizer: Optimizer) -> None:
+    if saved_class is None:
+        raise UsageError("it holds no optimizer state. Leave the optimizer out to load the weights alone")
+    own_class = type(optimizer).__name__
+    both_are_adams = saved_class in _ADAMS and any(cls.__name__ in _ADAMS for cls in type(optimizer).__mro__)
+    if saved_class != own_class and not both_are_adams:
+        raise UsageError(f"it holds the state of {saved_class}, not of {own_class}")
+
+
+def _loadable(saved: Settings, group: Settings, is_same_class: bool) -> Settings:
+    """The saved settings that a group takes. From an optimizer of another class, it takes only those that it knows."""
+    settings = {key: value for key, value in saved.items() if key not in _NEVER_LOADED}
+    if is_same_class:
+        return settings
+    return {key: value for key, value in settings.items() if key in group or key in _ADDED_BY_SCHEDULERS}
+
+
+def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, model: nn.Module) -> None:
+    """Give the optimizer the ``settings`` from :func:`match_groups`, and this rank's shards of the saved state."""
+    for group, saved in zip(optimizer.param_groups, settings, strict=True):
+        group.update(saved)
+        if "betas" in saved:
+            group["betas"] = tuple(saved["betas"])
+    is_fused = isinstance(optimizer, FusedOptimizer)
+    numbered_states = {}
+    for number, (name, parameter) in enumerate(_named_parameters(_named_groups(optimizer, model))):
+        state = _read_state(contents, optimizer, name, parameter)
+        if not state:
+            continue
+        if is_fused:
+            optimizer.state[parameter] = state
+        else:
+            numbered_states[number] = state
+    if not is_fused:  # its own loading puts each step count where its kernel wants it
+        optimizer.load_state_dict({"state": numbered_states, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _read_state(contents: Contents, optimizer: Optimizer, name: str, parameter: Tensor) -> dict[str, Any]:
+    """Take a parameter's state out of the optimizer, and return the saved one, which reuses its memory."""
+    old_state = optimizer.state.pop(parameter, {})
+    fused = optimizer if isinstance(optimizer, FusedOptimizer) else None
+    state = _state_to_read(contents, optimizer, name, parameter)
+    for key, value in state.items():
+        if isinstance(value, Stored):
+            local = old_state.pop(key, None)
+            if local is None:
+                local = fused.new_state(parameter, key) if fused else torch.empty_like(parameter)
+            state[key] = value.fitted(name, whole_shape(parameter)).read_into(local, layout_of(parameter))
+        elif key == "step" and (fused or contents.optimizer in _ADAMS):
+            device = parameter.device if fused else None
+            state[key] = torch.tensor(float(value), dtype=torch.float32, device=device)
+    return state
+
+
+def _state_to_read(contents: Contents, optimizer: Optimizer, name: str, parameter: Tensor) -> dict[str, Any]:
+    """The part of a parameter's saved state that this optimizer has a use for."""
+    state = dict(contents.state.get(name, {}))
+    if contents.optimizer == "ZenFlow" and not isinstance(optimizer, ZenFlow):
+        if state.keys() & _ZENFLOW_WINDOW_STATE:
+            warnings.warn("autotp: ZenFlow's unfinished window is dropped by this optimizer", stacklevel=6)
+        state = {key: state[key] for key in _ADAM_STATE if key in state}
+    master = state.pop("master", contents.weights.get(name))
+    keeps_master_in_state = isinstance(optimizer, FusedOptimizer) and parameter.dtype != torch.float32
+    if state and keeps_master_in_state:
+        state["master"] = master
+    return state
