@@ -163,7 +163,7 @@ def test_a_skipped_step_holds_the_schedule():
     assert engine.was_step_applied() and 0 < engine.skipped_steps == 6 - scheduler.last_epoch
 
 
-def loop():
+def loop(stance):
     reference, _ = compare.build("llama")
     rows = torch.randint(3, 256, (24, 9))
     engine, optimizer, loader, scheduler = autotp.initialize(
@@ -171,9 +171,10 @@ def loop():
     )
     assert (engine.train_batch_size(), engine.config.model_type, len(loader)) == (8, "llama", 6)
     assert engine.optimizer is optimizer and engine.lr_scheduler is scheduler
-    for ids in loader:
-        engine.backward(engine(ids, labels=ids).loss)
-        engine.step()
+    with torch.compiler.set_stance(stance):
+        for ids in loader:
+            engine.backward(engine(ids, labels=ids).loss)
+            engine.step()
     plain = torch.optim.AdamW(reference.parameters(), eps=1e-5, weight_decay=0.1)
     order = torch.randperm(24, generator=torch.Generator().manual_seed(0))
     for ids, rate in zip(rows[order].chunk(3), (1e-3, 1e-3, 1e-3 + 2e-3 / 3), strict=True):
@@ -185,5 +186,6 @@ def loop():
     compare.assert_same_weights(engine.module, reference)
 
 
-def test_the_engine_follows_one_process(ranks):
-    ranks(4, loop)
+@pytest.mark.parametrize("stance", ["force_eager", pytest.param("default", marks=pytest.mark.slow)])
+def test_the_engine_follows_one_process(ranks, stance):
+    ranks(4, loop, stance)

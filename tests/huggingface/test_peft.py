@@ -6,12 +6,13 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from testbed import compare
+from testbed import compare, models
 from testbed.compare import assert_close, assert_same_step, build
 
 import autotp
 
 TARGETS = ["q_proj", "v_proj", "o_proj", "down_proj"]
+INPUTS = (torch.linspace(-1, 1, 32).view(2, 16),)
 
 
 def with_lora(base):
@@ -53,6 +54,17 @@ def lora(folder, tp, stage, compiled):
 )
 def test_lora(ranks, tmp_path, world, tp, stage, compiled):
     ranks(world, lora, tmp_path, tp, stage, compiled)
+
+
+def compiled_lora():
+    reference = peft.get_peft_model(
+        models.Mlp(), peft.LoraConfig(target_modules=["up", "down"], init_lora_weights=False)
+    )
+    assert_same_step(compare.compiled_copy(reference, example_inputs=INPUTS), reference, INPUTS)
+
+
+def test_lora_compiles(ranks):
+    ranks(2, compiled_lora)
 
 
 def test_lora_splits_like_its_base():
