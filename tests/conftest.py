@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -10,13 +9,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    slow = Path(__file__).with_name("slow.txt").read_text().splitlines()
-    for item in (item for item in items if item.name in slow):
-        item.add_marker("slow")
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,7 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import shared_errors
 from autotp.runtime.access import settled_state
-from autotp.runtime.context import runtime_of
+from autotp.runtime.context import coordinator_of
 
 from . import files, folder, model_state, optimizer_state, rank_file
 from .deepspeed import reading as deepspeed
@@ -151,8 +151,8 @@ def _load_weights(
 
 def _lacks_master(tensor: Tensor) -> bool:
     """In mixed precision, a frozen parameter is kept only in the 16-bit compute type."""
-    runtime = runtime_of(tensor)
-    return runtime is not None and runtime.precision.is_mixed and tensor.itemsize == 2
+    coordinator = coordinator_of(tensor)
+    return coordinator is not None and coordinator.precision.is_mixed and tensor.itemsize == 2
 
 
 def _load_extra_states(saved: Mapping[str, Any], model: nn.Module) -> None:

@@ -38,9 +38,9 @@ def mesh_of(model: nn.Module) -> Mesh:
 
 def scaler_of(model: nn.Module) -> Scaler | None:
     context = find_context(model)
-    if context is None or context.runtime is None:
+    if context is None or context.coordinator is None:
         return None
-    return context.runtime.scaler
+    return context.coordinator.scaler
 
 
 def layout_on(mesh: Mesh, tensor: Tensor) -> Layout:

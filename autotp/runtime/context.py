@@ -46,10 +46,6 @@ class Context:
         vars(owner)["_autotp_context"] = self
 
     @property
-    def runtime(self) -> Coordinator | None:
-        return self.coordinator
-
-    @property
     def tp_group(self) -> Group:
         return self.mesh["tp"].for_passes
 
@@ -126,9 +122,6 @@ def context_of(owner: object) -> Context | None:
 def coordinator_of(owner: object) -> Coordinator | None:
     context = context_of(owner)
     return context.coordinator if context else None
-
-
-runtime_of = coordinator_of
 
 
 def find_context(model: nn.Module) -> Context | None:

@@ -17,7 +17,7 @@ from autotp import Precision, UsageError, Zero
 from autotp.core import batch_check
 from autotp.frontends.deepspeed import keys
 from autotp.frontends.deepspeed.config import Config
-from autotp.runtime.context import runtime_of
+from autotp.runtime.context import coordinator_of
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
@@ -142,7 +142,7 @@ def rates_used(on_host):
         for _ in range(6):
             engine.backward(engine(torch.ones(1, 16))[0, 0])
             engine.step()
-            assert on_host or runtime_of(model).scaler.is_waiting
+            assert on_host or coordinator_of(model).scaler.is_waiting
     return [*rates, *engine.get_lr()]
 
 

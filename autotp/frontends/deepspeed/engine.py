@@ -28,7 +28,7 @@ from autotp.optim.hooks import require_elementwise
 from autotp.optim.optimizers import FusedOptimizer
 from autotp.optim.zenflow import ZenFlow
 from autotp.runtime.clipping import clip_grad_norm_
-from autotp.runtime.context import require_context, runtime_of
+from autotp.runtime.context import coordinator_of, require_context
 from autotp.runtime.data_parallel import no_sync, sampler, step_status
 
 from .config import Config, Source
@@ -98,9 +98,9 @@ class Engine(nn.Module):
 
     def _advance_schedule(self, optimizer: Optimizer) -> None:
         """A skipped update does not count. While only the device knows of that, advance, and undo it if need be."""
-        runtime = runtime_of(self.module)
+        coordinator = coordinator_of(self.module)
         scheduler = self.lr_scheduler
-        if runtime and runtime.scaler.is_waiting and hasattr(scheduler, "load_state_dict"):
+        if coordinator and coordinator.scaler.is_waiting and hasattr(scheduler, "load_state_dict"):
             self._undo_schedule = _restorer(scheduler, optimizer)
             scheduler.step()
         elif self.was_step_applied():

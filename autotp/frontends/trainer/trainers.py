@@ -85,7 +85,7 @@ class _Parallel(_Trainer):
         elif self._autotp_options or self._autotp_config:
             raise UsageError("the model is already compiled, so autotp.trainer takes no options")
         context = require_context(self.model)
-        if settings.precision.dtype and not (context.runtime and context.runtime.precision.is_mixed):
+        if settings.precision.dtype and not (context.coordinator and context.coordinator.precision.is_mixed):
             raise UsageError(f"the arguments ask for {settings.precision.dtype}. Compile the model with that dtype")
         if not self._offloads():
             self.model.to(self.args.device)
@@ -98,8 +98,8 @@ class _Parallel(_Trainer):
             settings.batch(context.mesh["dp"].size)
 
     def _offloads(self) -> bool:
-        runtime = require_context(self.model).runtime
-        return bool(runtime and runtime.host)
+        coordinator = require_context(self.model).coordinator
+        return bool(coordinator and coordinator.host)
 
     def create_accelerator_and_postprocess(self) -> None:
         from .accelerator import Accelerator  # accelerate is optional
