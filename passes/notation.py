@@ -158,10 +158,10 @@ def rule_from(text: str, call: Call, linear: Sequence[Sequence[str]] = ()) -> Ru
 
     results = []
     for index, term in enumerate(_result_terms(notation, call)):
-        spec = call.results[index]
-        factors = _dimensions(term, spec, index)
-        if spec and not _is_placeholder(spec):
-            _check_result(factors, spec, index, sizes, notation)
+        result = call.results[index]
+        factors = _dimensions(term, result, index)
+        if result and not _is_placeholder(result):
+            _check_result(factors, result, index, sizes, notation)
         # A factor that every operand broadcasts has its size from elsewhere, so pieces would not shrink it.
         results.append([factor if factor in sizes else None for factor in factors])
 

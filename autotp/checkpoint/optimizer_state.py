@@ -81,7 +81,7 @@ def match_groups(contents: Contents, optimizer: Optimizer, model: nn.Module) -> 
     """The saved settings for each of the optimizer's groups. Groups are recognised by their parameters."""
     _require_same_kind(contents.optimizer, optimizer)
     is_same_class = contents.optimizer == type(optimizer).__name__
-    saved_group_of = {}
+    saved_group_of: dict[str, int] = {}
     for number, saved in enumerate(contents.groups):
         saved_group_of |= dict.fromkeys(saved["params"], number)
     matched = []

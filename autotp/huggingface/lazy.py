@@ -126,7 +126,7 @@ def _permuted_parts(tensor: Tensor, order: Sequence[int]) -> list[Part]:
     def permuted(box: Box) -> Box:
         return Box(tuple(box.indices[dim] for dim in order))
 
-    return _mapped_parts(tensor, permuted, lambda values: values.permute(order))
+    return _mapped_parts(tensor, permuted, lambda values: values.permute(tuple(order)))
 
 
 def _concatenated_parts(tensors: Sequence[Tensor], dim: int = 0) -> list[Part]:

@@ -46,7 +46,7 @@ def wrapped_optimizer(zero: Saved) -> Saved:
     wrapped = zero.get("optimizer_state_dict", zero.get("base_optimizer_state", zero))
     if isinstance(wrapped, list):  # elastic_checkpoint
         return {"state": dict(enumerate(wrapped)), "param_groups": zero.get("param_groups", [])}
-    return {"state": {}} | wrapped
+    return {"state": {}, **wrapped}
 
 
 def names_in_groups(zero: Saved, shapes_by_vector: list[Saved]) -> list[list[str]]:

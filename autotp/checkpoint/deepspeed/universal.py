@@ -31,7 +31,7 @@ def read_optimizer(path: Path, model: Saved, model_weights: dict[str, Stored]) -
     wrapped = wrapped_optimizer(zero)
     shapes_by_vector = model.get("param_shapes") or []
     shapes: Saved = {}
-    steps = {}
+    steps: dict[str, Any] = {}
     for vector, shapes_in_vector in enumerate(shapes_by_vector):
         shapes |= shapes_in_vector
         steps |= dict.fromkeys(shapes_in_vector, wrapped["state"].get(vector, {}).get("step"))

@@ -129,7 +129,7 @@ def _offload(values: Values, stage: int) -> Offload | None:
     if not (optimizer_place or parameters_place):
         return None
     both = block_of(block, "offload_param") | block_of(block, "offload_optimizer")
-    options = {key: both[key] for key in ("nvme_path", "pin_memory", "buffer_count") if key in both}
+    options: dict[str, Any] = {key: both[key] for key in ("nvme_path", "pin_memory", "buffer_count") if key in both}
     options["sub_group_size"] = min(block.get("sub_group_size") or Offload.sub_group_size, _LARGEST_BUCKET)
     return Offload(optimizer_place or "cpu", parameters_place, **options)
 
