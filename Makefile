@@ -7,10 +7,10 @@ demo: .venv/installed
 	$(BIN)/autotp train HuggingFaceTB/SmolLM2-135M --tp 2
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-all: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

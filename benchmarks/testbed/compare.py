@@ -8,6 +8,7 @@ import gc
 import itertools
 import math
 import re
+import time
 import sys
 
 import torch
@@ -119,6 +120,7 @@ def profiled(function, pattern):
     """The profiler's raw events with such names. Its own tree of all events takes long to build."""
     with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
         function()
+        time.sleep(0.05)  # gloo's threads end their events after a wait returns, in memory that stopping frees
     matches = re.compile(pattern).match
     return sorted((x for x in profile.kineto_results.events() if matches(x.name())), key=lambda x: x.start_ns())
 

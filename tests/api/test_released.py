@@ -156,7 +156,8 @@ def optimizers(call, folder):
         if name == "ZenFlow":
             call.method(optimizer, "synchronize")
         assert optimizer.grad_norm > 0 and not model.up.weight.equal(before)
-        call.method(optimizer, "load_state_dict", state_dict=copy.deepcopy(call.method(optimizer, "state_dict")))
+        state = call.method(optimizer, "state_dict") if name == "ZenFlow" else optimizer.state_dict()
+        call.method(optimizer, "load_state_dict", state_dict=copy.deepcopy(state))
         assert call.method(optimizer, "rates", group=optimizer.param_groups[0]).lr == 0.1
         assert not call.method(optimizer, "new_state", parameter=model.up.weight, name="exp_avg").any()
 

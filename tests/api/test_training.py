@@ -183,7 +183,7 @@ def lengths(name):
         inputs = batch(5, length)
         assert_same_step(model.train(), reference.train(), inputs)
     assert counters["stats"]["unique_graphs"] == settled and region.compilations <= 4
-    assert measure(lambda: step(model, inputs)).collectives["all_gather"] == 2  # the loss, in two chunks
+    assert measure(lambda: step(model, inputs)).collectives["all_gather"] == 1  # the loss's statistics
     for length in (6, 11, 12):
         inputs = batch(2, length) | {"use_cache": False}
         with torch.no_grad():
@@ -201,7 +201,8 @@ def cache():
     reference.config.use_cache = reference.generation_config.use_cache = True
     model, ids = compiled_copy(reference), batch["input_ids"]
     assert_same_step(model, reference, batch)
-    assert measure(lambda: step(model, batch)).collectives == {"all_reduce": 10, "all_gather": 1, "check": 1}
+    expected = {"all_reduce": 10, "all_gather": 1, "check": 1, "broadcast": 1}  # the last keeps replicas equal
+    assert measure(lambda: step(model, batch)).collectives == expected
     with pytest.raises(autotp.UsageError, match="use_cache=True"):
         model(ids, past_key_values=model(ids).past_key_values)
 
