@@ -3,7 +3,7 @@
 from autotp.api import compile, from_pretrained, shard, topology
 from autotp.checking import CheckResult, check
 from autotp.checkpoint.saving import save
-from autotp.core.errors import NonFiniteError, SkippedStepWarning, SlowPathWarning, UsageError
+from autotp.core.errors import NonFiniteError, ShardWarning, SkippedStepWarning, SlowPathWarning, UsageError
 from autotp.core.mesh import Topology
 from autotp.core.options import Offload, Precision, Zero
 from autotp.frontends.deepspeed.engine import Engine, initialize
@@ -31,6 +31,7 @@ from autotp.runtime.access import (
 )
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.data_parallel import loss_denominator, no_sync, sampler, step_status
+from autotp.runtime.whole import whole
 from autotp.zero.scaling import StepStatus
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "Offload",
     "Plan",
     "Precision",
+    "ShardWarning",
     "SkippedStepWarning",
     "SlowPathWarning",
     "StepStatus",
@@ -81,4 +83,5 @@ __all__ = [
     "step_status",
     "topology",
     "trainer",
+    "whole",
 ]

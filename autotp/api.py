@@ -16,7 +16,7 @@ from autotp.core.mesh import Topology, shared_errors
 from autotp.core.options import OPTION_NAMES, Options
 from autotp.huggingface.reading import open_model
 from autotp.runtime.context import require_context
-from autotp.sharding import shard_model
+from autotp.sharding.shards import shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
 Keywords = ParamSpec("Keywords")

@@ -38,9 +38,7 @@ def mesh_of(model: nn.Module) -> Mesh:
 
 def scaler_of(model: nn.Module) -> Scaler | None:
     context = find_context(model)
-    if context is None or context.coordinator is None:
-        return None
-    return context.coordinator.scaler
+    return context.scaler if context else None
 
 
 def layout_on(mesh: Mesh, tensor: Tensor) -> Layout:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import warnings
 from typing import Any
 
@@ -9,11 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotp.core import agreement, values
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
-from autotp.core.mesh import Mesh
+from autotp.core.mesh import Mesh, shared_errors
+from autotp.optim import state_dicts
 from autotp.optim.optimizers import FusedOptimizer
+from autotp.optim.owners import OwnedState
 from autotp.optim.zenflow import ZenFlow
+from autotp.passes.torch_internals import pytree
 from autotp.runtime.access import is_elementwise
 
 from .model_state import layout_on, whole_shape
@@ -49,14 +55,40 @@ def _named_parameters(groups: list[dict[str, Tensor]]) -> list[tuple[str, Tensor
     return parameters
 
 
-def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh) -> dict[str, Any]:
-    """Add the elementwise state to the file, and return the rest as plain data."""
+def add_owned(file: RankFile, optimizer: Optimizer | None, model: nn.Module, mesh: Mesh) -> dict[str, Any]:
+    """Where each parameter's state is on its owner, add this rank's to the file. Every rank must call this.
+
+    Returns the state of all owners by parameter, with the names of its tensors in place of them.
+    """
+    if optimizer is None or not isinstance(optimizer.state, OwnedState):
+        return {}
+    with shared_errors():
+        parameters = _named_parameters(_named_groups(optimizer, model))
+        mine = {
+            name: optimizer.state[parameter] for name, parameter in parameters if optimizer.state.is_mine(parameter)
+        }
+        encoded = file.encode("the optimizer's state", mine)
+    assert mesh.world_host is not None
+    owned: dict[str, Any] = {}
+    for each in agreement.gather_json(encoded, mesh.world_host):
+        owned |= values.decode(json.loads(each), _refuse_array, values.Elsewhere)
+    return owned
+
+
+def _refuse_array(name: str) -> Tensor:
+    raise UsageError("cannot save an optimizer that needs whole tensors and keeps NumPy arrays in its state")
+
+
+def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh, owned: dict[str, Any]) -> dict[str, Any]:
+    """Add the elementwise state to the file, and return the rest as plain data. ``owned`` is from ``add_owned``."""
     groups = _named_groups(optimizer, model)
     other_state: dict[str, dict[str, Any]] = {}
     elementwise_keys: dict[str, list[str]] = {}
     for name, parameter in _named_parameters(groups):
         state = optimizer.state.get(parameter)
-        if not state:
+        if name in owned:
+            other_state[name] = owned[name]
+        if name in owned or not state:
             continue
         other_state[name] = {}
         elementwise_keys[name] = []
@@ -74,6 +106,7 @@ def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh) -
         "groups": settings,
         "state": other_state,
         "elementwise": elementwise_keys,
+        "common": {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
     }
 
 
@@ -122,8 +155,17 @@ def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, mod
         if "betas" in saved:
             group["betas"] = tuple(saved["betas"])
     is_fused = isinstance(optimizer, FusedOptimizer)
-    numbered_states = {}
-    for number, (name, parameter) in enumerate(_named_parameters(_named_groups(optimizer, model))):
+    numbered_states: dict[Any, Any] = dict(contents.common_state)
+    parameters = _named_parameters(_named_groups(optimizer, model))
+    owned = None
+    if state_dicts.needs_owners(optimizer):
+        stateful = [parameter for name, parameter in parameters if contents.state.get(name) and layout_of(parameter)]
+        owned = state_dicts.reassign(optimizer, stateful)
+    for number, (name, parameter) in enumerate(parameters):
+        if owned is not None and parameter in owned.owners:
+            owned.pop(parameter, None)
+            numbered_states[number] = _read_whole(contents.state[name]) if owned.is_mine(parameter) else {}
+            continue
         state = _read_state(contents, optimizer, name, parameter)
         if not state:
             continue
@@ -131,8 +173,21 @@ def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, mod
             optimizer.state[parameter] = state
         else:
             numbered_states[number] = state
-    if not is_fused:  # its own loading puts each step count where its kernel wants it
-        optimizer.load_state_dict({"state": numbered_states, "param_groups": optimizer.state_dict()["param_groups"]})
+    if is_fused:
+        state_dicts.watch_state(optimizer)
+    else:  # its own loading puts each step count where its kernel wants it
+        saved = {"state": numbered_states, "param_groups": _numbered_groups(optimizer)}
+        optimizer.load_state_dict(state_dicts.as_own(optimizer, saved))
+
+
+def _numbered_groups(optimizer: Optimizer) -> list[Settings]:
+    """The groups as ``state_dict`` gives them."""
+    numbers = itertools.count()
+    return [group | {"params": [next(numbers) for _ in group["params"]]} for group in optimizer.param_groups]
+
+
+def _read_whole(value: Any) -> Any:
+    return pytree.tree_map_only(Stored, lambda stored: stored.whole().clone(), value)  # it may be mapped from the file
 
 
 def _read_state(contents: Contents, optimizer: Optimizer, name: str, parameter: Tensor) -> dict[str, Any]:
@@ -141,15 +196,21 @@ def _read_state(contents: Contents, optimizer: Optimizer, name: str, parameter: 
     fused = optimizer if isinstance(optimizer, FusedOptimizer) else None
     state = _state_to_read(contents, optimizer, name, parameter)
     for key, value in state.items():
-        if isinstance(value, Stored):
+        if isinstance(value, Stored) and _is_elementwise(value, parameter):
             local = old_state.pop(key, None)
             if local is None:
                 local = fused.new_state(parameter, key) if fused else torch.empty_like(parameter)
             state[key] = value.fitted(name, whole_shape(parameter)).read_into(local, layout_of(parameter))
         elif key == "step" and (fused or contents.optimizer in _ADAMS):
             device = parameter.device if fused else None
-            state[key] = torch.tensor(float(value), dtype=torch.float32, device=device)
+            state[key] = torch.tensor(float(_read_whole(value)), dtype=torch.float32, device=device)
+        else:
+            state[key] = _read_whole(value)
     return state
+
+
+def _is_elementwise(stored: Stored, parameter: Tensor) -> bool:
+    return stored.is_flat or stored.is_vocabulary or stored.shape == whole_shape(parameter)
 
 
 def _state_to_read(contents: Contents, optimizer: Optimizer, name: str, parameter: Tensor) -> dict[str, Any]:

@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from autotp.core import values
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout
 from autotp.core.mesh import Topology
 from autotp.passes.spans import Spans
+from autotp.passes.torch_internals import pytree
 from autotp.zero.offload.swap import unmap_pages
 
-from . import files, folder, tensor_files, values
+from . import files, folder, tensor_files
 from .boxes import Box, OwnedBox, boxes_of_whole, owned_boxes
 from .stored import Contents, Part, Stored
 
@@ -49,13 +51,17 @@ class RankFile:
 
     def add_value(self, key: str, value: Any) -> None:
         """Add plain Python data, which may hold tensors."""
+        self._index["values"][key] = self.encode(key, value)
+
+    def encode(self, key: str, value: Any) -> Any:
+        """Add the tensors in plain Python data, and return it as JSON that names them."""
 
         def store(tensor: Tensor) -> str:
             name = f"values/{self.rank}/{len(self._index['tensors'])}"
             self.add_tensor(name, tensor)
             return name
 
-        self._index["values"][key] = values.encode(value, key, store)
+        return values.encode(value, key, store)
 
     def snapshot(self) -> None:
         """Copy everything to host memory, so that training can go on while it is written."""
@@ -157,6 +163,23 @@ class _Reader:
         with files.blaming("read", self.path / self.manifest.files[rank].name):
             return values.decode(self._encoded_values[rank][key], lambda name: self.tensors[name].whole())
 
+    def shared_values(self) -> dict[str, Any]:
+        """What rank 0 wrote for all. Tensors in the optimizer's state are left unread, since a rank needs only some."""
+
+        def find(name: str) -> Any:
+            return self.tensors[name] if self.tensors[name].shape else self.tensors[name].whole()
+
+        def read(value: Any) -> Any:
+            return pytree.tree_map_only(Stored, Stored.whole, value)
+
+        with files.blaming("read", self.path / self.manifest.files[0].name):
+            shared = values.decode(self._encoded_values[0]["shared"], lambda name: self.tensors[name].whole(), find)
+        state = shared["optimizer"].pop("state") if shared["optimizer"] else None
+        shared = read(shared)
+        if shared["optimizer"]:
+            shared["optimizer"]["state"] = state
+        return shared
+
     def values_of_rank(self, topology: Topology) -> dict[str, Any]:
         """What may differ between ranks. On another mesh, ``extra`` and the buffers are rank 0's.
 
@@ -185,7 +208,7 @@ def read(path: Path) -> Contents:
     """Open one of autotp's checkpoints."""
     reader = _Reader(path)
     manifest = reader.manifest
-    shared = reader.value(0, "shared")
+    shared = reader.shared_values()
     first_names = shared.pop("weights")
     optimizer = shared.pop("optimizer")
     contents = Contents(
@@ -199,6 +222,7 @@ def read(path: Path) -> Contents:
         contents.optimizer = optimizer["class"]
         contents.groups = optimizer["groups"]
         contents.state = optimizer["state"]
+        contents.common_state = optimizer.get("common", {})
         for name, keys in optimizer["elementwise"].items():
             contents.state[name] |= {key: reader.tensors[f"state/{key}/{name}"] for key in keys}
     return contents

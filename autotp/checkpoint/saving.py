@@ -16,13 +16,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotp.core import values
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh, for_background, shared_errors
 from autotp.core.options import require_count
 from autotp.runtime.access import settled_state
 from autotp.runtime.context import find_context
 
-from . import files, folder, model_state, optimizer_state, tensor_files, values
+from . import files, folder, model_state, optimizer_state, tensor_files
 from .rank_file import RankFile
 
 _writer = ThreadPoolExecutor(1)  # Python waits for it before it exits
@@ -63,8 +64,10 @@ def save(
         digests = {key: _digest(key, value) for key, value in own_values.items()}
     digests_of_first_rank = json.loads(mesh.exchange(json.dumps(digests))[0])
     data_folder = mesh.exchange(folder.new_data_folder_name())[0]
+    file = RankFile(mesh.rank)
+    owned_state = optimizer_state.add_owned(file, optimizer, model, mesh)
     with shared_errors():
-        file = _collect(model, optimizer, scheduler, mesh, frozen)
+        _collect(file, model, optimizer, owned_state, scheduler, frozen)
         if mesh.rank == 0:
             file.add_value("extra", extra)  # its buffers are among the weights
         for key, value in own_values.items():
@@ -111,9 +114,11 @@ def _digest(key: str, value: Any) -> str:
     return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()
 
 
-def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, mesh: Mesh, frozen: bool) -> RankFile:
-    """This rank's file, with all but the ``extra`` and the buffers that are its own."""
-    file = RankFile(mesh.rank)
+def _collect(
+    file: RankFile, model: nn.Module, optimizer: Optimizer | None, owned: dict[str, Any], scheduler: Any, frozen: bool
+) -> None:
+    """Add to this rank's file all but the ``extra`` and the buffers that are its own."""
+    mesh = model_state.mesh_of(model)
     state = settled_state(optimizer) if optimizer else {}
     tensors = model_state.named_tensors(model)
     left_out = set() if frozen else _never_trained(tensors, state)
@@ -123,7 +128,7 @@ def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, mesh
         "weights": _add_weights(file, tensors, mesh),
         "left_out": sorted(left_out),
         "modules": {name: module.get_extra_state() for name, module in model_state.modules_with_extra_state(model)},
-        "optimizer": None if optimizer is None else optimizer_state.add_to(file, optimizer, model, mesh),
+        "optimizer": None if optimizer is None else optimizer_state.add_to(file, optimizer, model, mesh, owned),
         "scheduler": None if scheduler is None else scheduler.state_dict(),
         "scaler": None if scaler is None else scaler.state_dict(),
         **_description_for_export(model),
@@ -131,7 +136,6 @@ def _collect(model: nn.Module, optimizer: Optimizer | None, scheduler: Any, mesh
     if mesh.rank == 0:
         file.add_value("shared", shared)
     file.add_value("rng", model_state.random_state())
-    return file
 
 
 def _never_trained(tensors: dict[str, Tensor], state: dict[Tensor, Any]) -> set[str]:

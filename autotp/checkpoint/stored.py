@@ -91,6 +91,7 @@ class Contents:
     optimizer: str | None = None  # the name of its class
     groups: list[dict[str, Any]] = field(default_factory=list)  # their "params" are names
     state: dict[str, dict[str, Any]] = field(default_factory=dict)  # by parameter; elementwise values are ``Stored``
+    common_state: dict[Any, Any] = field(default_factory=dict)  # of the optimizer, that is of no one parameter
     values: dict[str, Any] = field(default_factory=dict)  # scheduler, scaler, config and the like
     of_rank: Callable[[Topology], dict[str, Any]] = lambda _: {}  # extra, and what may differ between ranks
     all_tensors: Sequence[Stored] = ()  # all that have checksums to verify

@@ -32,17 +32,11 @@ def difference(items: Mapping[str, str], group: dist.ProcessGroup) -> str | None
     """In words, the first item that is not the same on all ranks of a host group. Each of them must call this."""
     if are_equal(gather_bytes(digest(items), group)):
         return None
-    text = json.dumps(items).encode()
-    longest = int(gather_bytes(torch.tensor([len(text)]), group).max())
-    rows = gather_bytes(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group)
-    other = next(index for index, row in enumerate(rows) if not row.equal(rows[0]))
-    key, first_value, other_value = _first_difference(_parse(rows[0]), _parse(rows[other]))
+    texts = gather_json(items, group)
+    other = next(index for index, text in enumerate(texts) if text != texts[0])
+    key, first_value, other_value = _first_difference(json.loads(texts[0]), json.loads(texts[other]))
     ranks = dist.get_process_group_ranks(group)
     return f"{key} is {first_value[:_SHOWN]} on rank {ranks[0]} and {other_value[:_SHOWN]} on rank {ranks[other]}"
-
-
-def _parse(row: Tensor) -> dict[str, str]:
-    return json.loads(row.numpy().tobytes())
 
 
 def _first_difference(first: dict[str, str], other: dict[str, str]) -> tuple[str, str, str]:
@@ -50,3 +44,11 @@ def _first_difference(first: dict[str, str], other: dict[str, str]) -> tuple[str
         if first.get(key) != other.get(key):
             return key, first.get(key, "absent"), other.get(key, "absent")
     return "the order", next(iter(first)), next(iter(other))
+
+
+def gather_json(value: object, group: dist.ProcessGroup) -> list[bytes]:
+    """Every rank's value as JSON, of any length."""
+    text = json.dumps(value).encode()
+    longest = int(gather_bytes(torch.tensor([len(text)]), group).max())
+    rows = gather_bytes(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group)
+    return [row.numpy().tobytes() for row in rows]

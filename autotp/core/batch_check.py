@@ -7,18 +7,21 @@ the host has it, two forwards or one optimizer step later.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
+import types
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotp.passes.torch_internals import all_gather_flat, pytree
+from autotp.passes.torch_internals import all_gather_flat, has_own_memory
 
 from .errors import UsageError
 from .mesh import Mesh
@@ -26,6 +29,8 @@ from .readback import Readback
 
 _ROW = 512  # words that are summed with a factor each. The rows' sums get factors too
 _IN_FLIGHT = 2  # forwards whose comparison the host has not read
+_MAX_DEPTH = 8  # to which a batch is searched for tensors
+_WITHOUT_BATCHES = (int, float, str, bytes, range, type, types.NoneType, types.ModuleType, torch.optim.Optimizer)
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -44,15 +49,15 @@ class Batch:
     on_device: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Batch:
+    def of(args: tuple[Any, ...], kwargs: Mapping[str, Any], cache: object = None) -> Batch:
+        """``cache`` is an argument that holds the model's own results, and is left out."""
         batch = Batch()
         if os.environ.get("AUTOTP_CHECK_BATCHES") == "0":
             return batch
         arguments = {f"argument {number}": value for number, value in enumerate(args)} | dict(sorted(kwargs.items()))
         for name, value in arguments.items():
-            for number, x in enumerate(pytree.tree_leaves(value)):
-                if type(x) is Tensor and x.layout == torch.strided and not (x.is_meta or x.is_nested):
-                    batch._add(f"{name}[{number}]" if number else name, x)
+            for number, x in enumerate(_tensors_in(value, {id(cache)})):
+                batch._add(f"{name}[{number}]" if number else name, x)
         return batch
 
     def _add(self, name: str, x: Tensor) -> None:
@@ -61,6 +66,29 @@ class Batch:
         else:
             self.description[name] = f"{tuple(x.shape)} on a GPU"
             self.on_device[name] = x
+
+
+def _tensors_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[Tensor]:
+    """The tensors and arrays in a value: in its items, and in the attributes of a dataclass or another object."""
+    if isinstance(value, Tensor):
+        if has_own_memory(value) and value.layout == torch.strided and not (value.is_meta or value.is_nested):
+            yield value if type(value) is Tensor else value.as_subclass(Tensor)
+    elif isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+        yield torch.from_numpy(numpy.frombuffer(value.tobytes(), numpy.uint8).copy())
+    elif id(value) not in seen and depth < _MAX_DEPTH and not isinstance(value, _WITHOUT_BATCHES):
+        seen.add(id(value))
+        for member in _members(value):
+            yield from _tensors_in(member, seen, depth + 1)
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, (Sequence, numpy.ndarray)):
+        return value
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    return [] if callable(value) else getattr(value, "__dict__", {}).values()
 
 
 def is_on_host(x: Tensor) -> bool:

@@ -11,6 +11,10 @@ class SlowPathWarning(UserWarning):
     """Part of the model runs more slowly than it could. The numbers are still right."""
 
 
+class ShardWarning(UserWarning):
+    """A line took this rank's shard for the whole tensor, so its result is not that of one device."""
+
+
 class SkippedStepWarning(UserWarning):
     """An optimizer step was skipped on all ranks, because a gradient was not finite."""
 

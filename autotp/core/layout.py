@@ -37,9 +37,25 @@ class Layout:
     def attach(self, parameter: Tensor) -> None:
         setattr(parameter, _ATTRIBUTE, self)
 
+    @staticmethod
+    def detach(parameter: Tensor) -> None:
+        vars(parameter).pop(_ATTRIBUTE, None)
+
     @property
     def is_split(self) -> bool:
         return self.placement.cut is not None or self.shards > 1
+
+    def matches(self, other: Layout) -> bool:
+        """Whether each rank holds the same elements under both layouts."""
+        return self is other or self._division == other._division
+
+    @functools.cached_property
+    def _division(self) -> tuple[object, ...]:
+        return self.shape, self.placement, self.shards, self.mesh.sizes if self.is_split else None
+
+    def indices(self, device: torch.device) -> Tensor:
+        """Where this rank's piece lies in the dimension that is cut."""
+        return _indices(self.placement, self.shape, self.mesh["tp"].rank, device)
 
     @functools.cached_property
     def piece_shape(self) -> tuple[int, ...]:
@@ -121,6 +137,14 @@ class Layout:
         held = self.placement.cut.over(self.shape[self.placement.dim])
         tp_rank = self.mesh["tp"].rank
         return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
+
+
+@functools.cache
+def _indices(placement: Placement, shape: tuple[int, ...], tp_rank: int, device: torch.device) -> Tensor:
+    assert placement.cut is not None
+    spans = placement.cut.over(shape[placement.dim])[tp_rank]
+    with torch.inference_mode(False):
+        return torch.cat([torch.arange(start, stop, device=device) for start, stop in spans])
 
 
 def layout_of(parameter: Tensor | None) -> Layout | None:

@@ -20,14 +20,24 @@ PATCHES = (
         _SHARDED,
         "`clip_grad_norm_` would see only this rank's shards",
     ),
-    Patch(("torch.optim.Optimizer.add_param_group",), _SHARDED, "To refuse optimizers that are not elementwise"),
+    Patch(("torch.optim.Optimizer.add_param_group",), _SHARDED, "To learn anew whether an optimizer is elementwise"),
+    Patch(
+        ("torch.optim.Optimizer.state_dict", "torch.optim.Optimizer.load_state_dict"),
+        _SHARDED,
+        "To keep one rank's state from loading into another",
+    ),
+    Patch(
+        ("torch.Tensor.data",),
+        "From the first model with several ranks, `dtype` or `offload`",
+        "An assignment to it would go past split tensors and compute copies",
+    ),
     Patch(
         (
             "torch.optim.optimizer.register_optimizer_step_pre_hook",
             "torch.optim.optimizer.register_optimizer_step_post_hook",
         ),
         _SHARDED,
-        "To finish gradients, skip bad steps and notice updates, and keep the weights of postponed logits",
+        "To finish gradients, skip bad steps, step on whole tensors, and keep the weights of postponed logits",
     ),
     Patch(
         (
@@ -35,7 +45,7 @@ PATCHES = (
             "torch.nn.modules.module.register_module_parameter_registration_hook",
         ),
         _SHARDED,
-        "To refuse new parameters in a sharded model",
+        "To refuse new parameters in a sharded model, and DDP around one",
     ),
     Patch(("torch.autograd.backward",), "From the first model in float16", "To check that the whole loss is scaled"),
     Patch(
@@ -49,9 +59,9 @@ PATCHES = (
         "To take log-probabilities without making the logits",
     ),
     Patch(
-        ("torch.optim.optimizer._foreach_supported_types",),
+        ("torch.optim.optimizer._foreach_supported_types", "torch.utils._foreach_utils._foreach_supported_types"),
         "From import",
-        "It gains autotp's parameter class, so that optimizers keep their many-tensor kernels",
+        "They gain autotp's classes of shards, so that optimizers and clipping keep their many-tensor kernels",
     ),
     Patch(
         ("torch.library.custom_op", "torch._inductor.lowering.register_lowering"),

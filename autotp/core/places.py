@@ -36,11 +36,17 @@ class Line(NamedTuple):
 
 
 def users_line(top: FrameType) -> str:
+    """``users_own_line``, in words."""
+    return str(users_own_line(top))
+
+
+def users_own_line(top: FrameType) -> Line:
     """The innermost line that belongs to no installed library, or else the outermost one."""
     libraries = (_AUTOTP, _TORCH, _STANDARD_LIBRARY, _INSTALLED, _GENERATED)
-    lines = [_line_of(frame) for frame in _outwards(top)]
-    own_lines = [line for line in lines if not line.file.startswith(libraries)]
-    return str(own_lines[0] if own_lines else lines[-1])
+    frame = top
+    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+        frame = frame.f_back
+    return _line_of(frame)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import Placement, owners
@@ -134,13 +135,19 @@ class AfterBackward:
         self.mesh = mesh
         self._touched: dict[int, Tensor] = {}
         self._backward = -1  # the one at whose end they will be agreed
+        self._handles: list[RemovableHandle] = []
         for number, parameter in enumerate(model.parameters()):
             layout = layout_of(parameter)
             is_trained = parameter.requires_grad
             if layout and has_copies(layout) and (parameter.is_floating_point() or parameter.is_complex()):
                 parameter.requires_grad_(True)  # a frozen weight takes no hook, and may be trained later
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, number))
+                hook = functools.partial(self._note, number)
+                self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
                 parameter.requires_grad_(is_trained)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     def _note(self, number: int, parameter: Tensor) -> None:
         self._touched[number] = parameter
@@ -150,4 +157,5 @@ class AfterBackward:
 
     def _finish(self) -> None:
         touched, self._touched = self._touched, {}
-        agree_on_gradients((touched[number] for number in sorted(touched)), self.mesh)
+        with internals.without_subclass_functions():
+            agree_on_gradients((touched[number] for number in sorted(touched)), self.mesh)

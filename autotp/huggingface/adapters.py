@@ -1,4 +1,4 @@
-"""PEFT on a sharded model: merging and saving adapters, and refusing ones that come too late."""
+"""PEFT on a sharded model: merging and saving adapters."""
 
 from __future__ import annotations
 
@@ -6,21 +6,17 @@ import contextlib
 import functools
 import types
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
 
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import shared_errors
 from autotp.passes import torch_internals as internals
 from autotp.runtime.access import get_full_param
-from autotp.runtime.context import context_of, require_context
+from autotp.runtime.context import require_context
 
 
 def adapt(model: nn.Module) -> None:
@@ -28,7 +24,6 @@ def adapt(model: nn.Module) -> None:
 
     PEFT's classes are recognised by their attributes, so that it need not be installed.
     """
-    _refuse_new_parameters()
     for module in model.modules():
         cls = type(module)
         is_adapter_layer = hasattr(cls, "adapter_layer_names")
@@ -38,28 +33,6 @@ def adapt(model: nn.Module) -> None:
                 vars(module)[method] = functools.partial(_call_on_whole_weights, module, method)
         if is_peft_model:
             vars(module)["save_pretrained"] = types.MethodType(_save_adapters, module)
-        if hasattr(cls, "resize_token_embeddings"):
-            vars(module)["resize_token_embeddings"] = lambda *args, **kwargs: _refuse("resize_token_embeddings")
-
-
-def _refuse(what: str) -> NoReturn:
-    raise UsageError(
-        f"{what} would give a sharded model new parameters, which no rank would keep in step. "
-        "Change the model first, as with get_peft_model, and call autotp.compile last"
-    )
-
-
-@functools.cache  # the hooks are global, and are added once
-def _refuse_new_parameters() -> None:
-    def check(module: nn.Module, name: str, value: nn.Module | Tensor | None) -> None:
-        if value is None or not context_of(module):
-            return
-        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
-        if any(layout_of(parameter) is None for parameter in parameters):
-            _refuse(f"setting {name} of {type(module).__name__}")
-
-    register_module_module_registration_hook(check)
-    register_module_parameter_registration_hook(check)
 
 
 def _call_on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:

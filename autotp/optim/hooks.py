@@ -12,12 +12,19 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autotp.core import patches
+from autotp.passes import torch_internals as internals
 from autotp.runtime.context import Context, context_of
+from autotp.runtime.outside import scope
+from autotp.runtime.outside.shard import pause_watching, resume_watching
 from autotp.zero.offload.host import Host
 from autotp.zero.offload.swap import is_swapped, unmap_pages
 
-from .elementwise import parameters_of, require_elementwise
+from . import state_dicts
 from .optimizers import FusedOptimizer
+from .owners import MADE_UNDER_WHOLE
+from .stand_in import parameters_of
+from .trial import Need, need_of, note_new_group
+from .whole_matrix import take_over_step
 
 
 @functools.cache
@@ -25,14 +32,28 @@ def install() -> None:
     """Add the hooks, once. Each does nothing for an optimizer without a parameter of autotp's."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    stock = Optimizer.add_param_group
+    stock_add, stock_save, stock_load = Optimizer.add_param_group, Optimizer.state_dict, Optimizer.load_state_dict
 
-    @functools.wraps(stock)
+    @functools.wraps(stock_add)
     def add_param_group(self: Optimizer, param_group: dict[str, Any]) -> None:
-        stock(self, param_group)
-        require_elementwise(self)
+        stock_add(self, param_group)
+        note_new_group(self)
+        if any(map(scope.is_entered, state_dicts.contexts_of(self))):
+            vars(self)[MADE_UNDER_WHOLE] = True
+
+    @functools.wraps(stock_save)
+    def state_dict(self: Optimizer) -> dict[str, Any]:
+        return state_dicts.marked(self, stock_save(self))
+
+    @functools.wraps(stock_load)
+    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        own = state_dicts.own_part(self, state_dict)
+        stock_load(self, own)
+        state_dicts.after_loading(self, own)
 
     patches.replace("torch.optim.Optimizer.add_param_group", add_param_group)
+    patches.replace("torch.optim.Optimizer.state_dict", state_dict)
+    patches.replace("torch.optim.Optimizer.load_state_dict", load_state_dict)
 
 
 def _parameters_by_model(optimizer: Optimizer) -> dict[Context, list[Tensor]]:
@@ -45,10 +66,11 @@ def _parameters_by_model(optimizer: Optimizer) -> dict[Context, list[Tensor]]:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Prepare the update now, or after the step's closure if there is one. ``args`` starts with the optimizer."""
-    require_elementwise(optimizer)  # it may be older than the sharding
     models = _parameters_by_model(optimizer)
     if not models:
         return None
+    if need_of(optimizer) is Need.WHOLE_TENSORS:
+        take_over_step(optimizer)
     closure_is_positional = len(args) > 1
     closure = args[1] if closure_is_positional else kwargs.get("closure")
     if not closure:
@@ -71,6 +93,8 @@ def _prepare_update(optimizer: Optimizer, models: dict[Context, list[Tensor]]) -
         if context.coordinator:
             context.coordinator.finish_gradients()
         _guard_update(optimizer, context, parameters)
+    if need_of(optimizer) is Need.KNOWN_ELEMENTS and not internals.has_step_hooks(optimizer):
+        pause_watching()
 
 
 def _guard_update(optimizer: Optimizer, context: Context, parameters: Sequence[Tensor]) -> None:
@@ -100,13 +124,22 @@ def _guard_update(optimizer: Optimizer, context: Context, parameters: Sequence[T
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for context, parameters in _parameters_by_model(optimizer).items():
+    models = _parameters_by_model(optimizer)
+    if not models:
+        return
+    resume_watching()
+    for context, parameters in models.items():
         coordinator = context.coordinator
-        if coordinator is None:
-            continue
-        if coordinator.host and coordinator.host.keeps_state_in_files:
+        if coordinator and coordinator.host and coordinator.host.keeps_state_in_files:
             _move_state_to_files(optimizer, parameters, coordinator.host)
-        coordinator.after_step(parameters)
+        if coordinator:
+            coordinator.after_step(parameters)
+    is_as_before = vars(optimizer).get("_autotp_watched") == len(optimizer.state)
+    if not is_as_before or need_of(optimizer) is Need.ELEMENTS:
+        state_dicts.watch_state(optimizer)
+        vars(optimizer)["_autotp_watched"] = len(optimizer.state)
+    for context in models:
+        context.scaler.after_step()
 
 
 def _move_state_to_files(optimizer: Optimizer, parameters: Sequence[Tensor], host: Host) -> None:

@@ -12,13 +12,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from autotp.core.layout import layout_of
+from autotp.core.options import Precision
 from autotp.passes.torch_internals import named_range
 from autotp.runtime.clipping import over_all_ranks, owned_parts
-from autotp.runtime.context import coordinator_of
+from autotp.runtime.context import context_of, coordinator_of
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.offload.host import Host
+from autotp.zero.scaling import Scaler
 
-from . import kernels, offloaded
+from . import kernels, offloaded, state_dicts
 from .update import FLOATS, MOMENT_TYPES, Rates, Update, is_dense, same_order
 
 Group = dict[str, Any]
@@ -33,6 +35,7 @@ class FusedOptimizer(Optimizer):
     """
 
     moments: tuple[str, ...]  # their keys in the state
+    _autotp_is_elementwise = True
 
     def __init__(
         self, params: ParamsT, defaults: Group, max_grad_norm: float | None, moment_dtype: torch.dtype
@@ -44,13 +47,14 @@ class FusedOptimizer(Optimizer):
         self.max_grad_norm = max_grad_norm
         self.moment_dtype = moment_dtype
         self.grad_norm: Tensor | None = None  # before clipping, at the last step that needed it
+        self._skipped = Scaler(Precision())  # counts for parameters that are of no parallel model
         self._vetoes: list[Tensor] = []
         self._checked: dict[int, list[Any]] = {}  # by seed: the signature of each parameter's last update
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {"max_grad_norm": self.max_grad_norm, "moment_dtype": self.moment_dtype, "grad_norm": self.grad_norm}
-        return super().__getstate__() | kept | {"_vetoes": [], "_checked": {}}
+        return super().__getstate__() | kept | {"_vetoes": [], "_checked": {}, "_skipped": Scaler(Precision())}
 
     def add_param_group(self, param_group: Group) -> None:
         settings = self.defaults | param_group
@@ -153,20 +157,33 @@ class FusedOptimizer(Optimizer):
                 clip = (limit / (norm + 1e-6)).clamp(max=1.0)
                 scale = torch.where(norm.isfinite(), clip / grad_scale, math.nan)
             self.grad_norm = norm
-            for coordinator in coordinators:
-                coordinator.verdict.take_norm(norm)
+            self._report(norm, updates)
         for veto in vetoes:
             scale = torch.where(veto, math.nan, 1.0 if scale is None else scale)
         return scale
 
+    def _report(self, norm: Tensor, updates: Updates) -> None:
+        """Have each model count the step as skipped if this norm is not finite, unless it has judged the step."""
+        for context in dict.fromkeys(map(context_of, updates)):
+            verdict = context.coordinator.verdict if context and context.coordinator else None
+            if verdict and verdict.applies:
+                verdict.take_norm(norm)
+            elif context and self.max_grad_norm:
+                context.scaler.note_step(~norm.isfinite())
+        if self.max_grad_norm and not any(map(context_of, updates)):
+            self._skipped.note_step(~norm.isfinite())
+            self._skipped.after_step()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or that of torch's Adam. torch would cast all of it to each parameter's type."""
+        state_dict = state_dicts.own_part(self, state_dict)
         super().load_state_dict(state_dict | {"state": {}})
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for parameter, key in zip(group["params"], saved_group["params"], strict=True):
                 for name, value in state_dict["state"].get(key, {}).items():
                     self.state[parameter][name] = self._loaded(parameter, name, value)
             group.update(self.defaults | group)
+        state_dicts.watch_state(self)
 
     def _loaded(self, parameter: Tensor, name: str, value: Any) -> Any:
         """A saved value, in the type and the place in which this optimizer keeps it."""

@@ -6,7 +6,6 @@ with the same value. The ``local`` ones deal in what this rank holds and do not 
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
@@ -14,9 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import layout_of
+from autotp.core.layout import Layout, layout_of
 
-from .context import coordinator_of
+from .context import context_of, coordinator_of
+from .outside import scope
+from .outside.state_copies import StateCopy
+from .outside.whole_tensor import as_whole, plain
 
 _COUNTERS = ("step", "eta", "mu", "mu_product")
 
@@ -34,6 +36,9 @@ def get_full_grad(parameter: Tensor) -> Tensor | None:
 
 def get_full_state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
     """A copy of the whole state ``key``, such as ``"exp_avg"``. A step count is returned as it is."""
+    if _is_on_owner(optimizer, parameter):
+        value = _state(optimizer, parameter, key, whole=True)
+        return value.clone() if isinstance(value, Tensor) else value
     value = _state(optimizer, parameter, key)
     if is_elementwise(key, value, parameter):
         return _whole(parameter, value, "get_full_state")
@@ -53,6 +58,11 @@ def set_full_grad(parameter: Tensor, value: Tensor) -> None:
 
 def set_full_state(optimizer: Optimizer, parameter: Tensor, key: str, value: Any) -> None:
     """Write the whole state ``key``, which must exist already."""
+    if _is_on_owner(optimizer, parameter):
+        _state(optimizer, parameter, key, whole=True)  # so that every rank raises if there is none
+        if optimizer.state[parameter]:
+            set_local_state(optimizer, parameter, key, value)
+        return
     elementwise = is_elementwise(key, _state(optimizer, parameter, key), parameter)
     set_local_state(optimizer, parameter, key, _local(parameter, value) if elementwise else value)
 
@@ -112,8 +122,14 @@ def settled_state(optimizer: Any) -> Any:
     return optimizer.state
 
 
-def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Any:
-    state = settled_state(optimizer).get(parameter, {})
+def _is_on_owner(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """Whether one rank has all of the parameter's state, as with an optimizer that needs whole tensors."""
+    return parameter in getattr(optimizer.state, "owners", ())
+
+
+def _state(optimizer: Optimizer, parameter: Tensor, key: str, whole: bool = False) -> Any:
+    states = settled_state(optimizer)
+    state = states.from_owner(parameter) if whole else states.get(parameter, {})
     if key not in state:
         has = f"it has {', '.join(state)}" if state else "state appears at the first step in which it has a gradient"
         raise UsageError(f"the optimizer has no {key!r} for {_name(parameter)}; {has}")
@@ -139,34 +155,24 @@ def _whole(parameter: Tensor, local: Tensor, call: str) -> Tensor:
 
 def _local(parameter: Tensor, whole: Tensor) -> Tensor:
     layout = layout_of(parameter)
+    whole = plain(whole)
     if layout and whole.shape != layout.shape:
         raise UsageError(f"{layout.name} has the whole shape {layout.shape}, not {tuple(whole.shape)}")
     return layout.local_of(whole.detach()) if layout else whole
 
 
 def _write(target: Tensor, value: Tensor, parameter: Tensor) -> Tensor:
+    value = plain(value)
     if value.shape != target.shape:
         raise UsageError(f"this rank holds {tuple(target.shape)} of {_name(parameter)}, not {tuple(value.shape)}")
     return target.copy_(value.detach())
 
 
-def load_whole_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Load this rank's part of the ``state_dict`` of an optimizer in one plain process."""
-    parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
-    saved_numbers = itertools.chain.from_iterable(group["params"] for group in saved["param_groups"])
-    for parameter, number in zip(parameters, saved_numbers, strict=False):
-        state = saved["state"].get(number, {})
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                local = _local(parameter, value) if value.ndim else value
-                state[key] = local.clone()  # the saved tensor may be mapped from a file
-    optimizer.load_state_dict(saved)
-
-
 def keep_state_dict_whole(module: nn.Module) -> None:
     """Make ``state_dict`` give, and ``load_state_dict`` take, the whole tensors of a module's own parameters."""
-    module.register_state_dict_post_hook(_gather_state)
-    module.register_load_state_dict_pre_hook(_cut_state)
+    after_saving = module.register_state_dict_post_hook(_gather_state)
+    before_loading = module.register_load_state_dict_pre_hook(_cut_state)
+    vars(module)["_autotp_state_hooks"] = (after_saving.id, before_loading.id)
 
 
 def _gather_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -175,8 +181,17 @@ def _gather_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any)
         layout = layout_of(parameter)
         if layout and layout.is_split and prefix + name in state:
             if id(parameter) not in gathered:
-                gathered[id(parameter)] = _whole(parameter, parameter, "state_dict()")
+                gathered[id(parameter)] = _for_state_dict(parameter, layout)
             state[prefix + name] = gathered[id(parameter)]
+
+
+def _for_state_dict(parameter: Tensor, layout: Layout) -> Tensor:
+    """Under ``autotp.whole`` it shares the parameter's memory, as on one device. Elsewhere it is a gathered copy."""
+    context = context_of(parameter)
+    assert context is not None
+    if scope.is_entered(context):
+        return as_whole(parameter).detach()
+    return StateCopy.of(_whole(parameter, parameter, "state_dict()"), layout.name, context)
 
 
 def _cut_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:

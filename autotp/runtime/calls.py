@@ -13,7 +13,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .logits import Logits, postponed_logits
 from .outputs import Postponed, release
+from .outside.gradients import first_order_only
+from .outside.parts import as_plain_parameters
+from .outside.shard import resume_watching
+from .outside.whole_tensor import WholeTensor, plain
+from .own_parameters import OwnParameters
 from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
 from .split_tensor import SplitTensor, map_tensors, unwrap, wrap
 
@@ -51,6 +56,7 @@ class _State:
     unit: Unit = ()  # the weights that ZeRO lends to each call
     cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
     outermost: bool = False  # its last call came from outside the model
+    parameters: OwnParameters = field(default_factory=OwnParameters)
 
 
 class _Thread(threading.local):
@@ -74,7 +80,9 @@ def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context
     for module in model.modules():
         is_root = module is model
         own_forward = vars(module).get("forward")
-        vars(module)["_autotp"] = _State(context, regions_by_kind, is_root, own_forward, hasattr(module, "config"))
+        state = _State(context, regions_by_kind, is_root, own_forward, hasattr(module, "config"))
+        state.parameters = OwnParameters.of(module)
+        vars(module)["_autotp"] = state
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
         has_parameters = next(module.parameters(), None) is not None
         if has_forward and (is_root or has_parameters):
@@ -195,13 +203,19 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     """Run a call that comes from outside the model."""
     context = state.context
     coordinator = context.coordinator
-    args, kwargs = map_tensors(lambda postponed: postponed.read(), (args, kwargs), Postponed)
+    resume_watching()  # an optimizer that raised has left it paused
+    state.parameters.require_unchanged(context)
+    args, kwargs = map_tensors(_ordinary_input, (args, kwargs), (Postponed, WholeTensor))
+    if torch.is_grad_enabled() and (context.compiled or coordinator or context.mesh.size > 1):
+        args, kwargs = _first_order_only(args, kwargs)
     device = device_of([next(module.parameters(), None)])
     if coordinator and coordinator.host:  # ``model.device`` is then the host, and users send their inputs there
         device = coordinator.host.device
         args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs), Tensor)
     context.device = device
-    batch = Batch.of(args, kwargs) if context.mesh["tp"].size > 1 else Batch()
+    batch = Batch()
+    if context.mesh["tp"].size > 1:
+        batch = Batch.of(args, kwargs, cache=kv_cache.find_cache([*args, *kwargs.values()]))
     if coordinator is None:
         with context.in_step(device, batch):
             return release(_run(module, state, args, kwargs), context)
@@ -217,6 +231,18 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
         outputs = map_tensors(functools.partial(_prepare_output, coordinator), outputs, Tensor)
     coordinator.scaler.note_forward(first_node)
     return release(outputs, context, coordinator.prepare_output)
+
+
+def _ordinary_input(tensor: Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, Postponed) else plain(tensor)
+
+
+def _first_order_only(args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
+    """Inputs stay the objects that they are, unless one of them needs a gradient."""
+    leaves = internals.pytree.tree_leaves((args, kwargs))
+    if not any(type(leaf) is Tensor and leaf.requires_grad for leaf in leaves):
+        return args, kwargs
+    return map_tensors(functools.cache(first_order_only), (args, kwargs), Tensor)
 
 
 def _cast_inputs(coordinator: Coordinator, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
@@ -265,7 +291,8 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         state.cache_layer = kv_cache.updated_layer(cache, before)
         return outputs
     try:
-        return region(module, args, kwargs, cache, state.cache_layer)
+        with as_plain_parameters(state.parameters.current()):
+            return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
     # The module cannot be one graph, so its own code runs, and its parts become regions.

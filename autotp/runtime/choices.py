@@ -13,6 +13,8 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.call import named
 from autotp.passes.redistribute import Group
 
+from .outside.parts import part_of
+
 _OPERATORS = {"__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"}
 _ALIASES = {"greater", "greater_equal", "less", "less_equal", "not_equal", "gumbel_softmax"}
 _CASTS = {"to", "type", "type_as", "long", "int", "short", "char", "byte"}
@@ -35,12 +37,17 @@ class AgreeOnChoices(TorchFunctionMode):
         if torch.compiler.is_compiling() or getattr(function, "__name__", "") not in _MAY_CHOOSE:
             return function(*args, **kwargs)
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        are_whole = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+        are_whole = all(map(_is_ordinary, tensors))
         can_differ = any(tensor.is_floating_point() and tensor.device == self.device for tensor in tensors)
         if not (are_whole and can_differ) or internals.in_module_hook():  # a hook that logs may run on one rank alone
             return function(*args, **kwargs)
         with _AgreeOnOps(self.group):
             return function(*args, **kwargs)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    part = part_of(tensor)
+    return not part.layout.is_split if part else type(tensor) in (Tensor, torch.nn.Parameter)
 
 
 class _AgreeOnOps(internals.TorchDispatchMode):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,9 +16,10 @@ from autotp.core.layout import Layout, layout_of
 from autotp.passes import torch_internals as internals
 
 from .access import finish_reductions
+from .outside.parts import part_of
+from .outside.whole_tensor import WholeTensor, plain
 
 Shards = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is taken to be the same on every rank
-_parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def clip_grad_norm_(
@@ -33,7 +33,7 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for parameter in parameters:
         finish_reductions(parameter)
-    with internals.named_range("autotp::clip"):
+    with internals.without_subclass_functions(), internals.named_range("autotp::clip"):
         grads = [(parameter.grad, layout_of(parameter)) for parameter in parameters if parameter.grad is not None]
         total = _total_norm(grads, float(norm_type), error_if_nonfinite, foreach)
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
@@ -87,13 +87,11 @@ def _total_norm(shards: Shards, order: float, error_if_nonfinite: bool, foreach:
     return total
 
 
-def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
-    """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count these parameters' shards over all ranks.
+def make_stock_clipping_global() -> None:
+    """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count shards over all ranks.
 
-    They see only plain local tensors, so the function behind both is replaced.
-    That changes nothing for other tensors.
+    The function behind both is replaced. That changes nothing for other tensors.
     """
-    _parameters.update({id(parameter): parameter for parameter in parameters})
     patches.replace("torch.nn.utils.clip_grad._get_total_norm", _global_total_norm)
     patches.replace("torch.nn.utils.get_total_norm", _global_total_norm)
 
@@ -102,24 +100,19 @@ def make_stock_clipping_global(parameters: Iterable[Tensor]) -> None:
 def _global_total_norm(
     tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
 ) -> Tensor:
-    owners = _owners_by_id()
-    shards: list[tuple[Tensor, Layout | None]] = []
-    for tensor in [tensors] if isinstance(tensors, Tensor) else list(tensors):
-        owner = owners.get(id(tensor))
-        if owner is None:
-            shards.append((tensor, None))
-        else:
-            finish_reductions(owner)
-            shards.append((tensor, layout_of(owner)))
-    with internals.named_range("autotp::clip"):
+    with internals.without_subclass_functions(), internals.named_range("autotp::clip"):
+        shards = [_with_layout(tensor) for tensor in ([tensors] if isinstance(tensors, Tensor) else list(tensors))]
         return _total_norm(shards, float(norm_type), error_if_nonfinite, foreach)
 
 
-def _owners_by_id() -> dict[int, Tensor]:
-    """Each parameter of a sharded model, under its own id and that of its gradient."""
-    owners = {}
-    for parameter in _parameters.values():
-        owners[id(parameter)] = parameter
-        if parameter.grad is not None:
-            owners[id(parameter.grad)] = parameter
-    return owners
+def _with_layout(tensor: Tensor) -> tuple[Tensor, Layout | None]:
+    """What this rank holds of a tensor, and how that is a part of it."""
+    part = part_of(tensor)
+    if isinstance(tensor, WholeTensor):
+        if not tensor.is_all:
+            return plain(tensor), None
+        memory = tensor.memory
+        tensor, part = memory.local, memory.part
+    if part and part.context.coordinator:
+        part.context.coordinator.reducer.flush()
+    return tensor, part.layout if part else None

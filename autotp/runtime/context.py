@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from autotp.core import agreement
 from autotp.core.batch_check import Batch, BatchCheck, different_batches
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Options
+from autotp.core.places import Line
+from autotp.core.replicas import AfterBackward
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
 from autotp.zero.coordinator import Coordinator
+from autotp.zero.scaling import Scaler
 
 from .slow_paths import SlowPaths
 
@@ -34,12 +40,24 @@ class Context:
     coordinator: Coordinator | None = None  # of ZeRO: with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on
     slow_paths: SlowPaths = field(default_factory=SlowPaths)
+    root: nn.Module | None = None  # the model
+    after_backward: AfterBackward | None = None  # without a coordinator
+    own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors
+    lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
+    lines_met: set[Line] = field(default_factory=set)  # those that all ranks have been seen to come to
+    optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # that have stepped or loaded
 
     def __post_init__(self) -> None:
         self.batch_check = BatchCheck(self.mesh)
+        self._own_scaler = Scaler(replace(self.options.precision, dtype=None))
+
+    @property
+    def scaler(self) -> Scaler:
+        """It counts the skipped steps, also where nothing is scaled."""
+        return self.coordinator.scaler if self.coordinator else self._own_scaler
 
     def __reduce__(self) -> NoReturn:
-        raise UsageError("a sharded model cannot be copied or pickled. Copy it before sharding, or use state_dict()")
+        raise cannot_pickle()
 
     def attach(self, owner: nn.Module | nn.Parameter) -> None:
         """Make this what ``context_of`` finds for a module or a parameter."""
@@ -73,6 +91,13 @@ class Context:
         else:
             with _own_random_stream(generators, topology.dp_rank):
                 yield
+
+
+def cannot_pickle() -> UsageError:
+    return UsageError(
+        "a parallel model cannot be pickled, as by torch.save(model), since a rank holds only a part of it. "
+        "On every rank, call autotp.save(path, model), or model.state_dict() and save that"
+    )
 
 
 def _agree_on_batch_and_generators(

@@ -48,5 +48,4 @@ def loss_denominator(model: nn.Module, tokens: int | Tensor) -> float:
 
 def step_status(model: nn.Module) -> StepStatus:
     """How many optimizer steps were skipped for gradients that were not finite, and the loss scale."""
-    coordinator = require_context(model).coordinator
-    return coordinator.scaler.status if coordinator else StepStatus()
+    return require_context(model).scaler.status

@@ -28,6 +28,7 @@ from . import slow_paths
 from .async_tp import token_group, uses_async_tp
 from .context import Context
 from .graph_breaks import NotCapturable
+from .outside.parts import part_of
 from .split_tensor import SplitTensor, wrap
 
 Compiled = Callable[..., Any]
@@ -62,6 +63,9 @@ def compile_graph(
     With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``.
     """
     _require_pure_pieces(module, inputs)
+    _require_no_shards(module, inputs)
+    if context.mesh.size > 1 or context.coordinator:
+        _require_no_data_writes(module)
     compiler = _Compiler(context, device_of(inputs), inductor)
     try:
         return compiler.run(module, inputs, stop_at_split_outputs=split_outputs)
@@ -107,6 +111,34 @@ def _require_pure_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
                     "it writes to a split weight or input",
                     "Compute a new tensor instead, or move the write out of forward",
                     traced_line([node, *node.users]),
+                )
+
+
+def _require_no_shards(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Refuse a graph that computes with a parameter as ``parameters()`` gives it. Uncompiled code gets it whole."""
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
+        part = part_of(value)
+        if part is None or not (part.layout.is_split or part.context.coordinator):
+            continue
+        raw_uses = [user for user in node.users if user.target is not UNSHARD and not internals.runs_subgraph(user)]
+        if raw_uses:
+            raise NotCapturable(
+                f"it reaches {part.layout.name} other than as an attribute of its module",
+                "Read the weight as an attribute, or move that line out of the layer",
+                traced_line(raw_uses),
+            )
+
+
+def _require_no_data_writes(module: fx.GraphModule) -> None:
+    """Refuse a graph that assigns to ``.data``, or writes through it to an input. Autograd would not see either."""
+    for graph in [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]:
+        for node in graph.nodes:
+            reads_data = internals.reads_data_attribute(node) and node.args[0].op == "placeholder"
+            is_written = reads_data and internals.version_of(node.meta["example_value"]) > 0
+            writes_weight = is_written and node.args[0].meta["example_value"].requires_grad
+            if writes_weight or node.target in (Tensor.set_, "set_"):
+                raise NotCapturable(
+                    "it writes to a tensor's .data", "Compute a new tensor instead, or use copy_", traced_line([node])
                 )
 
 
@@ -189,10 +221,10 @@ class _Compiler:
         if self.inductor:
             _name_kernels(module)
             with internals.only_compilation():
-                return self.inductor.compile(module, inputs, stage)
+                return internals.on_plain_tensors(self.inductor.compile(module, inputs, stage))
         simplify_views(module)
         reduce_in_place(module)
-        return internals.boxed(module)
+        return internals.on_plain_tensors(internals.boxed(module))
 
 
 def _split_outputs(module: fx.GraphModule, propagation: Propagation) -> dict[int, Placement]:

@@ -33,6 +33,8 @@ class Postponed(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _METADATA:
             args, kwargs = internals.pytree.tree_map_only(Postponed, lambda tensor: tensor.read(), (args, kwargs))
+            if not all(issubclass(each, Postponed) for each in types):  # a parameter, which must see the call too
+                return function(*args, **(kwargs or {}))
         with internals.without_subclass_functions():
             return function(*args, **(kwargs or {}))
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autotp.core.errors import UsageError
+from autotp.core.places import users_line
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE, Placement
 from autotp.passes.redistribute import redistribute
@@ -24,7 +27,7 @@ class Memory:
     placement: Placement
     shape: torch.Size
     strides: tuple[int, ...]
-    is_weight: bool = False
+    weight: Tensor | None = None  # the parameter or the compute copy that ``piece`` is of, if it is one
     has_views: bool = False
     whole: Tensor | None = None
 
@@ -62,11 +65,31 @@ class PieceHolder(SplitOperand):
         whole = self._memory.whole
         if whole is None:
             return self._piece
+        if whole.dtype != self.dtype:  # as a complex view of real numbers
+            whole = whole.new_empty(0, dtype=self.dtype).set_(whole.untyped_storage())
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def placed(self, placement: Placement) -> Tensor:
         """This rank's piece under another placement. It may take a collective."""
         return redistribute(self.piece, self.placement, placement, self.context.tp_group)
+
+    def take_data_of(self, value: Tensor) -> None:
+        """``self.data = value``. Views keep the old memory, and a weight's parameter gets the new."""
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise UsageError(
+                f"forward assigns a {value.dtype} {tuple(value.shape)} to .data of a split {self.dtype} "
+                f"{tuple(self.shape)}. Use the new tensor itself. Seen at {users_line(sys._getframe())}"
+            )
+        weight = self._memory.weight if self.shape == self._memory.shape else None
+        with torch.no_grad():
+            piece = piece_of(value, self._placement, self.context).detach()
+        if weight is not None:
+            piece = piece.contiguous()
+            weight.data = piece
+        elif piece.stride() != self._piece.stride():
+            piece = torch.empty_like(self._piece).copy_(piece)
+        self._piece = piece
+        self._memory = Memory(piece, self._placement, self.shape, self.stride(), weight)
 
     def gather_memory(self) -> None:
         """Make this tensor and its views whole from now on, for a view or a write that pieces cannot express."""

@@ -29,6 +29,7 @@ NEEDS_WHOLE = Gather(
 )
 WRITES_IN_PLACE = Gather(_NOT_ON_PIECES, "Use the form of the op that returns a new tensor")
 SHAPE_FROM_DATA = Gather(_NOT_ON_PIECES, "Use torch.where or masked_fill in place of indexing with a mask")
+READS_VALUES = Gather(_NOT_ON_PIECES, "Reduce to one number first, as in (a == b).all()")
 NOT_AN_OP = Gather(
     NO_RULE.problem, "Wrap the call in torch.library.custom_op, and give that op a rule with autotp.register_rule"
 )

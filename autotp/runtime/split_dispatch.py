@@ -80,6 +80,8 @@ class Dispatch:
         """What keeps this op from running on pieces, whatever its rule would say."""
         if torch.Tag.inplace_view in self.op.tags or (self.writes_others and internals.is_out_variant(self.op)):
             return slow_paths.WRITES_IN_PLACE
+        if torch.Tag.data_dependent_output in self.op.tags:
+            return slow_paths.READS_VALUES
         if not has_rule(self.op):
             return slow_paths.NO_RULE
         is_indexing = internals.packet_name(self.op).startswith(("index", "_index"))
@@ -169,7 +171,7 @@ class Dispatch:
             # Autograd would replay the views on the new shape.
             if memory.has_views and internals.packet_name(self.op) != "detach_":
                 raise UsageError(f"{self.op} reshapes a split tensor that has views. Use the op that is not in place")
-        elif name in self.written and memory.is_weight:
+        elif name in self.written and memory.weight is not None:
             raise UsageError(f"forward writes to a split weight with {self.op}. Make it replicated in the plan")
 
 

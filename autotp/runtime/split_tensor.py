@@ -25,6 +25,12 @@ from .context import Context
 from .piece_holder import PieceHolder, piece_of
 from .split_dispatch import Dispatch
 
+# These views only mark a tensor as conjugated or negated, and a wrapper cannot carry the mark.
+_WITHOUT_A_MARK = {
+    torch.ops.aten._conj.default: torch.ops.aten._conj_physical.default,
+    torch.ops.aten._neg_view.default: torch.ops.aten.neg.default,
+}
+
 
 class SplitTensor(PieceHolder):
     """To the model's code it is the whole tensor. Every rank of its tp group must run the same ops on it."""
@@ -34,6 +40,7 @@ class SplitTensor(PieceHolder):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        op = _WITHOUT_A_MARK.get(op, op)
         if not has_rule(op):  # inference mode leaves composite ops as they are
             result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
@@ -118,7 +125,7 @@ def wrap(piece: Tensor, placement: Placement, context: Context, cls: type[SplitT
 def wrap_weight(piece: Tensor, placement: Placement, context: Context) -> SplitTensor:
     """As ``wrap``, for a weight. It refuses a write that would land in a gathered copy and be lost."""
     weight = wrap(piece, placement, context)
-    weight._memory.is_weight = True
+    weight._memory.weight = piece
     return weight
 
 

@@ -6,7 +6,9 @@ The module gets a subclass of its own class with a property for each weight, so 
 from __future__ import annotations
 
 import functools
-from typing import Any
+import types
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +19,16 @@ from autotp.passes.boundary import UNSHARD, decode, encode
 
 from .access import keep_state_dict_whole
 from .calls import in_forward
-from .context import Context
+from .context import Context, cannot_pickle, context_of
+from .data_attribute import mark_as_weight
 from .split_tensor import wrap_weight
 
 
 def read_weights_whole(module: nn.Module, context: Context) -> None:
     """Give a property to each of the module's own parameters that is cut over tp or lent by ZeRO."""
     coordinator = context.coordinator
+    if coordinator or context.mesh["tp"].size > 1:
+        vars(module)["named_parameters"] = types.MethodType(_named_parameters, module)
     placements = {}
     slots = {}
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -39,11 +44,37 @@ def read_weights_whole(module: nn.Module, context: Context) -> None:
     keep_state_dict_whole(module)
 
 
+def _named_parameters(module: nn.Module, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+    """In a region that is being captured, each parameter is what its module's attribute gives."""
+    if not (torch.compiler.is_dynamo_compiling() and in_forward()):
+        return type(module).named_parameters(module, prefix, *args, **kwargs)
+    return _named_weights(module, prefix, type(module).named_parameters(module, "", *args, **kwargs))
+
+
+def _named_weights(module: nn.Module, prefix: str, parameters: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, _ in parameters:
+        found: Any = module
+        for step in name.split("."):
+            found = getattr(found, step)
+        yield (f"{prefix}.{name}" if prefix else name), found
+
+
 @functools.cache
 def _with_weight_properties(cls: type, names: tuple[str, ...]) -> type:
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     properties = {name: _weight_property(name) for name in names}
-    return type(cls.__name__, (cls,), namespace | properties)
+    methods = {"__reduce_ex__": _refuse_pickle, "__copy__": _shallow_copy, "_autotp_plain_class": cls}
+    return type(cls.__name__, (cls,), namespace | properties | methods)
+
+
+def _refuse_pickle(module: nn.Module, protocol: int) -> NoReturn:
+    raise cannot_pickle()
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module))
+    return copied
 
 
 def _weight_property(name: str) -> property:
@@ -73,12 +104,25 @@ def _read_weight(module: Any, name: str) -> Tensor:
     if piece is None:  # it is read from outside the region that it belongs to
         piece = _borrow(module, name)
 
+    if not is_traced and name in module._autotp_slots:
+        mark_as_weight(piece, internals.parameter_table(module)[name])
     if name not in module._autotp_placements:
         return piece
     encoded = module._autotp_placements[name]
     if is_traced:
         return UNSHARD(piece, encoded)
     return wrap_weight(piece, decode(encoded)[0], module._autotp_context)
+
+
+def weight_in_forward(parameter: Tensor) -> Tensor:
+    """What forward would get for this parameter by reading its module's attribute."""
+    context, layout = context_of(parameter), layout_of(parameter)
+    assert context is not None and layout is not None
+    piece = parameter
+    if context.coordinator and (weight := context.coordinator.weight_of(parameter)):
+        lent = context.coordinator.lender.slot_of(weight).tensor
+        piece = context.coordinator.lender.borrow(weight) if lent is None else lent
+    return wrap_weight(piece, layout.placement, context) if layout.placement.cut else piece
 
 
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")

@@ -54,6 +54,9 @@ def make_coordinator(
     weights = list(by_parameter.values())
     if zero.stage == 3 and (any_sharded(weights) or _offloads_parameters(host)):
         _keep_only_small_weights(weights, zero)
+    for weight in weights:  # now, and not at the first forward, by when a script may hold ``.data``
+        if weight.persistent and weight.layout.shards > 1 and not host:
+            weight.take_copy(weight.destination())
     units = []
     for region in regions:
         unit = tuple(by_parameter[id(parameter)] for parameter in region.parameters() if is_differentiable(parameter))

@@ -14,7 +14,7 @@ from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 
 from .gathering import Gatherer
-from .lending import Lender
+from .lending import Lender, write_refused
 from .lockstep import Action, Lockstep
 from .offload.host import Host
 from .raw_reads import RawReadCheck
@@ -22,7 +22,7 @@ from .reduction import Reducer
 from .scaling import Scaler
 from .updates import UpdateTracker
 from .verdict import Verdict
-from .weight import Unit, Weight, any_released, any_sharded
+from .weight import Unit, Weight, any_released, any_sharded, on_plain_shards
 
 
 class Phase(enum.Enum):
@@ -49,6 +49,7 @@ class Coordinator:
         self._releases = any_released(weights)
         self._has_tp = mesh["tp"].size > 1
         self._phase = Phase.IDLE
+        self._outside_gradients: list[tuple[Weight, Tensor]] = []
 
         self._lockstep = Lockstep(weights, mesh, checks=any_sharded(weights) and self._releases, abandon=self._abandon)
         self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
@@ -62,6 +63,13 @@ class Coordinator:
     def weight_of(self, parameter: Tensor) -> Weight | None:
         """Every parameter has a weight, except those of an integer type."""
         return self._weights.get(id(parameter))
+
+    def note_write(self, parameter: Tensor) -> None:
+        """A script has written to a parameter, perhaps in a way that its version counter does not show."""
+        if weight := self.weight_of(parameter):
+            weight.parameter.touched = True
+            if self._phase is Phase.FORWARD and not weight.computes_with_parameter:
+                raise write_refused(weight)
 
     # Forward
 
@@ -77,16 +85,17 @@ class Coordinator:
             if internals.recomputing():
                 yield
                 return
-            has_met = self._gatherer.refresh()
+            with internals.without_subclass_functions():
+                has_met = self._gatherer.refresh()
             stack.callback(self._gatherer.finish_renewal)
             self._phase = Phase.FORWARD
+            stack.callback(setattr, self, "_phase", Phase.IDLE)
             self.lender.begin_forward(module, is_root, trains)
             yield
             # A training forward may have one exchange between hosts. If that is spent, the ranks meet after backward.
             has_exchanged = has_met or self._has_tp
             self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
             self.lender.end_forward(module)
-            self._phase = Phase.IDLE
 
     def require_no_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
         """Check the forward that has just ended, whose first autograd node had the number ``first_node``."""
@@ -102,6 +111,7 @@ class Coordinator:
 
     # Backward
 
+    @on_plain_shards
     def _begin_backward(self, _grad: Tensor | None = None) -> None:
         if self._phase is Phase.BACKWARD:
             return
@@ -111,20 +121,37 @@ class Coordinator:
         self.reducer.begin_backward(factor=1 / self.scaler.scale)
         internals.after_backward(self._end_backward)
 
+    @on_plain_shards
     def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
         self._begin_backward()
         self.lender.end_backward_use(unit)
         self.reducer.deposit(unit, grads)
 
+    @on_plain_shards
     def _end_backward(self) -> None:
         self._phase = Phase.IDLE
         self._lockstep.announce(Action("end"))
         self.lender.release_all()
         self.reducer.end_backward()
+        self._add_outside_gradients()
+
+    def take_outside_gradient(self, parameter: Tensor, grad: Tensor) -> None:
+        """Take the shard of a gradient that did not come through forward. It is already averaged over dp."""
+        self._outside_gradients.append((self._weights[id(parameter)], grad))
+        internals.after_backward(self._add_outside_gradients)
+
+    @on_plain_shards
+    def _add_outside_gradients(self) -> None:
+        """They wait for the end of backward, so that the reducer finds ``grad`` as it left it."""
+        if self._outside_gradients and self._phase is not Phase.BACKWARD:
+            gradients, self._outside_gradients = self._outside_gradients, []
+            self.verdict.reopen()
+            self.reducer.add_finished(gradients)
 
     def _abandon(self) -> None:
         """Start afresh after the ranks have disagreed, so that a script that catches the error may go on."""
         self._phase = Phase.IDLE
+        self._outside_gradients = []
         self.lender.abandon()
         self.reducer.abandon()
 
@@ -136,11 +163,12 @@ class Coordinator:
         if self.host:
             self.host.synchronize()
 
+    @on_plain_shards
     def before_step(self, covered_by_norm: Collection[int]) -> None:
         """``covered_by_norm`` holds the ids of the parameters whose gradient norm the optimizer can take."""
         self.updates.begin_step()
         self.verdict.judge(covered_by_norm)
 
+    @on_plain_shards
     def after_step(self, parameters: Sequence[Tensor]) -> None:
         self.updates.end_step(parameters)
-        self.scaler.after_step()

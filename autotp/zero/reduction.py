@@ -24,7 +24,7 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
 
 from . import collectives
-from .gradients import add_local_gradients
+from .gradients import add_gradients, add_local_gradients
 from .lockstep import Action, Lockstep
 from .offload.host import Host
 from .transport import Reduce
@@ -155,6 +155,19 @@ class Reducer:
         if self._targets is not None:
             self._begin(_Mode.REDUCING)
             self.end_backward()
+
+    @torch.no_grad()
+    def add_finished(self, gradients: Sequence[tuple[Weight, Tensor]]) -> None:
+        """Add shards of gradients that need no reducing. What ``no_sync`` holds back stays held."""
+        self._wait_for_host()
+        for weight, grad in gradients:
+            is_held = self._still_has_target(weight)
+            add_gradients([weight], [grad])
+            self._wait_for_host()
+            if is_held and self._targets:
+                self._targets[weight] = _Target(weight.parameter.grad, internals.version_of(weight.parameter.grad))
+        given = {weight for weight, _ in gradients} - self._overlapping
+        replicas.agree_on_gradients([each.parameter for each in self._with_replicas if each in given], self._mesh)
 
     def abandon(self) -> None:
         """Forget a backward that the ranks did not all run alike, and every gradient that it may have added to."""

@@ -28,7 +28,7 @@ class Verdict:
 
     def __init__(self, weights: Sequence[Weight], precision: Precision, mesh: Mesh, scaler: Scaler) -> None:
         self._parameters = [weight.parameter for weight in weights]
-        self._applies = precision.is_mixed and precision.skip_nonfinite and bool(weights)
+        self.applies = precision.is_mixed and precision.skip_nonfinite and bool(weights)
         self._mesh = mesh
         self._scaler = scaler
         self._state = _State.OPEN
@@ -49,7 +49,7 @@ class Verdict:
 
     def judge(self, covered_by_norm: Collection[int]) -> None:
         """Set ``overflow``, unless the optimizer's norm, over the parameters with these ids, covers all gradients."""
-        if not self._applies or self._state is not _State.OPEN:
+        if not self.applies or self._state is not _State.OPEN:
             return
         self._overflow = None
         trained = [parameter for parameter in self._parameters if parameter.grad is not None]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from autotp.passes import torch_internals as internals
 from .offload.host import Host
 
 _DATA: Any = Tensor.data
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @internals.allow_foreach
@@ -38,6 +41,17 @@ class Master(nn.Parameter):
 
 
 Master.__name__ = "Parameter"  # as transformers and others print and match it
+
+
+def on_plain_shards(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For code that touches every parameter in each step. A parameter's class would otherwise see each touch."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with internals.without_subclass_functions():
+            return function(*args, **kwargs)
+
+    return call
 
 
 class _State(enum.Enum):
@@ -167,7 +181,7 @@ class Weight:
         if self.computes_with_parameter:
             return self.parameter.detach()
         copy = self.copy
-        if copy is None or copy.device != self.parameter.device or copy.dtype != self.dtype:
+        if copy is None or copy.device != self.parameter.device or copy.dtype != self.dtype or self._has_left(copy):
             copy = self._new_copy()
         if self.parameter.dtype == self.dtype:
             self._move_parameter_into(copy)
@@ -175,10 +189,16 @@ class Weight:
 
     def _move_parameter_into(self, copy: Tensor) -> None:
         """A persistent copy of the parameter's own type holds the parameter, so that the shard is kept only once."""
-        parameter = self.parameter
+        if not self._lies_in(copy):
+            _DATA.__set__(self.parameter, self.layout.shard_of(copy).copy_(self.parameter.detach()))
+
+    def _lies_in(self, copy: Tensor) -> bool:
         address = copy.data_ptr() + self.layout.span().start * copy.itemsize
-        if parameter.data_ptr() != address and parameter.numel():
-            _DATA.__set__(parameter, self.layout.shard_of(copy).copy_(parameter.detach()))
+        return self.parameter.data_ptr() == address or not self.parameter.numel()
+
+    def _has_left(self, copy: Tensor) -> bool:
+        """Whether the parameter was given other data. The script may still hold the old, which is part of the copy."""
+        return self.parameter.dtype == self.dtype and not self._lies_in(copy)
 
     def _new_copy(self) -> Tensor:
         """An empty compute copy. It has room behind it, as if all shards were as long as the first."""

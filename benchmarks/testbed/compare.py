@@ -8,8 +8,8 @@ import gc
 import itertools
 import math
 import re
-import time
 import sys
+import time
 
 import torch
 import torch.distributed as dist

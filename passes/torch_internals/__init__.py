@@ -13,4 +13,5 @@ with private_parts_of("torch"):
     from .inductor import *
     from .modules import *
     from .ops import *
+    from .optimizers import *
     from .tensors import *

@@ -16,6 +16,7 @@ from torch._C import (
     _ForceDispatchKeyGuard,
     _is_fwd_grad_enabled,
 )
+from torch._C import _will_engine_execute_node as will_run_in_backward
 from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd import _get_sequence_nr
@@ -33,6 +34,7 @@ __all__ = [
     "node_number",
     "recomputing",
     "saved_tensor_hooks",
+    "will_run_in_backward",
 ]
 
 require(torch._C._FunctionBase, "_sequence_nr")

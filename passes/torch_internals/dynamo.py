@@ -17,6 +17,7 @@ from torch._dynamo import config, run, utils
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._ops import HigherOrderOperator
 
 from .versions import require
 
@@ -28,6 +29,7 @@ __all__ = [
     "capture_settings",
     "module_under_compile",
     "reads_data_attribute",
+    "runs_subgraph",
     "traced_frames",
     "traced_module",
     "traced_stack",
@@ -83,6 +85,11 @@ def capture_settings(recompile_limit: int) -> Iterator[None]:
 def reads_data_attribute(node: fx.Node) -> bool:
     """Whether a node of Dynamo's graph stands for ``tensor.data``."""
     return node.target is _get_data_attr
+
+
+def runs_subgraph(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph only hands its operands to another graph, as a checkpoint does."""
+    return isinstance(node.target, HigherOrderOperator)
 
 
 def traced_stack(error: Exception) -> list[traceback.FrameSummary]:

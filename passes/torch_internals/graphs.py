@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C import _DisableAutocast
+from torch._C import DisableTorchFunctionSubclass, _DisableAutocast
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
@@ -43,6 +43,7 @@ __all__ = [
     "is_tracing",
     "min_cut_rematerialization_partition",
     "new_nodes",
+    "on_plain_tensors",
     "outside_dispatch_modes",
     "overloads_of",
     "pytree",
@@ -103,6 +104,17 @@ def boxed(module: fx.GraphModule) -> Callable[..., Any]:
 
     def run(inputs: list[Any]) -> Any:
         return module.forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def on_plain_tensors(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A boxed function whose ops no subclass sees. Autograd gives a backward the parameters themselves."""
+
+    def run(inputs: list[Any]) -> Any:
+        with DisableTorchFunctionSubclass():
+            return compiled(inputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run

@@ -14,10 +14,12 @@ from torch import _foreach_norm as norm_of_each
 from torch import _foreach_zero_ as zero_each_
 from torch._C import DisableTorchFunctionSubclass as without_subclass_functions
 from torch._C import _disabled_torch_function_impl, _set_throw_on_mutable_data_ptr
+from torch._C import _is_torch_function_enabled as has_subclass_functions
 from torch._utils import _flatten_dense_tensors as flatten
 from torch._utils import _unflatten_dense_tensors as unflatten
 from torch.nn.utils.clip_grad import _get_total_norm as stock_total_norm
 from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _foreach_utils
 
 from .versions import require
 
@@ -29,6 +31,10 @@ __all__ = [
     "copy_each_",
     "deal_into_rows",
     "flatten",
+    "gradient_hooks",
+    "has_own_memory",
+    "has_subclass_functions",
+    "is_view",
     "multiply_each_",
     "norm_of_each",
     "refuse_pointer",
@@ -42,7 +48,8 @@ __all__ = [
 
 Class = TypeVar("Class", bound=type[Tensor])
 NO_TORCH_FUNCTION: Any = _disabled_torch_function_impl  # for a subclass that works at the level of ATen ops
-require(Tensor, "_version _make_wrapper_subclass")
+require(Tensor, "_version _make_wrapper_subclass _is_view _backward_hooks _post_accumulate_grad_hooks")
+require(_foreach_utils, "_foreach_supported_types")
 
 
 def version_of(tensor: Tensor) -> int:
@@ -50,9 +57,25 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def wrapper_tensor(cls: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: torch.Tensor) -> Any:
+def wrapper_tensor(
+    cls: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: Tensor, dtype: torch.dtype | None = None
+) -> Any:
     """A tensor of class ``cls`` that has a shape and no elements."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype or like.dtype, device=like.device)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether a tensor is an ordinary one, or of a subclass that leaves the running of ops to torch."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """A tensor's hooks that get its gradient, and those that run once ``grad`` is filled."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
 def refuse_pointer(tensor: Tensor) -> None:
@@ -61,8 +84,9 @@ def refuse_pointer(tensor: Tensor) -> None:
 
 
 def allow_foreach(cls: Class) -> Class:
-    """Let optimizers choose their many-tensor kernels for parameters of this class."""
+    """Let optimizers and clipping choose their many-tensor kernels for tensors of this class."""
     _foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)
     return cls
 
 

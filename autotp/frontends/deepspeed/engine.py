@@ -24,8 +24,8 @@ from autotp.core.errors import UsageError
 from autotp.core.mesh import everyone, local_device, shared_errors
 from autotp.huggingface.loading import load
 from autotp.huggingface.writing import on_first_rank, write_state_dict
-from autotp.optim.hooks import require_elementwise
 from autotp.optim.optimizers import FusedOptimizer
+from autotp.optim.trial import need_of
 from autotp.optim.zenflow import ZenFlow
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.context import coordinator_of, require_context
@@ -284,7 +284,7 @@ def make_engine(
     if settings.uses_zenflow and not isinstance(optimizer, ZenFlow):
         raise UsageError("zenflow needs the config's optimizer block, or optimizer=autotp.ZenFlow(...)")
     if optimizer is not None:
-        require_elementwise(optimizer)
+        need_of(optimizer)  # one that cannot work is refused before the first step
     if not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(optimizer) if lr_scheduler else settings.make_scheduler(optimizer)
     engine = Engine(model, optimizer, lr_scheduler, settings)

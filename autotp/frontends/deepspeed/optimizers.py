@@ -19,7 +19,7 @@ from . import keys
 from .reading import Values, block_of
 
 ZENFLOW = "zero_optimization.zenflow"
-_NOT_ELEMENTWISE = ("lamb", "onebitlamb", "muon")
+_DEEPSPEEDS_OWN = ("lamb", "onebitlamb", "muon")  # torch's Muon takes other options, and only matrices
 _TORCH_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 _LION_KEYS = ("lr", "betas", "weight_decay", "fp32_optimizer_states")
 _READER_BY_TYPE = {bool: keys.flag, float: keys.number, int: keys.number}
@@ -29,8 +29,11 @@ _CLASSES: dict[str, Any] = {
 
 
 def _class_named(name: str) -> type[Optimizer]:
-    if name.lower() in _NOT_ELEMENTWISE:
-        raise UsageError(f"optimizer.type {name} is not supported: it does not update each element by itself")
+    if name.lower() in _DEEPSPEEDS_OWN:
+        raise UsageError(
+            f"optimizer.type {name} is not supported: it names a class of DeepSpeed's own. Leave the block out, and "
+            "pass an optimizer, such as torch.optim.Muon, as optimizer="
+        )
     if name.lower() not in _CLASSES:
         closest = difflib.get_close_matches(name.lower(), _CLASSES, 1)
         suggestion = f". Did you mean {_CLASSES[closest[0]].__name__}?" if closest else ""

@@ -20,7 +20,6 @@ from autotp.core.options import OPTION_NAMES
 from autotp.frontends.deepspeed.config import Source
 from autotp.huggingface.loading import load
 from autotp.optim.optimizers import AdamW
-from autotp.runtime.access import load_whole_state
 from autotp.runtime.calls import adopt_forward
 from autotp.runtime.context import find_context, require_context
 
@@ -154,7 +153,7 @@ class _Parallel(_Trainer):
             load(Path(checkpoint, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler)
         elif checkpoint and Path(checkpoint, "optimizer.pt").exists():  # a plain Trainer's: whole tensors
             read = functools.partial(torch.load, map_location="cpu", weights_only=True)
-            load_whole_state(self.optimizer, read(Path(checkpoint, "optimizer.pt"), mmap=True))
+            self.optimizer.load_state_dict(read(Path(checkpoint, "optimizer.pt"), mmap=True))
             self.lr_scheduler.load_state_dict(read(Path(checkpoint, "scheduler.pt")))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)

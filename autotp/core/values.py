@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -21,6 +21,12 @@ MAX_DEPTH = 64
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "bytes": bytes}
 _MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict, "dict": dict}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+class Elsewhere(NamedTuple):
+    """Stands for a tensor that is already stored under this name."""
+
+    name: str
 
 
 def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 0) -> Any:
@@ -39,6 +45,8 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 
         return value
     if isinstance(value, list):
         return [encode_item(item, index) for index, item in enumerate(value)]
+    if isinstance(value, Elsewhere):
+        return {"tensor": value.name}
     if isinstance(value, Tensor):
         return {"tensor": store(value.detach())}
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
@@ -57,22 +65,25 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], depth: int = 
     )
 
 
-def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
-    """Undo :func:`encode`. This builds the types that are named here, and nothing else."""
+def decode(value: Any, fetch: Callable[[str], Tensor], find: Callable[[str], Any] | None = None) -> Any:
+    """Undo :func:`encode`. This builds the types that are named here, and nothing else.
+
+    With ``find``, a tensor is not fetched, and what that gives for its name stands in its place.
+    """
     if isinstance(value, list):
-        return [decode(item, fetch) for item in value]
+        return [decode(item, fetch, find) for item in value]
     if not isinstance(value, dict):
         return value
     [(tag, content)] = value.items()
     if tag == "float":
         return float(content)
     if tag == "tensor":
-        return fetch(content)
+        return (find or fetch)(content)
     if tag == "array":
         return fetch(content).numpy()
     if tag == "dtype":
         return _DTYPES[f"torch.{content}"]
-    items = list(decode(content, fetch))
+    items = list(decode(content, fetch, find))
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(items))
     return _SEQUENCES[tag](items)

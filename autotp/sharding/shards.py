@@ -17,29 +17,23 @@ from torch import Tensor, nn
 
 from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
-from autotp.core import replicas
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import Layout, layout_of
 from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors
 from autotp.core.options import Options, Zero
-from autotp.huggingface import adapters
-from autotp.huggingface.writing import replace_save_pretrained
-from autotp.optim import hooks as optimizer_hooks
 from autotp.planner.choosing import choose_tp, device_memory
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.planning import derive_plan
 from autotp.planner.plans import Plan
-from autotp.runtime.calls import intercept_calls
-from autotp.runtime.clipping import make_stock_clipping_global
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import device_of
 from autotp.runtime.kernels.routing import route_kernels
-from autotp.runtime.kv_cache import generate_in_step
-from autotp.runtime.regions import find_regions
-from autotp.runtime.weight_properties import read_weights_whole
-from autotp.zero.building import is_differentiable, make_coordinator, make_host, region_size_limit
+from autotp.runtime.outside.wrappers import refuse_wrapped
+from autotp.zero.building import is_differentiable, make_host
 from autotp.zero.offload.host import Host
+
+from .installing import install
 
 
 def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None) -> Context:
@@ -75,7 +69,9 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
         with shared_errors():
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
-    return _install(model, options, mesh, host)
+    context = Context(mesh, options)
+    install(model, context, host)
+    return context
 
 
 def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
@@ -83,6 +79,8 @@ def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
         raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
     if any(map(context_of, model.modules())):
         raise UsageError("this model, or a part of it, is already sharded")
+    if everyone().size > 1:
+        refuse_wrapped(model)
     empty = [name for name, parameter in model.named_parameters() if parameter.is_meta and name not in known]
     if empty and not all(parameter.is_meta for parameter in model.parameters()):
         raise UsageError(f"{empty[0]} is on the meta device and has no values, while other parameters have")
@@ -182,25 +180,3 @@ def _keep_own_shards(model: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh
         if host and not is_differentiable(parameter):
             parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)
-
-
-def _install(model: nn.Module, options: Options, mesh: Mesh, host: Host | None) -> Context:
-    """Make a model that holds only its shards run, train and save as the whole one did."""
-    zero = options.zero_settings
-    regions = list(find_regions(model, region_size_limit(zero, mesh, host)))
-    context = Context(mesh, options, coordinator=make_coordinator(model, regions, options, mesh, host))
-    for parameter in model.parameters():
-        context.attach(parameter)
-    if context.coordinator is None:
-        replicas.AfterBackward(model, mesh)
-    for module in model.modules():
-        context.attach(module)
-        read_weights_whole(module, context)
-    intercept_calls(model, regions, context)
-    replace_save_pretrained(model)
-    adapters.adapt(model)
-    if mesh["dp"].size > 1 and zero.stage:
-        generate_in_step(model)
-    make_stock_clipping_global(model.parameters())
-    optimizer_hooks.install()
-    return context

@@ -1,0 +1,51 @@
+"""Refuse torch's own ways of spreading a model over the ranks, around a parallel model or inside it."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from types import FrameType
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from autotp.core import places
+from autotp.core.errors import UsageError
+
+_SHARDING_PACKAGES = {"torch.distributed.fsdp": "FSDP", "torch.distributed.tensor": "DTensor"}
+_REMEDY = (
+    "autotp itself averages gradients over the ranks that tp leaves, and zero= shards them. "
+    "Leave it out; with Accelerate, do not pass the model to prepare()"
+)
+
+
+def wrapping_tool(cls: type) -> str | None:
+    """The name of the tool that a class of modules or parameters belongs to, if it is one that spreads a model."""
+    if issubclass(cls, (DistributedDataParallel, DataParallel)):
+        return cls.__name__
+    return next(filter(None, (_tool_of(base.__module__) for base in cls.__mro__)), None)
+
+
+def refuse_wrapped(model: nn.Module) -> None:
+    """For a model that is about to be sharded."""
+    for cls in dict.fromkeys(map(type, [*model.modules(), *model.parameters()])):
+        if tool := wrapping_tool(cls):
+            raise refusal(tool)
+
+
+def refusal(tool: str) -> UsageError:
+    return UsageError(f"{tool} cannot be combined with autotp. {_REMEDY}. Seen at {places.users_line(sys._getframe())}")
+
+
+def refuse_other_sharding(frame: FrameType) -> None:
+    """For code that touches a shard. ``fully_shard`` wraps nothing, so only its use of the parameters shows it."""
+    for caller, _ in traceback.walk_stack(frame):
+        module = str(caller.f_globals.get("__name__"))
+        if tool := _tool_of(module):
+            raise refusal(tool)
+        if not module.startswith("torch"):
+            return
+
+
+def _tool_of(module: str) -> str | None:
+    return next((tool for package, tool in _SHARDING_PACKAGES.items() if module.startswith(package)), None)

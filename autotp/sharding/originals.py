@@ -1,0 +1,63 @@
+"""What the modules and parameters of a parallel model were, before autotp was installed in them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from autotp.core.layout import layout_of
+from autotp.passes import torch_internals as internals
+from autotp.runtime.context import Context
+from autotp.zero.offload.host import Host
+
+Install = Callable[[nn.Module, Context, Host | None], None]
+_OURS = "_autotp"
+
+
+def note_replaced(module: nn.Module, before: dict[str, Any]) -> None:
+    """Remember which methods autotp has set on a module, and those that stood there ``before``."""
+    replaced = [name for name, value in vars(module).items() if name not in before or before[name] is not value]
+    vars(module)["_autotp_replaced"] = {name: before.get(name) for name in replaced}
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    return vars(type(module)).get("_autotp_plain_class", type(module))
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes, without autotp's own methods, notes and hooks."""
+    attributes = dict(vars(module))
+    for name, original in attributes.get("_autotp_replaced", {}).items():
+        attributes.pop(name, None)
+        if original is not None:
+            attributes[name] = original
+    our_hooks = vars(module).get("_autotp_state_hooks", ())
+    for name, value in attributes.items():
+        if any(value is table for table in internals.state_dict_hooks(module)):
+            attributes[name] = OrderedDict((key, hook) for key, hook in value.items() if key not in our_hooks)
+    return {name: value for name, value in attributes.items() if not name.startswith(_OURS)}
+
+
+def parameter_attributes(parameter: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(parameter).items() if not name.startswith(_OURS)}
+
+
+def uninstall(model: nn.Module, context: Context) -> None:
+    """Leave plain modules, and plain parameters that hold shards and know their layouts."""
+    if context.after_backward:
+        context.after_backward.remove()
+    for module in model.modules():
+        attributes = plain_attributes(module)
+        module.__class__ = plain_class(module)
+        vars(module).clear()
+        vars(module).update(attributes)
+    for parameter in model.parameters():
+        layout, attributes = layout_of(parameter), parameter_attributes(parameter)
+        parameter.__class__ = getattr(parameter, "plain_class", type(parameter))
+        vars(parameter).clear()
+        vars(parameter).update(attributes)
+        if layout:
+            layout.attach(parameter)

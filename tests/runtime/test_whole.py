@@ -1,0 +1,376 @@
+"""Short programs of what scripts do between steps. Under ``whole`` they are right, and outside it right or told."""
+
+import contextlib
+import copy
+import io
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from scripts import X, gradients, in_settings, llama, mlp, parallel, require_right, require_told, seeded, step, weights
+from torch import nn
+
+import autotp
+from autotp.runtime.outside.whole_memory import Memory
+
+
+class Net(nn.Module):
+    """Uneven sizes, a tied table, a weight that is not split, and a scalar that forward does not use."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(67, 6)
+        self.norm = nn.LayerNorm(6)
+        self.up, self.down = nn.Linear(6, 11), nn.Linear(11, 6)
+        self.head = nn.Linear(6, 67, bias=False)
+        self.head.weight = self.table.weight
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, ids):
+        hidden = self.table(ids)
+        return self.head(hidden + self.down(self.up(self.norm(hidden)).tanh()))
+
+    def penalty(self):
+        return self.up.weight.norm(dim=1).sum() + sum(p.abs().mean() for p in self.parameters())
+
+
+IDS = torch.arange(10).view(2, 5) * 6
+MATRICES = ("table.weight", "up.weight", "down.weight")
+
+
+def numbers(*shape):
+    return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape)
+
+
+def set_rows(p, o):
+    p[1] = 0.25
+    p[-2:] = p[:2].mean(0)
+    p.data[[0, 3], 1] = torch.tensor([1.0, 2.0])
+
+
+def swap_data(p, o):
+    old = p.data
+    p.data = numbers(*p.shape)
+    total = p.sum()
+    p.data = old
+    return total
+
+
+def set_grad(p, o):
+    p.grad = p.grad / p.grad.norm()
+
+
+def through_a_view(p, o):
+    flat = p.detach().view(-1)
+    p.mul_(0.9)
+    flat[::3].neg_()
+    return flat[4]
+
+
+# Each takes a matrix and its optimizer, and runs without gradients.
+ACTIONS = {
+    "norm": lambda p, o: p.norm(),
+    "row norms": lambda p, o: p.norm(dim=1),
+    "statistics": lambda p, o: [p.mean(), p.std(), p.max(), p.abs().sum(), p.isfinite().all(), (p > 0).sum()],
+    "grad norm": lambda p, o: p.grad.detach().float().pow(2).sum().sqrt().item(),
+    "largest gradient": lambda p, o: torch.linalg.vector_norm(p.grad.data, float("inf")),
+    "foreach norm": lambda p, o: torch._foreach_norm([p.grad, p]),
+    "index": lambda p, o: [p[2].clone(), p.T[1, 2].item(), p.data[p > 0.1]],
+    "product": lambda p, o: p @ p.T,
+    "list": lambda p, o: p.detach().cpu().numpy().tolist(),
+    "singular values": lambda p, o: torch.linalg.svdvals(p),
+    "decay": lambda p, o: p.data.mul_(0.9).sum(),
+    "clamp": lambda p, o: p.clamp_(-0.3, 0.3).mean(),
+    "sign step": lambda p, o: p.sub_(p.grad.sign(), alpha=0.01).numel() * 0,
+    "max norm": lambda p, o: p.copy_(torch.renorm(p, 2, 0, 0.5)).norm(),
+    "normalise rows": lambda p, o: p.div_(p.norm(dim=1, keepdim=True) + 1).norm(),
+    "mask": lambda p, o: p.mul_(numbers(*p.shape) > 0).norm(),
+    "prune": lambda p, o: p.masked_fill_(p.abs() < p.abs().median(), 0).norm(),
+    "rows": set_rows,
+    "swap data": swap_data,
+    "view": through_a_view,
+    "kaiming": lambda p, o: nn.init.kaiming_uniform_(p).norm(),
+    "xavier": lambda p, o: nn.init.xavier_normal_(p).norm(),
+    "truncated": lambda p, o: nn.init.trunc_normal_(p, std=0.3).norm(),
+    "orthogonal": lambda p, o: nn.init.orthogonal_(p).norm(),
+    "noise": lambda p, o: p.add_(torch.randn_like(p), alpha=0.01).norm(),
+    "set grad": set_grad,
+    "zero grad rows": lambda p, o: p.grad[:2].zero_().sum(),
+    "state norm": lambda p, o: o.state[p]["momentum_buffer"].norm(),
+    "reset state row": lambda p, o: o.state[p]["momentum_buffer"][0].fill_(0.1).sum(),
+}
+# Each takes the model and its logits, and adds to the loss.
+TERMS = {
+    "norms": lambda m, y: sum(p.norm() for p in m.parameters()),
+    "squares": lambda m, y: sum((p**2).sum() for p in m.parameters()) * y.detach().mean(),
+    "anchor": lambda m, y: (m.up.weight - numbers(11, 6)).square().mean(),
+    "orthogonality": lambda m, y: (m.down.weight @ m.down.weight.T - torch.eye(6)).norm(),
+    "second head": lambda m, y: F.linear(y[..., :6], m.head.weight).square().mean() * 0.01,
+    "temperature": lambda m, y: (y / m.temperature).logsumexp(-1).mean(),
+    "row": lambda m, y: (m.table.weight[5] * y[0, 0, :6]).sum(),
+    "method": lambda m, y: m.penalty(),
+}
+PROGRAMS = st.lists(st.tuples(st.sampled_from([*ACTIONS, *TERMS]), st.sampled_from(MATRICES)), min_size=1, max_size=3)
+
+
+def run(model, program, scope, batches):
+    """``batches`` are those of all dp ranks for one process, and this rank's own for a parallel model."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    results = []
+    for number, (name, matrix) in enumerate([(None, None), *program]):
+        optimizer.zero_grad()
+        for ids in batches:
+            logits = model(ids)
+            loss = logits.square().mean()
+            if name in TERMS:
+                with scope(model):
+                    loss = loss + 0.1 * TERMS[name](model, logits)
+            (loss / len(batches)).backward()
+        torch.manual_seed(number)
+        if name in ACTIONS:
+            with scope(model), torch.no_grad():
+                results.append(ACTIONS[name](model.get_parameter(matrix), optimizer))
+        results.append(gradients(model))
+        optimizer.step()
+    return results, weights(model), model(IDS).detach()
+
+
+def check_program(program, options, is_under_whole):
+    model = parallel(Net, options | {"example_inputs": (IDS,)})
+    place = autotp.topology(model)
+    batches = [IDS + rank for rank in range(place.dp)]
+    expected = run(seeded(Net), program, autotp.whole, batches)
+    if is_under_whole:
+        got = run(model, program, autotp.whole, [batches[place.dp_rank]])
+    else:
+        try:  # the pool makes a ShardWarning an error, so that every rank stops at the same line
+            got = run(model, program, contextlib.nullcontext, [batches[place.dp_rank]])
+        except (autotp.ShardWarning, autotp.UsageError) as told:
+            assert "test_whole.py" in str(told) and "autotp.whole" in str(told), told
+            return
+    torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-5, msg=lambda text: f"{program}: {text}")
+
+
+def check_each(options):
+    names = random.Random(0)
+    for name in [*ACTIONS, *TERMS]:
+        program = [(name, names.choice(MATRICES))]
+        check_program(program, options, True)
+        check_program(program, options, False)
+
+
+@in_settings("tp", "stage 3")
+def test_each_action(ranks, world, options):
+    ranks(world, check_each, options)
+
+
+@pytest.mark.slow
+@in_settings("both", "stage 0", "stage 1", "offload")
+def test_each_action_in_other_settings(ranks, world, options):
+    ranks(world, check_each, options)
+
+
+@in_settings("tp", "stage 3", "both")
+@seed(0)
+@settings(max_examples=6, deadline=None)
+@given(program=PROGRAMS)
+def test_programs(ranks, world, options, program):
+    ranks(world, check_program, program, options, True)
+    ranks(world, check_program, program, options, False)
+
+
+def check_what_is_gathered(options):
+    model = parallel(Net, options | {"example_inputs": (IDS,)})
+    gathered = []
+    stock = Memory.gather
+
+    def gather(memory):
+        if memory.part.layout.is_split:
+            gathered.append(memory.part.layout.name)
+        return stock(memory)
+
+    with pytest.MonkeyPatch.context() as patch, autotp.whole(model):
+        patch.setattr(Memory, "gather", gather)
+        matrices = [model.get_parameter(name) for name in MATRICES]
+        assert [p.shape for p in matrices] == [(67, 6), (11, 6), (6, 11)]
+        sum(p.norm() + p.square().sum() for p in matrices).backward()
+        with torch.no_grad():
+            averages = [p.detach().clone() for p in matrices]
+            torch._foreach_lerp_(averages, matrices, 0.1)
+            model.table.weight[3] = 1.0
+        assert gathered == []
+        (model.up.weight @ torch.ones(6)).sum()
+        assert gathered == ["up.weight"]
+    assert averages[0].shape == (67, 6) and averages[0].memory.local.numel() < 67 * 6
+
+
+@in_settings("tp", "stage 3")
+def test_norms_averages_and_row_writes_gather_nothing(ranks, world, options):
+    ranks(world, check_what_is_gathered, options)
+
+
+def check_seeds_that_differ(options):
+    model = parallel(Net, options | {"example_inputs": (IDS,)})
+    torch.manual_seed(dist.get_rank())
+    with autotp.whole(model), torch.no_grad():
+        for p in model.parameters():
+            p.normal_()
+            p.add_(torch.rand(p.shape))
+        model.norm.weight[:2].uniform_()
+    torch.manual_seed(0)
+    expected = [torch.empty(p.shape).normal_().add_(torch.rand(p.shape)) for p in weights(model)]
+    expected[2][:2].uniform_()
+    torch.testing.assert_close(weights(model)[1:], expected[1:])
+
+
+@in_settings("tp", "stage 0")
+def test_ranks_with_different_seeds_write_the_first_one_s_draw(ranks, world, options):
+    ranks(world, check_seeds_that_differ, options)
+
+
+def reinitialise(module):
+    if isinstance(module, nn.Linear):
+        module.reset_parameters()
+
+
+def own_code(model):
+    seen = []
+    model.register_forward_hook(lambda module, *_: seen.append(module[0].weight.norm(dim=0).detach()))
+    model.register_forward_pre_hook(lambda module, _: seen.append(len(module[0].weight)))
+    torch.manual_seed(1)
+    model.apply(reinitialise)
+    return model(X), seen
+
+
+def through_state_dict(model):
+    with autotp.whole(model):
+        for value in model.state_dict().values():
+            value.mul_(0.5)
+        file = io.BytesIO()
+        torch.save(model.state_dict(), file)
+    file.seek(0)
+    return model(X), torch.load(file, weights_only=True)
+
+
+def swapped_for_evaluation(model):
+    step(model, torch.optim.SGD(model.parameters(), 0.1))
+    model(X)
+    kept = [p.data for p in model.parameters()]
+    for p in model.parameters():
+        p.data = p.data * 2
+    doubled = model(X).detach()
+    for p, data in zip(model.parameters(), kept, strict=True):
+        p.data = data
+    return doubled, model(X)
+
+
+def held_data(model):
+    held = [p.data for p in model.parameters()]
+    model(X)
+    for data in held:
+        data.mul_(2)
+    return model(X)
+
+
+def elementwise(model):
+    averages = [copy.deepcopy(p.data) for p in model.parameters()]
+    for _ in range(2):
+        model.zero_grad()
+        model(X).square().mean().backward()
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.1)
+        with torch.no_grad():
+            for p, average in zip(model.parameters(), averages, strict=True):
+                p -= 0.1 * torch.where(p.grad > 0, p.grad, p.grad / 2).to(p)
+                average.lerp_(p, 0.5)
+    with torch.no_grad():
+        torch._foreach_copy_(list(model.parameters()), averages)
+    return model(X)
+
+
+def penalty_while_accumulating(model):
+    for last in (False, True):
+        is_held = not last and hasattr(model, "_autotp")
+        with autotp.no_sync(model) if is_held else contextlib.nullcontext():
+            model(X).square().mean().backward()
+            with autotp.whole(model):
+                model[0].weight.norm().backward()
+    return gradients(model)
+
+
+def in_inference_mode(model):
+    with torch.inference_mode(), autotp.whole(model):
+        return model[0].weight.reshape(-1)[3:9].std(), model[2].weight.norm()
+
+
+def check_scripts(options):
+    for action in (own_code, through_state_dict, swapped_for_evaluation, held_data, elementwise):
+        require_right(action, mlp, options)
+    for action in (penalty_while_accumulating, in_inference_mode):
+        require_right(action, mlp, options)
+
+
+@in_settings("tp", "stage 3", "stage 1")
+def test_scripts(ranks, world, options):
+    ranks(world, check_scripts, options)
+
+
+def with_outputs_that_are_read_late(model):
+    logits = model(IDS).logits
+    with autotp.whole(model):
+        loss = (logits @ model.lm_head.weight).square().mean() + (logits[..., :32] * model.model.norm.weight).mean()
+        loss = loss + (logits * model.lm_head.weight[:, 0]).logsumexp(-1).mean()
+    loss.backward()
+    return loss, gradients(model)
+
+
+def check_late_outputs(options):
+    require_right(with_outputs_that_are_read_late, llama, options, compiled=True, slow=True)
+    with warnings.catch_warnings(action="ignore", category=autotp.SlowPathWarning):
+        action = lambda model: model(IDS).logits @ model.lm_head.weight  # noqa: E731
+        require_told(action, llama, options, autotp.UsageError, "autotp.whole", compiled=True)
+
+
+@in_settings("tp", "stage 3")
+def test_a_weight_sees_a_call_that_begins_with_an_output(ranks, world, options):
+    ranks(world, check_late_outputs, options | {"lazy_logits": True})
+
+
+def check_once_a_line():
+    model = parallel(mlp, {"tp": 2})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            sum(p.norm() for p in model.parameters())
+            model[0].weight.data[0]
+    assert [each.category for each in caught] == [autotp.ShardWarning] * 2
+    assert "p.norm()" in str(caught[0].message) and "0.weight" in str(caught[0].message)
+
+    def halve(model):
+        for value in model.state_dict().values():
+            value.data[:1].mul_(0.5)
+
+    require_told(halve, mlp, {"tp": 2}, autotp.ShardWarning, "does not reach the model")
+    require_told(lambda model: model[0].weight @ torch.ones(5), mlp, {"tp": 2}, autotp.UsageError, "autotp.whole")
+
+
+def test_a_warning_comes_once_for_each_line(ranks):
+    ranks(2, check_once_a_line)
+
+
+def check_one_rank_alone():
+    model = parallel(mlp, {"tp": 2})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOTP_TIMEOUT", "0.3")
+        if dist.get_rank() == 0:
+            with pytest.raises(autotp.UsageError, match=r"only 1 of 2 ranks.*test_whole.py"), autotp.whole(model):
+                model[0].weight.norm()
+    dist.barrier()
+
+
+def test_a_block_that_one_rank_enters_does_not_hang(ranks):
+    ranks(2, check_one_rank_alone)
