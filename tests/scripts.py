@@ -23,8 +23,10 @@ SETTINGS = {
 }
 
 
-def in_settings(*names):
-    return pytest.mark.parametrize(("world", "options"), [SETTINGS[name] for name in names], ids=names)
+def in_settings(*names, slow=()):
+    cases = [pytest.param(*SETTINGS[name], id=name) for name in names]
+    cases += [pytest.param(*SETTINGS[name], id=name, marks=pytest.mark.slow) for name in slow]
+    return pytest.mark.parametrize(("world", "options"), cases)
 
 
 def mlp():

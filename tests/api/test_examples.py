@@ -45,7 +45,7 @@ def on_a_rank(source, folder):
     [
         ("README", 1, "finished/model.safetensors"),
         ("loop.py", 2, "loop-checkpoint/autotp.json"),
-        ("lora_trainer.py", 1, "lora-adapter/adapter_model.safetensors"),
+        pytest.param("lora_trainer.py", 1, "lora-adapter/adapter_model.safetensors", marks=pytest.mark.slow),
     ],
 )
 def test_it_runs(ranks, folder, name, dp, written):
@@ -53,6 +53,7 @@ def test_it_runs(ranks, folder, name, dp, written):
     assert (folder / written).exists()
 
 
+@pytest.mark.slow
 def test_the_guides_two_scripts_end_with_the_same_weights(ranks, folder):
     one_device, many = GUIDE
     start = load_file(folder / "model" / "model.safetensors")

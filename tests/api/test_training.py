@@ -221,6 +221,7 @@ def cache():
     assert model.generate(ids[:1], **options).equal(reference.generate(ids[:1], **options))
 
 
+@pytest.mark.slow
 def test_use_cache_at_its_default(ranks):
     ranks(2, cache)
 
@@ -250,8 +251,7 @@ def state_dict():
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
     with pytest.raises(autotp.UsageError, match="whole shape"):
         model.load_state_dict(dict(model.named_parameters()), strict=False)
-    with pytest.raises(autotp.UsageError, match="copied"):
-        copy.deepcopy(model)
+    torch.testing.assert_close(copy.deepcopy(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
 def test_state_dict_is_whole(ranks):

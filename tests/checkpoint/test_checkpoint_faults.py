@@ -29,7 +29,7 @@ def filled(value, tp=None):
 def value_in(path, tp=None):
     model = filled(-1, tp)
     extra = autotp.load(path, model)
-    assert all((p == extra).all() for p in model.parameters())
+    assert all((autotp.get_local_param(p) == extra).all() for p in model.parameters())
     return extra
 
 

@@ -38,7 +38,7 @@ def assert_copies_are_identical(model):
     for name, parameter in model.named_parameters():
         whole = autotp.get_full_param(parameter)  # it takes a shared row from its first holder
         compare.assert_same_on_all_ranks(whole, name)
-        assert layout_of(parameter).local_of(whole).equal(parameter), name
+        assert layout_of(parameter).local_of(whole).equal(autotp.get_local_param(parameter)), name
 
 
 def parallel_copy(reference, how, **options):
@@ -94,7 +94,7 @@ def mixture(how, **options):
         (2, "compiled", {"sequence_parallel": True}),
         slow(2, "compiled", {"offload": "cpu"}),
         slow(4, "compiled", {"zero": 0}),
-        (4, "compiled", {"zero": 3}),
+        slow(4, "compiled", {"zero": 3}),
     ],
     ids=["compiled", "uncompiled", "inductor", "sequence-parallel", "offload", "dp", "stage 3"],
 )

@@ -56,7 +56,7 @@ def test_legacy_and_precision_keys():
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
         ({"fp16": True}, "fp16 must be a block"),
         ({"pipeline": {"stages": 2}}, "pipeline is not supported"),
-        ({"optimizer": {"type": "Lamb"}}, "does not update each element"),
+        ({"optimizer": {"type": "Lamb"}}, "pass an optimizer"),
         ({"optimizer": {"type": "AdamWW"}}, "Did you mean AdamW?"),
         ({"optimizer": {"type": "SGD", "params": {"momentun": 1}}}, "Did you mean optimizer.params.momentum?"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler.type must be one of"),

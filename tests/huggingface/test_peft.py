@@ -50,7 +50,12 @@ def lora(folder, tp, stage, compiled):
 
 @pytest.mark.parametrize(
     ("world", "tp", "stage", "compiled"),
-    [pytest.param(2, 2, 0, True, marks=pytest.mark.slow), (2, 1, 1, False), (2, 1, 2, False), (4, 2, 3, False)],
+    [
+        pytest.param(2, 2, 0, True, marks=pytest.mark.slow),
+        pytest.param(2, 1, 1, False, marks=pytest.mark.slow),
+        (2, 1, 2, False),
+        (4, 2, 3, False),
+    ],
 )
 def test_lora(ranks, tmp_path, world, tp, stage, compiled):
     ranks(world, lora, tmp_path, tp, stage, compiled)
@@ -79,10 +84,8 @@ def test_lora_splits_like_its_base():
 def too_late():
     reference, batch = build("llama")
     model = autotp.shard(copy.deepcopy(reference), dist.get_world_size())
-    with pytest.raises(autotp.UsageError, match=r"get_peft_model, and call autotp\.compile last"):
+    with pytest.raises(autotp.UsageError, match=r"get_peft_model.*, and call autotp\.compile last"):
         peft.get_peft_model(model, peft.LoraConfig(target_modules=TARGETS))
-    with pytest.raises(autotp.UsageError, match="resize_token_embeddings"):
-        model.resize_token_embeddings(300)
     assert_same_step(model, reference, batch)
 
 

@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from scripts import IDS, STAGE_3, X, in_settings, llama, mlp, parallel, require_right, seeded, step, weights
 from torch.optim import Optimizer
 
@@ -151,13 +152,28 @@ def check_optimizers(options):
         step(model, EarlyState(model.parameters()))
 
 
-@in_settings("tp", "stage 3", "both", "stage 1", "offload")
+@in_settings("tp", "stage 3", slow=("both", "stage 1", "offload"))
 def test_any_optimizer_follows_one_process(ranks, world, options):
     ranks(world, check_optimizers, options)
 
 
 def test_owners_without_zero(ranks):
     ranks(4, check_optimizers, {"tp": 2})
+
+
+def check_made_before_compiling(options):
+    def train(model, options=None):
+        optimizer = transformers.Adafactor(model.parameters())
+        if options:
+            autotp.shard(model, **options)
+        return [step(model, optimizer) for _ in range(3)], weights(model)
+
+    torch.testing.assert_close(train(seeded(mlp), options), train(seeded(mlp)))
+
+
+@in_settings("tp", "stage 3")
+def test_an_optimizer_that_was_made_before_compiling(ranks, world, options):
+    ranks(world, check_made_before_compiling, options)
 
 
 def model_and_optimizer(name, options):

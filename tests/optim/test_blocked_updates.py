@@ -26,14 +26,15 @@ def as_on_a_gpu():
 
 
 def snapshot(model, optimizers):
-    return copy.deepcopy([[p.detach() for p in model.parameters()], [o.state_dict()["state"] for o in optimizers]])
+    shards = list(map(autotp.get_local_param, model.parameters()))
+    return copy.deepcopy([shards, [o.state_dict()["state"] for o in optimizers]])
 
 
 def train(model, optimizers, x, poison=False):
     model.zero_grad()
     model(x).mean().backward()
     if poison:
-        model.down.weight.grad.view(-1)[0] = torch.inf
+        model.down.weight.grad.fill_(torch.inf)
     for optimizer in optimizers:
         optimizer.step()
 
@@ -101,9 +102,17 @@ def test_a_loss_that_starts_to_bypass_the_outputs_is_refused_in_float16():
         (model(torch.ones(2, 16)).mean() + kept[-1].mean()).backward()
 
 
+class Hidden(torch.autograd.Function):
+    """A tensor's class does not see that it is passed to ``apply``."""
+
+    @staticmethod
+    def forward(ctx, weight):
+        return torch.zeros(())
+
+
 class Regularised(models.Mlp):
     def forward(self, x, decay=False):
-        return super().forward(x).mean() + (next(self.parameters()).square().sum() if decay else 0)
+        return super().forward(x).mean() + (Hidden.apply(next(self.parameters())) if decay else 0)
 
 
 def late_raw_read():

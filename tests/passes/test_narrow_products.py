@@ -75,11 +75,8 @@ def block_of_a_llama(**options):
     return sum(map(count_products, made))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"chunks": 1}, pytest.param({"sequence_parallel": True, "chunks": 2}, marks=pytest.mark.slow)],
-    ids=["whole", "sliced"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"chunks": 1}, {"sequence_parallel": True, "chunks": 2}], ids=["whole", "sliced"])
 def test_ranks_may_merge_differently(ranks, options):
     wide, narrow = ranks(2, block_of_a_llama, **options)
     assert narrow < wide

@@ -62,7 +62,7 @@ def masks(tp, engine, recompute):
         ("eager", True),
         pytest.param("compiled", False, marks=pytest.mark.slow),
         ("compiled", True),
-        ("inductor", False),
+        pytest.param("inductor", False, marks=pytest.mark.slow),
         pytest.param("inductor", True, marks=pytest.mark.slow),
     ],
 )

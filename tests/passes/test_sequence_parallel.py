@@ -118,6 +118,7 @@ def dropout_and_memory():
     assert sizes[0] < 0.9 * sizes[1], "the split products keep as much either way, the rest half"
 
 
+@pytest.mark.slow
 def test_slices_draw_their_own_masks_and_save_less(ranks):
     ranks(2, dropout_and_memory)
 

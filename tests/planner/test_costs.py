@@ -73,7 +73,7 @@ def automatic():
         reference, batch = build("llama")
         with (
             mock.patch.multiple(choosing, _LENGTH=32),
-            mock.patch("autotp.sharding.device_memory", return_value=memory),
+            mock.patch("autotp.sharding.shards.device_memory", return_value=memory),
         ):
             if tp == 0:
                 with pytest.raises(autotp.UsageError, match="no tp that fits"):

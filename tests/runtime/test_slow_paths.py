@@ -115,8 +115,8 @@ class Regularised(models.Mlp):
 def reads_parameters():
     reference, batch = Regularised(), (torch.randn(3, 16),)
     compare.assert_same_step(compare.compiled_copy(reference), reference, batch)
-    with pytest.raises(autotp.UsageError, match="as attributes"):
-        autotp.shard(reference, zero=1)(*batch)
+    reference.zero_grad()
+    compare.assert_same_step(compare.compiled_copy(reference, tp=1, zero=1), reference, batch)
 
 
 def test_forward_that_walks_its_parameters_never_sees_a_shard(ranks):

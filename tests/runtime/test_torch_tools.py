@@ -276,7 +276,7 @@ def two_passes(model, how):
     return losses, gradients(model), weights(model), model.mean
 
 
-@in_settings("tp", "stage 3", "stage 0")
+@in_settings("tp", "stage 3", slow=["stage 0"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_unusual_lines_inside_forward(ranks, world, options, compiled):
     ranks(world, check_inside_forward, options, compiled)

@@ -164,14 +164,8 @@ def check_each(options):
         check_program(program, options, False)
 
 
-@in_settings("tp", "stage 3")
+@in_settings("tp", "stage 3", slow=("both", "stage 0", "stage 1", "offload"))
 def test_each_action(ranks, world, options):
-    ranks(world, check_each, options)
-
-
-@pytest.mark.slow
-@in_settings("both", "stage 0", "stage 1", "offload")
-def test_each_action_in_other_settings(ranks, world, options):
     ranks(world, check_each, options)
 
 

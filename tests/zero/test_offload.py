@@ -51,7 +51,8 @@ def same_as_resident(folder, tp, stage, dtype, places, device="cpu"):
                 if step == 1:
                     autotp.set_full_param(model.table, start.table)
             torch.testing.assert_close(ours.state_dict(), resident.state_dict(), rtol=0, atol=1e-6, check_device=False)
-            if not all(a.equal(b.cpu()) for a, b in zip(ours.parameters(), resident.parameters(), strict=True)):
+            shards = [map(autotp.get_local_param, model.parameters()) for model in (ours, resident)]
+            if not all(a.equal(b.cpu()) for a, b in zip(*shards, strict=True)):
                 with torch.no_grad():  # so that a last bit cannot grow into a bfloat16 step
                     torch._foreach_copy_(list(resident.parameters()), list(ours.parameters()))
         moments = [x for state in optimizers[0].state.values() for x in state.values() if x.ndim]

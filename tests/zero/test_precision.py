@@ -1,6 +1,7 @@
 """Mixed precision: float32 masters, 16-bit compute, loss scaling and skipped steps."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -116,7 +117,8 @@ def overflow(tp, dtype):
             optimizer.zero_grad()
             model(torch.ones(2, 16)).mean().backward()
             if poisoned and dist.get_rank() == 1:
-                model.up.weight.grad[0, 0] = torch.inf if dtype == torch.float16 else torch.nan
+                with warnings.catch_warnings(action="ignore", category=autotp.ShardWarning):
+                    model.up.weight.grad[0, 0] = torch.inf if dtype == torch.float16 else torch.nan
 
         optimizer.step(closure) if tp == 1 else (closure(), optimizer.step())
         return autotp.step_status(model)

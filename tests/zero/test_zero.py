@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import transformers
 from testbed import compare, models
 from testbed.compare import assert_close, assert_same_gradients, assert_same_weights, build
 from torch import nn
@@ -29,10 +28,11 @@ def assert_replicas_identical(model, stage):
     """A shard that several ranks hold is the same on each, bit for bit."""
     mesh = autotp.topology(model).mesh
     for name, parameter in model.named_parameters():
+        shard = autotp.get_local_param(parameter)
         if stage == 0:
-            compare.assert_same_on_all_ranks(parameter, name, mesh.get_group("dp"))
-        if "norm" in name and parameter.numel():
-            compare.assert_same_on_all_ranks(parameter, name, mesh.get_group("tp"))
+            compare.assert_same_on_all_ranks(shard, name, mesh.get_group("dp"))
+        if "norm" in name and shard.numel():
+            compare.assert_same_on_all_ranks(shard, name, mesh.get_group("tp"))
 
 
 def train(tp, stage, name="qwen3", compiled=True, recompute=None, **sizes):
@@ -207,7 +207,7 @@ def hand_written_updates(stage):
                 if parameter.grad is not None:
                     parameter.data.add_(parameter.grad, alpha=-0.01)
         if dist.get_rank() == 0:
-            model.gain.data.sum()  # one rank looks
+            model.gain.data.abs()  # one rank looks
         with torch.inference_mode():
             assert_close(model(everyones), reference(everyones))
     loss = model(mine)
@@ -221,26 +221,6 @@ def hand_written_updates(stage):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_no_write_goes_unnoticed(ranks, stage):
     ranks(2, hand_written_updates, stage)
-
-
-def matrix_optimizers(tp, stage):
-    early = models.Mlp()
-    too_early = torch.optim.Adafactor(early.parameters())
-    model = autotp.shard(early, tp, zero=stage)
-    matrices = [model.up.weight, model.down.weight]
-    for cls in (torch.optim.Muon, torch.optim.Adafactor, torch.optim.LBFGS, transformers.Adafactor):
-        with pytest.raises(UsageError, match=f"{cls.__name__} does not update each element"):
-            cls(matrices)
-    with pytest.raises(UsageError, match="Adafactor"):
-        too_early.step()
-    for name in "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split():  # noqa: SIM905
-        getattr(torch.optim, name)(matrices)
-    torch.optim.Muon([nn.Parameter(torch.ones(2, 2))])
-
-
-@pytest.mark.parametrize(("tp", "stage"), [(1, 2), (2, 0)])
-def test_optimizers_that_need_whole_matrices_are_refused(ranks, tp, stage):
-    ranks(2, matrix_optimizers, tp, stage)
 
 
 def with_inductor():

@@ -42,7 +42,7 @@ class Pair:
         for each, x in ((self.model, self.mine), (self.reference, self.rows)):
             each.zero_grad()
             sum(each(x, route) for route in routes or [(0, 1, 2)]).backward()
-        self.assert_same(lambda parameter: parameter.grad)
+        self.assert_same(autotp.get_local_grad)
         for optimizer in self.optimizers:
             optimizer.step()
 
@@ -70,7 +70,7 @@ def disagree(tp):
         with pytest.raises(UsageError, match=f"same modules in the same order, but the next module is {message}"):
             pair.model(pair.mine, **(on_last if last else on_others)).backward()
         pair.optimizers[0].step()
-        pair.assert_same(torch.detach)
+        pair.assert_same(autotp.get_local_param)
     pair.step()
 
 

@@ -20,6 +20,7 @@ from autotp.core.layout import Layout
 from autotp.core.mesh import Mesh
 from autotp.passes.placement import deal, place
 from autotp.passes.zero import buckets, lookahead
+from autotp.runtime.outside.shard import Shard
 from autotp.zero.transport import Gather, Reduce
 
 WIDTH, HIDDEN = 256, 512
@@ -39,9 +40,9 @@ def step(model, autocast=False):
 
 def live_bytes():
     gc.collect()
-    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor or issubclass(type(x), nn.Parameter)]
+    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor or issubclass(type(x), (nn.Parameter, Shard))]
     tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
-    real = (x.untyped_storage() for x in tensors if type(x).__name__ in ("Tensor", "Parameter") and x.is_cpu)
+    real = (x.untyped_storage() for x in tensors if type(x).__name__ in ("Tensor", "Parameter", "Shard") and x.is_cpu)
     return sum({storage._cdata: storage.nbytes() for storage in real if storage.device.type == "cpu"}.values())
 
 
