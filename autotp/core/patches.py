@@ -26,6 +26,7 @@ PATCHES = (
         _SHARDED,
         "To keep one rank's state from loading into another",
     ),
+    Patch(("torch.optim.Optimizer.zero_grad",), _SHARDED, "To spare it the cost of [watching](outside.md) each `grad`"),
     Patch(
         ("torch.Tensor.data",),
         "From the first model with several ranks, `dtype` or `offload`",

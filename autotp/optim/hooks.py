@@ -18,6 +18,7 @@ from autotp.runtime.outside import scope
 from autotp.runtime.outside.shard import pause_watching, resume_watching
 from autotp.zero.offload.host import Host
 from autotp.zero.offload.swap import is_swapped, unmap_pages
+from autotp.zero.weight import on_plain_shards
 
 from . import state_dicts
 from .optimizers import FusedOptimizer
@@ -51,6 +52,7 @@ def install() -> None:
         stock_load(self, own)
         state_dicts.after_loading(self, own)
 
+    patches.replace("torch.optim.Optimizer.zero_grad", on_plain_shards(Optimizer.zero_grad))
     patches.replace("torch.optim.Optimizer.add_param_group", add_param_group)
     patches.replace("torch.optim.Optimizer.state_dict", state_dict)
     patches.replace("torch.optim.Optimizer.load_state_dict", load_state_dict)

@@ -33,7 +33,6 @@ from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .logits import Logits, postponed_logits
 from .outputs import Postponed, release
 from .outside.gradients import first_order_only
-from .outside.parts import as_plain_parameters
 from .outside.shard import resume_watching
 from .outside.whole_tensor import WholeTensor, plain
 from .own_parameters import OwnParameters
@@ -291,8 +290,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         state.cache_layer = kv_cache.updated_layer(cache, before)
         return outputs
     try:
-        with as_plain_parameters(state.parameters.current()):
-            return region(module, args, kwargs, cache, state.cache_layer)
+        return state.parameters.call_with_plain_classes(region, module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
     # The module cannot be one graph, so its own code runs, and its parts become regions.

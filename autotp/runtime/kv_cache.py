@@ -37,15 +37,16 @@ def find_cache(values: Iterable[Any]) -> Any:
 class LayerCache:
     """What a compiled block gets in place of the cache: its own layer, so that all blocks can share one graph."""
 
-    def __init__(self, keys: Tensor, values: Tensor, grows: bool) -> None:
-        self.past_keys = keys
-        self.past_values = values
+    def __init__(self, past: tuple[Tensor, ...], grows: bool) -> None:
+        self.past = past  # the keys and the values, or nothing before the prompt
         self.grows = grows
         self.updates: list[tuple[Tensor, Tensor]] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Return all states, and note what ``store`` must be given afterwards."""
-        joined = (torch.cat([self.past_keys, keys], -2), torch.cat([self.past_values, values], -2))
+        joined = (keys, values)
+        if self.past:
+            joined = (torch.cat([self.past[0], keys], -2), torch.cat([self.past[1], values], -2))
         self.updates.append(joined if self.grows else (keys, values))
         return joined
 
@@ -63,8 +64,12 @@ def can_compile(cache: Any, index: int | None) -> bool:
     layer = cache.layers[index]
     if type(layer) not in (classes.DynamicLayer, classes.DynamicSlidingWindowLayer):
         return False
-    has_states = getattr(getattr(layer, "keys", None), "ndim", 0) == 4
-    return has_states and not getattr(layer, "record_past", False)
+    has_states = getattr(layer.keys, "ndim", 0) == 4
+    return (has_states or is_empty(layer)) and not getattr(layer, "record_past", False)
+
+
+def is_empty(layer: Any) -> bool:
+    return not layer.is_initialized
 
 
 def grows(layer: Any) -> bool:
@@ -74,7 +79,7 @@ def grows(layer: Any) -> bool:
 
 def store(layer: Any, keys: Tensor, values: Tensor) -> None:
     """Put an update that a ``LayerCache`` has noted into the real layer."""
-    if grows(layer):
+    if grows(layer) and not is_empty(layer):
         layer.keys, layer.values = keys, values
     else:
         layer.update(keys, values)

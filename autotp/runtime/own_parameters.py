@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from autotp.passes import torch_internals as internals
 
 from .context import Context
 from .outside.parts import part_of
+from .outside.shard import Shard
 
 
 @dataclass
@@ -31,9 +33,20 @@ class OwnParameters:
             places += [(table, name, parameter) for name, parameter in table.items() if parameter is not None]
         return OwnParameters(places)
 
-    def current(self) -> list[Tensor]:
-        """What stands in those places now."""
-        return [table.get(name) for table, name, _ in self.places]  # type: ignore[misc]
+    def call_with_plain_classes(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Give watched parameters the class that they had before, so that Dynamo traces ordinary tensors."""
+        watched = []
+        for table, name, _ in self.places:
+            parameter = table.get(name)
+            cls = type(parameter)
+            if issubclass(cls, Shard):
+                parameter.__class__ = cls.plain_class
+                watched.append((parameter, cls))
+        try:
+            return function(*args)
+        finally:
+            for parameter, cls in watched:
+                parameter.__class__ = cls
 
     def require_unchanged(self, context: Context) -> None:
         """``functional_call`` and FSDP write to the tables, past the hooks that see an assignment."""

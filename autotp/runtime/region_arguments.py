@@ -30,7 +30,7 @@ class _Piece:
 class _Layer:
     """A layer of a key-value cache as Dynamo sees it."""
 
-    states: tuple[Any, Any]
+    states: tuple[Any, ...]
     grows: bool
 
 
@@ -48,7 +48,8 @@ def pack(value: Any) -> Any:
 
 
 def pack_cache_layer(layer: Any) -> Any:
-    return _Layer(pack((layer.keys.contiguous(), layer.values.contiguous())), kv_cache.grows(layer))
+    states = () if kv_cache.is_empty(layer) else (layer.keys.contiguous(), layer.values.contiguous())
+    return _Layer(pack(states), kv_cache.grows(layer))
 
 
 def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
@@ -56,8 +57,7 @@ def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
     if type(value) is tuple:
         return tuple([unpack(item, caches) for item in value])
     if isinstance(value, _Layer):
-        keys, values = unpack(value.states, caches)
-        caches.append(kv_cache.LayerCache(keys, values, value.grows))
+        caches.append(kv_cache.LayerCache(unpack(value.states, caches), value.grows))
         return caches[-1]
     if isinstance(value, TokenSlice):
         return value.gathered()

@@ -157,10 +157,10 @@ class Region:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any, index: Any) -> Any:
         """Run a module of this kind. ``index`` is its layer of the ``cache``, if there is one among the arguments."""
-        mode = (module.training, torch.is_grad_enabled(), cache is None)
+        layer = None if cache is None else cache.layers[index]
+        mode = (module.training, torch.is_grad_enabled(), layer is None, layer is None or kv_cache.is_empty(layer))
         if mode in self._failed_modes:
             raise CaptureFailed
-        layer = None if cache is None else cache.layers[index]
 
         def packed(value: Any) -> Any:
             return pack_cache_layer(layer) if layer is not None and value is cache else pack(value)

@@ -119,6 +119,8 @@ class _Unwrap(torch.autograd.Function):
 
 def wrap(piece: Tensor, placement: Placement, context: Context, cls: type[SplitTensor] = SplitTensor) -> SplitTensor:
     """The split tensor of which this is the rank's piece. Gradients flow back to the piece."""
+    if not torch.is_grad_enabled():
+        return cls.of(piece.detach(), placement, context)
     return _Wrap.apply(piece, placement, context, cls)
 
 
@@ -131,6 +133,8 @@ def wrap_weight(piece: Tensor, placement: Placement, context: Context) -> SplitT
 
 def unwrap(tensor: SplitTensor) -> Tensor:
     """This rank's piece, as a plain tensor through which gradients flow."""
+    if not torch.is_grad_enabled():
+        return tensor.piece.detach()
     with internals.without_subclass_functions():
         return _Unwrap.apply(tensor, tensor.placement)
 

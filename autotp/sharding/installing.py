@@ -22,6 +22,7 @@ from autotp.runtime.shard_calls import watch_parameter
 from autotp.runtime.weight_properties import read_weights_whole
 from autotp.zero.building import make_coordinator, region_size_limit
 from autotp.zero.offload.host import Host
+from autotp.zero.weight import on_plain_shards
 
 from . import copying, originals, resizing
 
@@ -47,6 +48,7 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
         vars(module)["__deepcopy__"] = functools.partial(copying.deep_copy, module, install)
         if hasattr(type(module), "resize_token_embeddings"):
             vars(module)["resize_token_embeddings"] = functools.partial(resizing.resize, module, install)
+    vars(model)["zero_grad"] = on_plain_shards(model.zero_grad)
     intercept_calls(model, regions, context)
     replace_save_pretrained(model)
     adapters.adapt(model)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from testbed.compare import assert_same_step, build, compiled_copy
 
 import autotp
 from autotp.runtime import kv_cache
+from autotp.runtime.split_dispatch import Dispatch
 
 
 def allow_uncompiled_experts():
@@ -79,6 +81,9 @@ def generating(name):
     assert (
         1 <= model.model.layers[1]._autotp.region.compilations <= 4
     )  # fixed and free lengths, with and without a mask
+    with mock.patch.object(Dispatch, "run", autospec=True, side_effect=Dispatch.run) as op_by_op:
+        assert model.generate(ids, **options).equal(reference.generate(ids, **options))
+    assert not any("mm" in str(call.args[0].op) for call in op_by_op.call_args_list), "the prompt ran uncompiled"
     torch.manual_seed(dist.get_rank())
     compare.assert_same_on_all_ranks(model.generate(ids, do_sample=True, **options))
     options |= {"num_beams": 2, "return_dict_in_generate": True, "attention_mask": torch.ones_like(ids[:1])}
@@ -99,7 +104,7 @@ def test_a_sliding_window_takes_the_update_that_a_compiled_block_noted():
     ours.update(*first)
     theirs.update(*first)
     for states in later:
-        noted = kv_cache.LayerCache(ours.keys, ours.values, kv_cache.grows(ours))
+        noted = kv_cache.LayerCache((ours.keys, ours.values), kv_cache.grows(ours))
         torch.testing.assert_close(noted.update(*states), theirs.update(*states))
         kv_cache.store(ours, *noted.updates[0])
     assert ours.get_seq_length() == theirs.get_seq_length() == 5

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,16 +48,3 @@ def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += [item for item in value if isinstance(item, Tensor)]
     return found
-
-
-@contextlib.contextmanager
-def as_plain_parameters(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Give watched parameters the class that they had before, so that Dynamo traces ordinary tensors."""
-    watched = [(parameter, type(parameter)) for parameter in parameters if hasattr(parameter, "plain_class")]
-    for parameter, cls in watched:
-        parameter.__class__ = cls.plain_class
-    try:
-        yield
-    finally:
-        for parameter, cls in watched:
-            parameter.__class__ = cls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from types import FrameType
@@ -19,6 +20,7 @@ _REMEDY = (
 )
 
 
+@functools.lru_cache(maxsize=256)
 def wrapping_tool(cls: type) -> str | None:
     """The name of the tool that a class of modules or parameters belongs to, if it is one that spreads a model."""
     if issubclass(cls, (DistributedDataParallel, DataParallel)):
