@@ -66,6 +66,7 @@ def _parameters_by_model(optimizer: Optimizer) -> dict[Context, list[Tensor]]:
     return found
 
 
+@torch.compiler.disable  # a script may compile its optimizer's step
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Prepare the update now, or after the step's closure if there is one. ``args`` starts with the optimizer."""
     models = _parameters_by_model(optimizer)
@@ -125,6 +126,7 @@ def _guard_update(optimizer: Optimizer, context: Context, parameters: Sequence[T
         coordinator.verdict.heed(values[-1])
 
 
+@torch.compiler.disable
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     models = _parameters_by_model(optimizer)
     if not models:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -68,7 +69,7 @@ def _place(optimizer: Optimizer) -> str:
 
 
 def marked(optimizer: Optimizer, saved: StateDict) -> StateDict:
-    """``saved`` with plain tensors, and with its rank. Under ``autotp.whole`` it is that of one device instead."""
+    """``saved`` with the name of its rank. Under ``autotp.whole`` it is that of one device instead."""
     if not has_split_parameter(optimizer):
         return saved
     parameters = parameters_of(optimizer)
@@ -77,9 +78,10 @@ def marked(optimizer: Optimizer, saved: StateDict) -> StateDict:
     watch_state(optimizer)
 
     def for_saving(value: Any) -> Any:
-        if part_of(value) is None:
+        part = part_of(value)
+        if part is None:
             return value
-        return plain(as_whole(value)) if is_whole else value.detach()
+        return plain(as_whole(value)) if is_whole else track(value.detach(), replace(part, is_labelled=True))
 
     states = dict(saved["state"])
     for number, parameter in enumerate(parameters):

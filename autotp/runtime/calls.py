@@ -35,6 +35,7 @@ from .outputs import Postponed, release
 from .outside.gradients import first_order_only
 from .outside.shard import resume_watching
 from .outside.whole_tensor import WholeTensor, plain
+from .outside.wrappers import transform_refused
 from .own_parameters import OwnParameters
 from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
 from .split_tensor import SplitTensor, map_tensors, unwrap, wrap
@@ -203,6 +204,8 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     context = state.context
     coordinator = context.coordinator
     resume_watching()  # an optimizer that raised has left it paused
+    if internals.under_transform() and (coordinator or context.mesh.size > 1):
+        raise transform_refused()
     state.parameters.require_unchanged(context)
     args, kwargs = map_tensors(_ordinary_input, (args, kwargs), (Postponed, WholeTensor))
     if torch.is_grad_enabled() and (context.compiled or coordinator or context.mesh.size > 1):

@@ -40,6 +40,7 @@ class Context:
     coordinator: Coordinator | None = None  # of ZeRO: with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on
     slow_paths: SlowPaths = field(default_factory=SlowPaths)
+    family: object = field(default_factory=object)  # shared with its copies, which ``whole`` covers too
     root: nn.Module | None = None  # the model
     after_backward: AfterBackward | None = None  # without a coordinator
     own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors

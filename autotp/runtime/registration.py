@@ -31,7 +31,8 @@ def watch_registrations() -> None:
 def _check_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if module is None:
         return
-    tool = wrappers.wrapping_tool(type(parent))
+    cls: type = type(parent)
+    tool = wrappers.wrapping_tool(cls)
     if tool and (context := find_context(module)) and context.mesh.size > 1:
         raise wrappers.refusal(tool)
     context = context_of(parent)

@@ -44,9 +44,12 @@ def watch_parameter(parameter: nn.Parameter, context: Context) -> None:
     track(parameter, part)
 
 
+@internals.never_compiled
 def _see_call(cls: type, function: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
     kwargs = kwargs or {}
     if torch.compiler.is_dynamo_compiling():
+        if not internals.tracing_one_graph():
+            internals.end_graph()  # the call then comes here again, uncompiled
         with internals.without_subclass_functions():
             return function(*args, **kwargs)
     described = describe(function)

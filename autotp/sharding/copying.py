@@ -36,7 +36,7 @@ def deep_copy(module: nn.Module, install: Install, memo: dict[int, Any]) -> nn.M
     if host:
         layouts = {name: layout_of(parameter) for name, parameter in copied.named_parameters()}
         host = make_host(copied, layouts, context.options, host.device)  # type: ignore[arg-type]
-    install(copied, Context(context.mesh, context.options, compiled=context.compiled), host)
+    install(copied, Context(context.mesh, context.options, compiled=context.compiled, family=context.family), host)
     return copied
 
 

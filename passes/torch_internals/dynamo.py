@@ -8,15 +8,17 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch._dynamo import config, run, utils
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo import graph_break as end_graph
+from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import HigherOrderOperator
 
 from .versions import require
@@ -27,7 +29,9 @@ __all__ = [
     "FailOnRecompileLimitHit",
     "assume",
     "capture_settings",
+    "end_graph",
     "module_under_compile",
+    "never_compiled",
     "reads_data_attribute",
     "runs_subgraph",
     "traced_frames",
@@ -37,6 +41,7 @@ __all__ = [
     "without_compiling",
 ]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 CAPTURE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 _CAPTURE_SETTINGS: dict[str, Any] = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
@@ -62,6 +67,12 @@ def _without_config_in_metrics() -> contextlib.AbstractContextManager[Any]:
     if torch.__version__ >= "2.13":
         return contextlib.nullcontext()
     return mock.patch.object(utils, "_get_dynamo_config_for_logging", lambda: None)
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo starts no graph in this function or below it. Unlike ``torch.compiler.disable``, it adds no frame."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.nn.attention.flex_attention as flex_module
-from torch._C import _current_autograd_node, parse_schema
+from torch._C import _are_functorch_transforms_active, _current_autograd_node, parse_schema
 from torch._C._profiler import _RecordFunctionFast as named_range  # free until a profiler runs
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
@@ -36,6 +36,7 @@ __all__ = [
     "running_backward_node",
     "schema_of",
     "under_dispatch_mode",
+    "under_transform",
 ]
 
 Mode = TypeVar("Mode")
@@ -68,6 +69,11 @@ def leave_function_mode(cls: type[Mode]) -> Mode | None:
 def under_dispatch_mode() -> bool:
     """Whether a mode such as ``FlopCounterMode`` is watching ops. Dynamo does not compile under one."""
     return _get_current_dispatch_mode() is not None
+
+
+def under_transform() -> bool:
+    """Whether ``vmap``, another transform of ``torch.func`` or ``torch.jit.trace`` is running."""
+    return _are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def running_backward_node() -> str | None:

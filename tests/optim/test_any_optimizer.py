@@ -264,7 +264,9 @@ def check_state_dicts(options):
 
     optimizer = torch.optim.AdamW(model.parameters())
     step(model, optimizer)
-    unmarked = {key: value for key, value in optimizer.state_dict().items() if key != "autotp"}
+    with pytest.warns(autotp.ShardWarning, match="`norm` sees only"):
+        optimizer.state_dict()["state"][0]["exp_avg"].norm()
+    unmarked = {key: value for key, value in saved_and_read(optimizer.state_dict()).items() if key != "autotp"}
     with pytest.warns(autotp.ShardWarning, match="does not say of which rank"):
         optimizer.load_state_dict(unmarked)
 

@@ -81,8 +81,9 @@ def averaged(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):
         step(model, optimizer)
-        for average in averages:
-            average.update_parameters(model)
+        with autotp.whole(model):
+            averages[0].update_parameters(model)
+        averages[1].update_parameters(model)
     part = copy.deepcopy(model[0])
     step(part, torch.optim.SGD(part.parameters(), 0.1))
     return [each(X) for each in (*averages, reference, model, part)], reference.state_dict().keys() == {
@@ -90,8 +91,16 @@ def averaged(model):
     }
 
 
+def compiled_by_the_script(model):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    losses = [step(model, optimizer) for _ in range(2)]
+    with autotp.whole(model):
+        return losses, torch.compile(lambda weight: weight.norm(), backend="eager")(model[0].weight)
+
+
 def check_what_works(options):
-    for action in (scaled, twice, some_inputs, functional_gradients, logged_norm, averaged):
+    for action in (compiled_by_the_script, scaled, twice, some_inputs, functional_gradients, logged_norm, averaged):
         require_right(action, mlp, options, compiled=True)
 
 
@@ -137,6 +146,11 @@ def tied(model):
     model[2].weight = model[0].weight
 
 
+def averaged_by_hand(model):
+    with autotp.whole(model):
+        dist.all_reduce(model[0].weight.data)
+
+
 def penalty_on_inputs(model):
     x = X.clone().requires_grad_()
     (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -155,6 +169,9 @@ def check_refusals(options):
         (fully_shard, "FSDP"),
         (with_whole_weights, "functional_call"),
         (tied, "tying weight"),
+        (lambda model: torch.vmap(model)(X), "vmap"),
+        (lambda model: torch.func.grad(lambda x: model(x).sum())(X), "torch.func.grad"),
+        (averaged_by_hand, "takes no collective"),
         (penalty_on_inputs, "gradient penalty"),
         (penalty_on_weights, "gradient penalty"),
         (lambda model: prune.l1_unstructured(model[0], "weight", 0.5), "pruning"),

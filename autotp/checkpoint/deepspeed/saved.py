@@ -43,7 +43,7 @@ def unpickle(path: Path) -> Any:
 
 def wrapped_optimizer(zero: Saved) -> Saved:
     """The state dict of the torch optimizer inside ZeRO's wrapper. Its parameters are ZeRO's flat vectors."""
-    wrapped = zero.get("optimizer_state_dict", zero.get("base_optimizer_state", zero))
+    wrapped: Any = zero.get("optimizer_state_dict", zero.get("base_optimizer_state", zero))
     if isinstance(wrapped, list):  # elastic_checkpoint
         return {"state": dict(enumerate(wrapped)), "param_groups": zero.get("param_groups", [])}
     return {"state": {}, **wrapped}

@@ -124,4 +124,4 @@ def _watch_optimizers() -> None:
         for product in list(_unmade):
             product.keep_weights()
 
-    register_optimizer_step_pre_hook(keep_all_weights)
+    register_optimizer_step_pre_hook(torch.compiler.disable(keep_all_weights))

@@ -20,6 +20,7 @@ class Part:
     layout: Layout
     context: Context
     parameter: Any = None  # the one whose memory the tensor shares, if any
+    is_labelled: bool = False  # it stands in a state_dict that names the rank, and so may be saved as it is
 
     def matches(self, other: Part) -> bool:
         """Whether each rank holds the same elements of both."""

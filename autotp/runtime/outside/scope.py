@@ -31,7 +31,7 @@ class _Author(enum.Enum):
 
 
 class _Thread(threading.local):
-    contexts: tuple[Context, ...] = ()  # of the models that ``autotp.whole`` was entered for
+    families: tuple[object, ...] = ()  # of the models that ``autotp.whole`` was entered for
 
 
 _thread = _Thread()
@@ -40,16 +40,16 @@ _authors: dict[CodeType, _Author] = {}
 
 @contextlib.contextmanager
 def entered(*contexts: Context) -> Iterator[None]:
-    outer = _thread.contexts
-    _thread.contexts = (*outer, *contexts)
+    outer = _thread.families
+    _thread.families = (*outer, *(context.family for context in contexts))
     try:
         yield
     finally:
-        _thread.contexts = outer
+        _thread.families = outer
 
 
 def is_entered(context: Context) -> bool:
-    return context in _thread.contexts
+    return context.family in _thread.families
 
 
 def sight_of(frame: FrameType | None, context: Context) -> Sight:
@@ -59,7 +59,7 @@ def sight_of(frame: FrameType | None, context: Context) -> Sight:
         caller = caller.f_back
     if caller is not None and _author_of(caller) is _Author.KNOWS_SHARDS:
         return Sight.SHARD
-    if context in _thread.contexts:
+    if is_entered(context):
         return Sight.WHOLE
     while frame is not None and frame.f_code is not internals.OPTIMIZER_STEP_CODE:
         if frame.f_code in context.own_code:

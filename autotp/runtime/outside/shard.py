@@ -32,6 +32,7 @@ class Shard(Tensor):
     watcher: ClassVar[list[Any]] = []  # holds what ``__torch_function__`` is, unless watching is paused
 
     @property
+    @internals.never_compiled
     def data(self) -> Tensor:
         with internals.without_subclass_functions():
             alias = super().data
@@ -45,6 +46,7 @@ class Shard(Tensor):
         return as_whole(alias) if sight is Sight.WHOLE and part.layout.is_split else alias
 
     @data.setter
+    @internals.never_compiled
     def data(self, value: Tensor) -> None:
         part = part_of(self)
         if part and (_is_watching() or isinstance(value, WholeTensor)):
@@ -69,9 +71,10 @@ class Shard(Tensor):
         part = part_of(self)
         with internals.without_subclass_functions():
             saved = self.detach()
-        if part and part.layout.is_split and scope.is_entered(part.context):
+        is_at_risk = part and part.layout.is_split and not part.is_labelled
+        if part and is_at_risk and scope.is_entered(part.context):
             saved = plain(as_whole(track(saved, part)))
-        elif part and part.layout.is_split:
+        elif part and is_at_risk:
             warning.warn(part.context, warning.sees_a_shard("pickle", part), "Use state_dict() or autotp.save")
         with internals.without_subclass_functions():
             saved = nn.Parameter(saved, self.requires_grad) if isinstance(self, nn.Parameter) else saved

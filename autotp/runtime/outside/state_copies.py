@@ -27,6 +27,7 @@ class StateCopy(Tensor):
         return tensor
 
     @classmethod
+    @internals.never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(not issubclass(other, StateCopy) for other in types):

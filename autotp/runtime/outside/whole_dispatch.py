@@ -8,6 +8,7 @@ such as an activation, need not have.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from autotp.core.errors import UsageError
+from autotp.core.places import users_line
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import members, named, replaced, unnamed
 
@@ -46,6 +48,11 @@ class Dispatch:
     def run(self) -> Any:
         if torch.Tag.inplace_view in self.op.tags:
             raise UsageError(f"{self.op} would change the shape or the memory of {self.part.layout.name}")
+        if "c10d" in self.op.namespace:
+            raise UsageError(
+                f"under autotp.whole, {self.part.layout.name} is already the same on all ranks, and takes no "
+                f"collective. Leave {self.op} out. Seen at {users_line(sys._getframe())}"
+            )
         if self.op.is_view and self.function.name not in _CONJUGATIONS:
             return self._view()
         if lead := self._elementwise_lead():

@@ -27,6 +27,7 @@ class WholeTensor(WholeHolder):
     """To a script it is the whole tensor, also after the block has ended. Every rank must run the same ops on it."""
 
     @classmethod
+    @internals.never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         described = describe(function)

@@ -39,6 +39,13 @@ def refusal(tool: str) -> UsageError:
     return UsageError(f"{tool} cannot be combined with autotp. {_REMEDY}. Seen at {places.users_line(sys._getframe())}")
 
 
+def transform_refused() -> UsageError:
+    return UsageError(
+        "vmap, torch.func.grad and torch.jit.trace cannot run a parallel model. Use a batch or torch.autograd.grad, "
+        f"or load its state_dict into a plain model. Seen at {places.users_line(sys._getframe())}"
+    )
+
+
 def refuse_other_sharding(frame: FrameType) -> None:
     """For code that touches a shard. ``fully_shard`` wraps nothing, so only its use of the parameters shows it."""
     for caller, _ in traceback.walk_stack(frame):
