@@ -6,6 +6,7 @@ from autotp.checkpoint.saving import save
 from autotp.core.errors import NonFiniteError, ShardWarning, SkippedStepWarning, SlowPathWarning, UsageError
 from autotp.core.mesh import Topology
 from autotp.core.options import Offload, Precision, Zero
+from autotp.frontends.accelerators import accelerator
 from autotp.frontends.deepspeed.engine import Engine, initialize
 from autotp.frontends.trainer.trainers import trainer
 from autotp.huggingface.loading import load
@@ -53,6 +54,7 @@ __all__ = [
     "UsageError",
     "ZenFlow",
     "Zero",
+    "accelerator",
     "check",
     "check_rule",
     "clip_grad_norm_",

@@ -13,10 +13,10 @@ from torch import nn
 
 from autotp.checkpoint.stored import Stored
 from autotp.core.mesh import Topology, shared_errors
-from autotp.core.options import OPTION_NAMES, Options
+from autotp.core.options import OPTION_NAMES, Options, Precision
 from autotp.huggingface.reading import open_model
 from autotp.runtime.context import require_context
-from autotp.sharding.shards import shard_model
+from autotp.sharding.shards import shard_again, shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
 Keywords = ParamSpec("Keywords")
@@ -84,6 +84,19 @@ def compile_with(model: Model, options: Options, sources: Mapping[str, Stored] |
     """:func:`compile`, for the front ends. ``sources`` has the values of the tensors on the meta device."""
     shard_model(model, options, sources).compiled = True
     return model
+
+
+def give_compute_type(model: nn.Module, precision: Precision) -> None:
+    """For a front end that is given a compiled model. A type that the model has stands. Every rank must call this."""
+    context = require_context(model)
+    if precision.dtype and not context.options.precision.dtype:
+        assert context.root is not None
+        shard_again(context.root, context, dataclasses.replace(context.options, dtype=precision))
+
+
+def move_unless_offloaded(model: nn.Module, device: torch.device) -> None:
+    if require_context(model).options.offload_settings is None:
+        model.to(device)
 
 
 def load_with(name_or_path: str | os.PathLike[str], options: Options, model_class: Any, **loader_options: Any) -> Any:

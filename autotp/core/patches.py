@@ -14,6 +14,17 @@ class Patch:
 
 
 _SHARDED = "From the first `compile` or `shard`"
+_PEFT_TASKS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")  # these add a head
+PEFT_ENTRIES = (
+    "peft.tuners.tuners_utils.BaseTuner.inject_adapter",
+    *(f"peft.{name}.{method}" for name in ("PeftModel", "PeftMixedModel") for method in ("__init__", "add_adapter")),
+    *(f"peft.PeftModelFor{task}.{method}" for task in _PEFT_TASKS for method in ("__init__", "add_adapter")),
+)
+TRL_GATHERS = (
+    *(f"trl.trainer.{name}_trainer.{gather}" for name in ("grpo", "rloo") for gather in ("gather", "gather_object")),
+    "trl.trainer.distillation_trainer.gather_object",
+    "trl.generation.vllm_generation.gather_object",
+)
 PATCHES = (
     Patch(
         ("torch.nn.utils.get_total_norm", "torch.nn.utils.clip_grad._get_total_norm"),
@@ -53,6 +64,21 @@ PATCHES = (
         ("torch.nn.attention.flex_attention.flex_attention",),
         "From the first plan, wherever the function is held",
         "To run it on split tensors. The [fused kernels](rules.md#gpu-kernels) of other libraries are wrapped likewise",
+    ),
+    Patch(
+        (*PEFT_ENTRIES, "peft.tuners.lora.ParamWrapper.forward"),
+        "From `from_pretrained`, or from a `compile` or `shard` if peft is imported",
+        "To split the adapters that are added to a sharded model, and to run LoRA on split experts",
+    ),
+    Patch(
+        TRL_GATHERS,
+        "From the first `autotp.trainer` of one of trl's classes",
+        "In that trainer's steps, a tp group is one process",
+    ),
+    Patch(
+        ("trl.trainer.utils._ChunkedLogProbFunction", "trl.trainer.distillation_trainer.ChunkedDivergenceFunction"),
+        "From the first `autotp.trainer` of one of trl's classes",
+        "To compute on each rank's part of the vocabulary",
     ),
     Patch(
         ("trl.trainer.utils._fused_logprob_entropy", "trl.trainer.utils._supports_trl_loss_kernel"),

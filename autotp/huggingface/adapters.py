@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from autotp.core.mesh import shared_errors
 from autotp.passes import torch_internals as internals
 from autotp.runtime.access import get_full_param
 from autotp.runtime.context import require_context
+from autotp.runtime.weight_properties import call_with_weight
 
 
 def adapt(model: nn.Module) -> None:
@@ -33,6 +34,24 @@ def adapt(model: nn.Module) -> None:
                 vars(module)[method] = functools.partial(_call_on_whole_weights, module, method)
         if is_peft_model:
             vars(module)["save_pretrained"] = types.MethodType(_save_adapters, module)
+
+
+def without_parametrizing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The forward of LoRA on a bare parameter, such as that of all experts. PEFT's own would replace the shard."""
+
+    @functools.wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        base, name = self.get_base_layer(), self.parameter_name
+        is_ours = hasattr(base, "_autotp_context") or name in vars(base)  # the planner's copy has the latter
+        if not is_ours or self.disable_adapters or self.merged or kwargs.get("adapter_names"):
+            return stock(self, *args, **kwargs)
+        weight = getattr(base, name)
+        for adapter in self.active_adapters:
+            if adapter in self.lora_A:
+                weight = weight + self.get_delta_weight(adapter)
+        return call_with_weight(base, name, weight, lambda: self.base_layer(*args, **kwargs))
+
+    return forward
 
 
 def _call_on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -71,9 +90,8 @@ def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) 
     mesh.meet("save_pretrained")
     options["state_dict"] = _state_that_peft_may_save(model)
     with shared_errors():
-        try:
-            if mesh.rank == 0:
-                stock(model, save_directory, *args, **options)
+        try:  # it may gather, or run a prompt's encoder, so all ranks go through it
+            stock(model, save_directory, *args, **options | {"is_main_process": mesh.rank == 0})
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot save the adapter in {save_directory}: {error}") from error
 

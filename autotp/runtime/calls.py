@@ -56,6 +56,7 @@ class _State:
     unit: Unit = ()  # the weights that ZeRO lends to each call
     cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
     outermost: bool = False  # its last call came from outside the model
+    adopted: list[Callable[..., Any]] = field(default_factory=list)  # forwards that were wrapped around the sharded one
     parameters: OwnParameters = field(default_factory=OwnParameters)
 
 
@@ -107,7 +108,17 @@ def adopt_forward(module: nn.Module) -> None:
             state.own_forward = forward
 
     state.own_forward = forward
+    state.adopted.append(outer)
     module.forward = types.MethodType(entry, module)
+
+
+def wrapped_forwards(module: nn.Module) -> list[Callable[..., Any]]:
+    """The forwards that were wrapped around a module's sharded one, the innermost first."""
+    state: _State | None = vars(module).get("_autotp")
+    if state is None or "forward" not in vars(module).get("_autotp_replaced", ()):
+        return []
+    adopt_forward(module)
+    return state.adopted
 
 
 def _make_regions(modules: Iterable[nn.Module]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,6 +45,17 @@ class AgreeOnChoices(TorchFunctionMode):
             return function(*args, **kwargs)
         with _AgreeOnOps(self.group):
             return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def on_own_pieces() -> Iterator[None]:
+    """For code that knows that its plain tensors differ between the ranks, so that its choices must too."""
+    mode = internals.leave_function_mode(AgreeOnChoices)
+    try:
+        yield
+    finally:
+        if mode:
+            mode.__enter__()
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

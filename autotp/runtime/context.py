@@ -45,7 +45,7 @@ class Context:
     after_backward: AfterBackward | None = None  # without a coordinator
     own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
-    lines_met: set[Line] = field(default_factory=set)  # those that all ranks have been seen to come to
+    lines_met: set[object] = field(default_factory=set)  # those that all ranks have been seen to come to
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # that have stepped or loaded
 
     def __post_init__(self) -> None:

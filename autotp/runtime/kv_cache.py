@@ -101,7 +101,12 @@ def generate_in_step(model: nn.Module) -> None:
     for module in model.modules():
         generate = getattr(type(module), "generate", None)
         if callable(generate) and hasattr(type(module), "can_generate"):
-            vars(module)["generate"] = functools.partial(generate, module, synced_gpus=True)
+            vars(module)["generate"] = functools.partial(_generate_in_step, module)
+
+
+def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """``Seq2SeqTrainer`` and others pass ``synced_gpus=False``, since they know only of DeepSpeed and FSDP."""
+    return type(model).generate(model, *args, **kwargs | {"synced_gpus": True})
 
 
 def cache_is_unwanted(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+import threading
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 from torch.nn.modules.module import (
@@ -22,6 +25,27 @@ from .outside import wrappers
 from .own_parameters import can_replace, replacement_refused
 
 
+class _Thread(threading.local):
+    changes_are_allowed = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def changes_allowed() -> Iterator[None]:
+    """For a change after which the model is sharded again."""
+    _thread.changes_are_allowed = True
+    try:
+        yield
+    finally:
+        _thread.changes_are_allowed = False
+
+
+def are_changes_allowed() -> bool:
+    return _thread.changes_are_allowed
+
+
 @functools.cache  # the hooks are global, and are added once
 def watch_registrations() -> None:
     register_module_module_registration_hook(_check_module)
@@ -29,7 +53,7 @@ def watch_registrations() -> None:
 
 
 def _check_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    if module is None:
+    if module is None or are_changes_allowed():
         return
     cls: type = type(parent)
     tool = wrappers.wrapping_tool(cls)
@@ -46,6 +70,8 @@ def _check_module(parent: nn.Module, name: str, module: nn.Module | None) -> Non
 
 
 def _check_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+    if are_changes_allowed():
+        return
     context, layout = context_of(module), layout_of(parameter)
     if isinstance(module, ParametrizationList) and layout and (layout.is_split or coordinator_of(parameter)):
         raise replacement_refused(f"a parametrization of {layout.name}")
@@ -63,6 +89,6 @@ def _check_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> 
 def _new_parameters_refused(module: nn.Module, name: str) -> UsageError:
     return UsageError(
         f"setting {name} of {type(module).__name__} would give a sharded model new parameters, which no rank would "
-        "keep in step. Change the model first, as with get_peft_model or weight_norm, and call autotp.compile last. "
+        "keep in step. Change the model first, and call autotp.compile last. For PEFT it is enough to import it first. "
         f"Seen at {users_line(sys._getframe())}"
     )

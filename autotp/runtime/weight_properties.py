@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -39,7 +39,7 @@ def read_weights_whole(module: nn.Module, context: Context) -> None:
             slots[name] = coordinator.lender.slot_of(weight)
     if not placements and not slots:
         return
-    vars(module).update(_autotp_placements=placements, _autotp_slots=slots)
+    vars(module).update(_autotp_placements=placements, _autotp_slots=slots, _autotp_stand_ins={})
     module.__class__ = _with_weight_properties(type(module), tuple(placements | slots))  # type: ignore[arg-type]
     keep_state_dict_whole(module)
 
@@ -97,6 +97,8 @@ def _read_weight(module: Any, name: str) -> Tensor:
     if not is_in_forward:
         return internals.parameter_table(module)[name]
 
+    if name in module._autotp_stand_ins:
+        return module._autotp_stand_ins[name]
     if name in module._autotp_slots:
         piece = module._autotp_slots[name].tensor
     else:
@@ -112,6 +114,21 @@ def _read_weight(module: Any, name: str) -> Tensor:
     if is_traced:
         return UNSHARD(piece, encoded)
     return wrap_weight(piece, decode(encoded)[0], module._autotp_context)
+
+
+def call_with_weight(module: Any, name: str, weight: Tensor, call: Callable[[], Any]) -> Any:
+    """Make a call during which a module's attribute gives ``weight``, which was computed from the module's own."""
+    has_property = isinstance(getattr(type(module), name, None), property)
+    table = module._autotp_stand_ins if has_property else vars(module)
+    before = table.get(name)
+    table[name] = weight
+    try:
+        return call()
+    finally:
+        if before is None:
+            del table[name]
+        else:
+            table[name] = before
 
 
 def weight_in_forward(parameter: Tensor) -> Tensor:

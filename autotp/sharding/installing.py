@@ -10,7 +10,7 @@ from autotp.core import replicas
 from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
 from autotp.optim import hooks as optimizer_hooks
-from autotp.runtime.calls import intercept_calls
+from autotp.runtime.calls import adopt_forward, intercept_calls
 from autotp.runtime.clipping import make_stock_clipping_global
 from autotp.runtime.context import Context
 from autotp.runtime.data_attribute import watch_data_attribute
@@ -56,6 +56,9 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
         generate_in_step(model)
     for module, before in attributes.items():
         originals.note_replaced(module, before)
+        for forward in vars(module).pop(originals.WRAPPED_FORWARDS, ()):
+            module.forward = forward
+            adopt_forward(module)
     _change_torch(context)
 
 

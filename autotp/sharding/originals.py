@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from autotp.core.layout import layout_of
 from autotp.passes import torch_internals as internals
-from autotp.runtime.context import Context
+from autotp.runtime.access import settled_state
+from autotp.runtime.calls import wrapped_forwards
+from autotp.runtime.context import Context, context_of
 from autotp.zero.offload.host import Host
 
 Install = Callable[[nn.Module, Context, Host | None], None]
 _OURS = "_autotp"
+WRAPPED_FORWARDS = "_autotp_wrapped_forwards"  # kept from one installation to the next
 
 
 def note_replaced(module: nn.Module, before: dict[str, Any]) -> None:
@@ -45,12 +48,18 @@ def parameter_attributes(parameter: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(parameter).items() if not name.startswith(_OURS)}
 
 
-def uninstall(model: nn.Module, context: Context) -> None:
-    """Leave plain modules, and plain parameters that hold shards and know their layouts."""
-    if context.after_backward:
-        context.after_backward.remove()
+def uninstall(model: nn.Module) -> None:
+    """Leave plain modules, and plain parameters that hold shards and know their layouts. Every rank must call this."""
+    for context in filter(None, dict.fromkeys(map(context_of, model.modules()))):
+        for optimizer in context.optimizers:
+            settled_state(optimizer)
+        if context.coordinator:
+            context.coordinator.finish_gradients()
+        if context.after_backward:
+            context.after_backward.remove()
     for module in model.modules():
-        attributes = plain_attributes(module)
+        forwards = wrapped_forwards(module)
+        attributes = plain_attributes(module) | {WRAPPED_FORWARDS: forwards}
         module.__class__ = plain_class(module)
         vars(module).clear()
         vars(module).update(attributes)

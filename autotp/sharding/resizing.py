@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout, layout_of
 from autotp.passes.placement import WHOLE, deal, place
-from autotp.runtime.access import settled_state
 from autotp.runtime.context import require_context
 from autotp.zero.building import make_host
 
@@ -23,15 +22,11 @@ def resize(module: Any, install: Install, *args: Any, **kwargs: Any) -> Any:
     model = context.root
     assert model is not None
     context.mesh.meet("resize_token_embeddings")
-    for optimizer in context.optimizers:
-        settled_state(optimizer)
-    if context.coordinator:
-        context.coordinator.finish_gradients()
     host = context.coordinator.host if context.coordinator else None
     skipped_steps = context.scaler.state_dict()
     old = {name: _layout(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
 
-    uninstall(model, context)
+    uninstall(model)
     grads = {parameter: _make_whole(parameter) for parameter in _with_vocabulary(module)}
     try:
         return module.resize_token_embeddings(*args, **kwargs)

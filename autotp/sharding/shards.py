@@ -6,6 +6,9 @@ so the model's own code runs unchanged.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import importlib.util
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -24,6 +27,7 @@ from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_error
 from autotp.core.options import Options, Zero
 from autotp.planner.choosing import choose_tp, device_memory
 from autotp.planner.liger import refuse_later_patch
+from autotp.planner.model_copy import copy_structure
 from autotp.planner.planning import derive_plan
 from autotp.planner.plans import Plan
 from autotp.runtime.context import Context, context_of
@@ -33,7 +37,9 @@ from autotp.runtime.outside.wrappers import refuse_wrapped
 from autotp.zero.building import is_differentiable, make_host
 from autotp.zero.offload.host import Host
 
+from .adding import watch_peft
 from .installing import install
+from .originals import uninstall
 
 
 def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None) -> Context:
@@ -46,6 +52,9 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     everyone().require_same("an option", options.shared_by_ranks())
     everyone().require_same("the model", _describe(model))
     take_gpu(model, everyone())
+    may_have_adapters = sys.modules.get("peft") or (sources and importlib.util.find_spec("peft"))
+    if may_have_adapters:
+        watch_peft(shard_again)
     tp = _choose_tp(model, options) if options.tp == "auto" else options.tp
     is_empty = any(parameter.is_meta for parameter in model.parameters())
     device = device_of(list(model.parameters()))
@@ -74,6 +83,46 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     return context
 
 
+def shard_again(model: nn.Module, context: Context, options: Options | None = None) -> None:
+    """Plan and shard a parallel model anew, since it has gained parameters or is to have other options.
+
+    ``model`` may be a wrapper around the one that was sharded. Every rank must call this.
+    """
+    mesh, old_host = context.mesh, context.coordinator.host if context.coordinator else None
+    uninstall(model)
+    context.options = options = options or context.options
+    outline = _at_whole_shapes(model)
+    everyone().require_same("the model", _describe(outline))
+    with shared_errors():
+        _require_values(model, ())
+        plan = derive_plan(outline, mesh["tp"].size, options.example_inputs, count_collectives=False)
+        layouts = _lay_out(outline, plan, mesh, options.zero_settings)
+        if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay as they are
+            for name, parameter in model.named_parameters():
+                if old := layout_of(parameter):
+                    layouts[name] = dataclasses.replace(old, name=name)
+        host = make_host(model, layouts, options, old_host.device) if old_host else None
+    if host:
+        with shared_errors():
+            host.take_share_of_cores(mesh)
+    _keep_own_shards(model, layouts, mesh, host)
+    install(model, context, host)
+
+
+def _at_whole_shapes(model: nn.Module) -> nn.Module:
+    """A copy whose parameters have their whole shapes, and no values."""
+
+    @functools.cache
+    def stand_in(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor
+        layout = layout_of(tensor)
+        empty = torch.empty(layout.shape if layout else tensor.shape, dtype=tensor.dtype, device="meta")
+        return nn.Parameter(empty, tensor.requires_grad)
+
+    return copy_structure(model, stand_in)
+
+
 def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"autotp takes a torch.nn.Module, not {type(model).__name__}")
@@ -81,6 +130,10 @@ def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
         raise UsageError("this model, or a part of it, is already sharded")
     if everyone().size > 1:
         refuse_wrapped(model)
+    _require_values(model, known)
+
+
+def _require_values(model: nn.Module, known: Collection[str]) -> None:
     empty = [name for name, parameter in model.named_parameters() if parameter.is_meta and name not in known]
     if empty and not all(parameter.is_meta for parameter in model.parameters()):
         raise UsageError(f"{empty[0]} is on the meta device and has no values, while other parameters have")
@@ -172,7 +225,10 @@ def _keep_own_shards(model: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh
     for name, parameter in model.named_parameters():
         layout = layouts[name]
         parameter.grad = None
-        is_whole = layout_of(parameter) is not layout
+        old = layout_of(parameter)
+        is_whole = old is None or not old.matches(layout)
+        if old and is_whole:
+            parameter.data = old.whole_from(parameter.data).contiguous()
         if is_whole:
             mesh.take_from_first(parameter)
         if is_whole and layout.is_split:

@@ -1,7 +1,5 @@
 """transformers' Trainer and TRL's SFTTrainer, against the same classes in one plain process."""
 
-import warnings
-
 import datasets
 import peft
 import pytest
@@ -62,8 +60,6 @@ def history(trainer, resume=None):
 
 def parallel(folder, dp, options, resume=None, compiled=False, **changes):
     with as_under_torchrun():
-        if changes.get("sft"):  # its own loss takes the head whole
-            warnings.filterwarnings("ignore", "autotp: aten.(mm|addmm|slice)")
         trainer = make(folder, dp, options if changes.get("precompile") else options | {"inductor": False}, **changes)
         trainer.model._autotp_context.compiled = compiled
         logs = history(trainer, resume)

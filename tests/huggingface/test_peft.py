@@ -1,11 +1,14 @@
 """LoRA splits with its base layers, and what it saves opens in plain PEFT."""
 
 import copy
+import itertools
+import warnings
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
+from scripts import SETTINGS
 from testbed import compare, models
 from testbed.compare import assert_close, assert_same_step, build
 
@@ -81,11 +84,65 @@ def test_lora_splits_like_its_base():
     ]
 
 
+METHODS = {
+    "LoRA": lambda: peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
+    "DoRA": lambda: peft.LoraConfig(target_modules=TARGETS, use_dora=True),
+    "PiSSA": lambda: peft.LoraConfig(target_modules=TARGETS, init_lora_weights="pissa"),
+    "modules to save": lambda: peft.LoraConfig(target_modules=TARGETS, modules_to_save=["lm_head", "norm"]),
+    "embeddings": lambda: peft.LoraConfig(target_modules=["embed_tokens", "lm_head"]),
+    "tokens": lambda: peft.LoraConfig(target_modules=TARGETS, trainable_token_indices=[1, 5, 70]),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "IA3": lambda: peft.IA3Config(task_type="CAUSAL_LM"),
+    "experts": lambda: peft.LoraConfig(target_modules=[], target_parameters=["gate_up_proj", "down_proj"]),
+}
+
+
+def after_loading(folder, method, options):
+    base, batch = build("mixtral" if method == "experts" else "llama")
+    warnings.simplefilter("ignore", autotp.SlowPathWarning)
+    if dist.get_rank() == 0:
+        base.save_pretrained(folder / "base")
+    dist.barrier()
+    pair = []
+    for each in (autotp.from_pretrained(folder / "base", inductor=False, **options), copy.deepcopy(base)):
+        torch.manual_seed(0)
+        pair.append(peft.get_peft_model(each, METHODS[method]()).train())
+    model, reference = pair
+    assert compare.parameter_share(model, reference) < 0.6
+    for _ in range(2):  # B begins at zero, and with it the gradient of A
+        assert_same_step(model, reference, batch)
+        for each in pair:
+            torch.optim.SGD(each.parameters(), 0.5).step()
+            each.zero_grad()
+    model.save_pretrained(folder / "adapter")
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder / "adapter")
+    again = peft.PeftModel.from_pretrained(autotp.shard(base, **options), folder / "adapter")
+    with torch.no_grad():
+        for each in (loaded, again):
+            assert_close(each(**batch).logits, reference.eval()(**batch).logits)
+
+
+QUICK = [("LoRA", "tp"), ("modules to save", "stage 3")]
+
+
+@pytest.mark.parametrize(
+    ("method", "setting"),
+    [
+        pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
+        for case in itertools.product(METHODS, ["tp", "stage 3"])
+    ],
+)
+def test_adapters_on_a_model_that_no_rank_loaded_whole(ranks, tmp_path, method, setting):
+    world, options = SETTINGS[setting]
+    ranks(world, after_loading, tmp_path, method, options)
+
+
 def too_late():
     reference, batch = build("llama")
     model = autotp.shard(copy.deepcopy(reference), dist.get_world_size())
-    with pytest.raises(autotp.UsageError, match=r"get_peft_model.*, and call autotp\.compile last"):
-        peft.get_peft_model(model, peft.LoraConfig(target_modules=TARGETS))
+    with pytest.raises(autotp.UsageError, match=r"call autotp\.compile last"):
+        model.model.extra = torch.nn.Linear(2, 2)
     assert_same_step(model, reference, batch)
 
 

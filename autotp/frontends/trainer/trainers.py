@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from autotp import api
@@ -23,7 +24,7 @@ from autotp.optim.optimizers import AdamW
 from autotp.runtime.calls import adopt_forward
 from autotp.runtime.context import find_context, require_context
 
-from . import arguments
+from . import arguments, trl_support
 
 Base = TypeVar("Base", bound=type)
 FOLDER = "autotp"  # inside each checkpoint-N
@@ -42,6 +43,8 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     transformers_internals.require_supported_trainer(base)
     if unknown := options.keys() - OPTION_NAMES:
         raise UsageError(f"autotp.trainer has no option {min(unknown)}")
+    if trl_support.is_trl_trainer(base):
+        trl_support.install()
     if tp is not None:
         options["tp"] = tp
     return type(base.__name__, (_Parallel, base), {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
@@ -70,6 +73,17 @@ class _Parallel(_Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # a subclass may add adapters, or replace the model's forward
+        for module in self._compiled_model().modules():
+            adopt_forward(module)
+        trl_support.send_whole_weights(self, self.model, self.accelerator.mesh)
+
+    def _compiled_model(self) -> nn.Module:
+        """The model is compiled when the constructor ends, or earlier if that prepares data or another model."""
+        if self.accelerator.mesh is None:
+            self._compile()
+        return self.model
+
+    def _compile(self) -> None:
         if self.model_init is not None:
             raise UsageError("autotp compiles one model, so pass model= in place of model_init=")
         with shared_errors():
@@ -83,31 +97,37 @@ class _Parallel(_Trainer):
             api.compile_with(self.model, api.checked_options(**from_config | self._autotp_options))
         elif self._autotp_options or self._autotp_config:
             raise UsageError("the model is already compiled, so autotp.trainer takes no options")
-        context = require_context(self.model)
-        if settings.precision.dtype and not (context.coordinator and context.coordinator.precision.is_mixed):
-            raise UsageError(f"the arguments ask for {settings.precision.dtype}. Compile the model with that dtype")
-        if not self._offloads():
-            self.model.to(self.args.device)
+        api.give_compute_type(self.model, settings.precision)
+        api.move_unless_offloaded(self.model, self.args.device)
         for module in self.model.modules():
             adopt_forward(module)
-        self.accelerator.model = self.model
+        mesh = self.accelerator.mesh = require_context(self.model).mesh
+        trl_support.count_groups_as_processes(self.args, mesh)
         if "train_batch_size" in settings.given:
             sizes = {"train_micro_batch_size_per_gpu": self.args.per_device_train_batch_size}
             settings.given |= sizes | {"gradient_accumulation_steps": self.args.gradient_accumulation_steps}
-            settings.batch(context.mesh["dp"].size)
+            settings.batch(mesh["dp"].size)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with trl_support.in_step(self.accelerator):
+            return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with trl_support.in_step(self.accelerator):
+            return super().prediction_step(*args, **kwargs)
 
     def _offloads(self) -> bool:
         coordinator = require_context(self.model).coordinator
         return bool(coordinator and coordinator.host)
 
     def create_accelerator_and_postprocess(self) -> None:
-        from .accelerator import Accelerator  # accelerate is optional
+        from ..accelerators.for_trainer import TrainerAccelerator  # accelerate is optional
 
         named = arguments.take_over(self.args)
         self._autotp_config = self._autotp_config or named
         _keep_to_one_gpu(self.args)
         super().create_accelerator_and_postprocess()
-        Accelerator.adopt(self.accelerator)
+        TrainerAccelerator.adopt(self.accelerator, self._compiled_model)
         self.gather_function = lambda x: self.accelerator.gather_for_metrics(x, self.args.eval_use_gather_object)
 
     def get_total_train_batch_size(self, args: Any) -> int:

@@ -103,10 +103,13 @@ def meet_once(context: Context) -> None:
     """Before a collective. The first time that a line makes one, wait for all ranks, or say that some are missing."""
     if internals.current_backward() != -1:
         return
-    line = places.users_own_line(sys._getframe())
-    if line not in context.lines_met:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("torch.", "autotp.runtime.")):
+        frame = frame.f_back
+    place = frame.f_code, frame.f_lineno  # the innermost, since ranks may call one helper from different lines
+    if place not in context.lines_met:
         try:
             context.mesh.meet("work on whole tensors, as under autotp.whole,")
         except ValueError as error:
-            raise type(error)(f"{error}. It was begun at {line}") from None
-        context.lines_met.add(line)
+            raise type(error)(f"{error}. It was begun at {places.users_own_line(frame)}") from None
+        context.lines_met.add(place)

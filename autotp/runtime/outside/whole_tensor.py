@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
+from autotp.passes.placement import WHOLE
 
 from ..outputs import Postponed
 from ..split_tensor import SplitTensor, gathered
@@ -108,6 +110,15 @@ def as_whole(tensor: Tensor) -> Tensor:
         return tensor
     with internals.without_subclass_functions():
         return _AsWhole.apply(tensor, part)
+
+
+def piece_of_parameter(parameter: Tensor) -> Tensor:
+    """This rank's tp piece of a parameter, gathered over dp. Gradients flow back to the shard, averaged over dp."""
+    part = part_of(parameter)
+    assert part is not None
+    layout = dataclasses.replace(part.layout, shape=part.layout.piece_shape, placement=WHOLE)
+    with internals.without_subclass_functions():
+        return plain(_AsWhole.apply(parameter, dataclasses.replace(part, layout=layout)))
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -1,0 +1,48 @@
+"""Let PEFT add its adapters to a model that is already sharded, so that no rank ever holds the base model whole."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from autotp.core import patches
+from autotp.huggingface.adapters import without_parametrizing
+from autotp.runtime import registration
+from autotp.runtime.context import Context, find_context
+from autotp.runtime.whole import whole
+
+ShardAgain = Callable[[nn.Module, Context], Any]
+_ON_PARAMETERS = "peft.tuners.lora.ParamWrapper.forward"
+
+
+@functools.cache
+def watch_peft(shard_again: ShardAgain) -> None:
+    """Wrap the calls by which PEFT adds parameters. It must be installed."""
+    for target in patches.PEFT_ENTRIES:
+        patches.replace(target, _then_sharding(pkgutil.resolve_name(target), shard_again))
+    patches.replace(_ON_PARAMETERS, without_parametrizing(pkgutil.resolve_name(_ON_PARAMETERS)))
+
+
+def _then_sharding(method: Callable[..., Any], shard_again: ShardAgain) -> Callable[..., Any]:
+    """PEFT sees whole weights, and makes whole adapters. When its outermost call ends, they are split too."""
+
+    @functools.wraps(method)
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)]
+        base = given[0] if given else self  # a constructor gets the model, and a method already has it
+        context = find_context(base)
+        if context is None or registration.are_changes_allowed():
+            return method(self, *args, **kwargs)
+        context.mesh.meet("adding an adapter")
+        with whole(base), registration.changes_allowed():
+            result = method(self, *args, **kwargs)
+        is_wrapper = hasattr(type(self), "add_adapter") and any(inner is context.root for inner in self.modules())
+        assert context.root is not None
+        shard_again(self if is_wrapper else context.root, context)
+        return result
+
+    return call
