@@ -16,6 +16,15 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _IMAGE_SIZES = (32, 224)
 _MATRICES_TO_TRY = 3
+_SIDE = 4  # of a grid of patches
+_TEXT_WIDTHS = (
+    "caption_channels",
+    "joint_attention_dim",
+    "text_dim",
+    "text_embed_dim",
+    "encoder_hid_dim",
+    "cross_attention_dim",
+)
 
 
 def as_arguments(inputs: Inputs) -> Arguments:
@@ -36,6 +45,8 @@ def guess_inputs(model: nn.Module, rows: int = 2, tokens: int = 8) -> Iterator[A
     main_name = getattr(model, "main_input_name", None)
     if isinstance(main_name, str):
         yield from _from_config(model.config, main_name, ids, dtype)
+
+    yield from _from_argument_names(model, rows, tokens, dtype)
 
     further_arguments = _count_required_arguments(model) - 1
     for first in _from_weights(model, ids, dtype):
@@ -65,6 +76,40 @@ def _from_config(config: Any, main_name: str, ids: Tensor, dtype: torch.dtype) -
     yield (), batch
     one_row = {name: value[:1] if isinstance(value, Tensor) else value for name, value in batch.items()}
     yield (), one_row  # for a model that cannot pad
+
+
+def _from_argument_names(model: nn.Module, rows: int, tokens: int, dtype: torch.dtype) -> Iterator[Arguments]:
+    """Guesses by the conventions of diffusers' denoisers, and of vision towers that take patches and their grid."""
+    names = list(inspect.signature(model.forward).parameters)
+    first_weight = next((weight for weight in model.parameters() if weight.ndim > 1), None)
+    if len(names) > 1 and "grid" in names[1] and first_weight is not None:
+        patches = torch.zeros(_SIDE * _SIDE, first_weight.shape[1:].numel(), dtype=dtype)
+        yield (patches, torch.tensor([[1, _SIDE, _SIDE]])), {}
+    config = getattr(model, "config", None)
+    if "timestep" not in names or not isinstance(config, Mapping):
+        return
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
+
+    conditions = {"timestep": zeros(rows), "img_ids": zeros(tokens, 3), "txt_ids": zeros(tokens, 3)}
+    text_width = next(filter(None, map(config.get, _TEXT_WIDTHS)), None)
+    if text_width:
+        conditions["encoder_hidden_states"] = zeros(
+            rows, tokens, text_width if isinstance(text_width, int) else text_width[0]
+        )
+    if config.get("pooled_projection_dim"):
+        conditions["pooled_projections"] = zeros(rows, config["pooled_projection_dim"])
+    if config.get("guidance_embeds"):
+        conditions["guidance"] = zeros(rows)
+    if config.get("num_class_embeds") or not text_width:
+        conditions["class_labels"] = torch.zeros(rows, dtype=torch.long)
+    conditions = {name: value for name, value in conditions.items() if name in names}
+    channels, side = config.get("in_channels") or 4, config.get("sample_size") or _IMAGE_SIZES[0]
+    sides = (side, side) if isinstance(side, int) else side
+    for shape in ((channels, *sides), (tokens, channels), (channels, 1, *sides), (1, channels, *sides)):
+        yield (zeros(rows, *shape),), conditions
+        yield (zeros(rows, *shape),), {name: value for name, value in conditions.items() if name != "class_labels"}
 
 
 def _main_input(config: Any, name: str, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,6 +22,16 @@ aten = torch.ops.aten
 _SCATTERS = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: aten.slice_scatter.default}
 
 
+# A loop that a guess drives may never end. These count from the last time that the code came to a new weight.
+_MOST_GUESSES = 4096
+_MOST_OPS_AFTER_A_GUESS = 100_000
+_MOST_KNOWN_ELEMENTS = 2**16
+
+
+class Endless(BaseException):
+    """The code makes no progress on guessed values. It is not an ``Exception``, which the code itself might catch."""
+
+
 class Recorder(internals.TorchDispatchMode):
     """While it is active, each op adds a node to ``graph``.
 
@@ -34,7 +44,9 @@ class Recorder(internals.TorchDispatchMode):
         super().__init__()
         self.graph = graph
         self.find_place: Callable[[], str] | None = None
+        self.has_known_sizes = False  # some inputs have their values, though the rest have none
         self._guess = guess
+        self._guesses = self._ops_after_a_guess = 0
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
 
     def has_seen(self, tensor: Tensor) -> bool:
@@ -75,9 +87,15 @@ class Recorder(internals.TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The op's result, or a guess where it depends on values that the tensors do not have."""
+        if self.has_known_sizes and _is_work_on_sizes(op, args, kwargs):
+            with internals.with_real_tensors():
+                return op(*args, **kwargs)
         try:
             return op(*args, **kwargs) if self._guess is None else run_for_shapes(op, args, kwargs)
         except internals.DataDependentOutputException:
+            self._guesses += 1
+            if self._guesses > _MOST_GUESSES:
+                raise Endless from None
             is_flag = op is not internals.read_scalar or args[0].dtype == torch.bool
             return bool(self._guess) if is_flag else self._guess
         except internals.DynamicOutputShapeException:
@@ -100,6 +118,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def _add_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
         node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._as_argument)
+        self._count_op(node_args)
         node = self.graph.call_function(op, node_args, node_kwargs)
         node.meta.update(val=result, seq_nr=internals.current_node_number())
         if self.find_place:
@@ -111,6 +130,14 @@ class Recorder(internals.TorchDispatchMode):
             if isinstance(item, Tensor):
                 self._bind(item, self.graph.call_function(operator.getitem, (node, index)))
         return node
+
+    def _count_op(self, args: Any) -> None:
+        if any(isinstance(node, fx.Node) and _is_unused_weight(node) for node in args):
+            self._guesses = self._ops_after_a_guess = 0
+        if self._guesses:
+            self._ops_after_a_guess += 1
+        if self._ops_after_a_guess > _MOST_OPS_AFTER_A_GUESS:
+            raise Endless
 
     def _write_back(self, view: fx.Node, written: fx.Node) -> None:
         """After ``x[i] = y``, make later uses of ``x`` depend on ``y``."""
@@ -133,3 +160,22 @@ class Recorder(internals.TorchDispatchMode):
 
     def _as_argument(self, value: Any) -> Any:
         return self.node_of(value) if isinstance(value, Tensor) else value
+
+
+def _is_unused_weight(node: fx.Node) -> bool:
+    return node.op == "placeholder" and not node.users and isinstance(node.meta["val"], torch.nn.Parameter)
+
+
+def is_list_of_sizes(tensor: Tensor) -> bool:
+    """Whether an input may hold a few sizes, such as each image's grid. Its values are then kept."""
+    is_small = tensor.ndim == 2 and tensor.shape[1] <= 3 and len(tensor) <= 16
+    return is_small and tensor.dtype in (torch.int32, torch.int64) and type(tensor) is Tensor and not tensor.is_meta
+
+
+def _is_work_on_sizes(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether an op makes integers from nothing, as ``arange`` does, or takes only integers that have their values."""
+    tensors = [leaf for leaf in internals.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if not tensors:
+        made = run_for_shapes(op, args, kwargs)
+        return isinstance(made, Tensor) and not made.is_floating_point() and made.numel() <= _MOST_KNOWN_ELEMENTS
+    return all(type(each) is Tensor and not each.is_floating_point() for each in tensors)

@@ -23,7 +23,9 @@ from .folding import Block, watch_blocks
 from .kernels import flex
 from .kernels.routing import route_fused_kernels
 from .model_copy import copy_structure
-from .recording import Recorder
+from .recording import Endless, Recorder, is_list_of_sizes
+
+_MOST_ENDLESS_TRIES = 3
 
 
 def trace(
@@ -47,6 +49,10 @@ def trace(
             return Trace(model, arguments, guess, folds, dtype, device)
         except Exception as error:  # whatever the model's own code raises
             errors.append(error)
+        except Endless:
+            errors.append(TimeoutError("its code loops over values that planning can only guess"))
+            if sum(isinstance(error, TimeoutError) for error in errors) == _MOST_ENDLESS_TRIES:
+                break
     name = type(model).__name__
     if example_inputs is None:
         problem = f"could not derive inputs for {name}. Pass example_inputs=, a tuple or a dict of its arguments"
@@ -119,7 +125,7 @@ class Trace:
         self._parameters = self._shadow_parameters(copied)
         self.weights = {recorder.node_of(parameter): name for name, parameter in self._parameters.items()}
 
-        arguments = internals.pytree.tree_map_only(Tensor, lambda x: self._stand_in(x).to(device), arguments)
+        arguments = internals.pytree.tree_map_only(Tensor, self._input_for, arguments)
         self.inputs = {recorder.node_of(tensor) for tensor in _tensors_in(arguments)}
         self._outputs = _tensors_in(self._run_forward(copied, arguments))
         self.graph.output([recorder.node_of(tensor) for tensor in self._outputs])
@@ -182,6 +188,12 @@ class Trace:
                 if raw is not None:
                     vars(module)[name] = shadows[id(raw)]
         return {name: shadows[id(raw)] for name, raw in model.named_parameters()}
+
+    def _input_for(self, tensor: Tensor) -> Tensor:
+        if self._has_values or not is_list_of_sizes(tensor):
+            return self._stand_in(tensor).to(self._device)
+        self._recorder.has_known_sizes = True
+        return tensor.to(self._device, copy=True)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         """What the copy uses in place of a tensor. A tensor that is used twice gets one stand-in."""

@@ -20,6 +20,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims.rng_prims import run_with_rng_state
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as with_real_tensors
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils import _pytree as pytree
@@ -54,6 +55,7 @@ __all__ = [
     "untraced",
     "user_inputs",
     "user_outputs",
+    "with_real_tensors",
 ]
 
 require(functorch_config, "backward_pass_autocast donated_buffer fake_tensor_allow_unsafe_data_ptr_access")

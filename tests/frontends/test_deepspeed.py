@@ -79,6 +79,14 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         Config(tmp_path / "ds.json")
 
 
+def test_comments_and_keys_that_deepspeed_ignores(tmp_path):
+    text = '{"_comment": "a", "_comment": "b", "zero_optimization": {"//": 1, "stage": 2}, "comms_config": {}, '
+    (tmp_path / "ds.json").write_text(text + '"cuda_visible_devices": "0"}')
+    with pytest.warns(UserWarning, match="is unknown") as caught:
+        assert Config(tmp_path / "ds.json").zero.stage == 2
+    assert [str(each.message).split()[4] for each in caught] == ["comms_config", "cuda_visible_devices"]
+
+
 def dotted(block, prefix=()):
     for key, rule in block.items():
         yield from dotted(rule, (*prefix, key)) if isinstance(rule, dict) else [(*prefix, key)]

@@ -19,6 +19,7 @@ from .grouped import GroupedAccelerator
 
 class TrainerAccelerator(GroupedAccelerator):
     compiled_model: Callable[[], nn.Module]  # a trainer's constructor may need it before it has ended
+    writes_for_itself = False  # for code in which the main process writes a file that only it could read
 
     @classmethod
     def adopt(cls, stock: Any, compiled_model: Callable[[], nn.Module]) -> None:
@@ -46,6 +47,10 @@ class TrainerAccelerator(GroupedAccelerator):
         for module in model.modules():
             adopt_forward(module)
         return model
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.writes_for_itself or super().is_main_process
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         return optimizer

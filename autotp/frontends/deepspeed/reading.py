@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from autotp.core.errors import UsageError, without_repeats
 from .keys import Alias, NoEffect, Refused
 
 MAX_BYTES = 2**20
+_NEAR_MISS = 0.8  # how alike an unknown key and a real one are, from 0 to 1
 Values = dict[str, Any]  # by dotted key, such as "zero_optimization.stage"
 
 
@@ -28,7 +30,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-        data = hjson.loads(text, object_pairs_hook=without_repeats)
+        data = hjson.loads(text, object_pairs_hook=_without_comments)
     except UnicodeDecodeError as error:
         raise UsageError(f"the config {source} is not UTF-8 text. Save it as UTF-8") from error
     except RecursionError as error:
@@ -40,6 +42,15 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any
     if not isinstance(data, dict) or not data:
         raise UsageError(f"the config {source} holds no settings")
     return data
+
+
+def _is_comment(key: Any) -> bool:
+    """JSON has no comments, so people write keys such as ``_comment``, often more than once."""
+    return str(key).startswith(("_", "#", "//")) or str(key).lower() in ("comment", "comments")
+
+
+def _without_comments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return without_repeats([(key, value) for key, value in pairs if not _is_comment(key)])
 
 
 def is_auto(value: Any) -> bool:
@@ -56,13 +67,24 @@ def read(block: Any, keys: Mapping[str, Any], prefix: str = "") -> Values:
     _require_block(block, prefix.rstrip("."))
     for written, value in block.items():
         if written not in keys:
-            raise UsageError(f"unknown key {prefix}{written}{_suggestion(str(written), keys, prefix)}")
+            _pass_over(str(written), keys, prefix)
+            continue
         key = keys[written].key if isinstance(keys[written], Alias) else written
         if key in spellings:
             raise UsageError(f"{prefix}{spellings[key]} and {prefix}{written} are the same setting; keep one")
         spellings[key] = written
         values |= _read_value(value, keys[key], prefix + key, prefix + written)
     return values
+
+
+def _pass_over(unknown: str, keys: Mapping[str, Any], prefix: str) -> None:
+    """DeepSpeed ignores keys that it does not know. One that is nearly a real key, or an argument, is a mistake."""
+    if _is_comment(unknown):
+        return
+    suggestion = _suggestion(unknown, keys, prefix)
+    if suggestion or prefix.endswith("params."):
+        raise UsageError(f"unknown key {prefix}{unknown}{suggestion}")
+    warnings.warn(f"autotp: the config's key {prefix}{unknown} is unknown, and has no effect", stacklevel=2)
 
 
 def _read_value(value: Any, treatment: Any, key: str, written: str) -> Values:
@@ -100,7 +122,7 @@ def _suggestion(unknown: str, keys: Mapping[str, Any], prefix: str) -> str:
     for name, treatment in keys.items():
         if isinstance(treatment, dict) and unknown in treatment:
             return f". Did you mean {prefix}{name}.{unknown}?"
-    closest = difflib.get_close_matches(unknown.lower(), keys, 1)
+    closest = difflib.get_close_matches(unknown.lower(), keys, 1, _NEAR_MISS)
     return f". Did you mean {prefix}{closest[0]}?" if closest else ""
 
 

@@ -116,6 +116,14 @@ class _Parallel(_Trainer):
         with trl_support.in_step(self.accelerator):
             return super().prediction_step(*args, **kwargs)
 
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """trl's. A dataset in memory has its cache in a temporary folder, of which each process has its own."""
+        self.accelerator.writes_for_itself = not getattr(dataset, "cache_files", None)
+        try:
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)
+        finally:
+            self.accelerator.writes_for_itself = False
+
     def _offloads(self) -> bool:
         coordinator = require_context(self.model).coordinator
         return bool(coordinator and coordinator.host)

@@ -1,0 +1,90 @@
+"""Planning ends whatever guessed values drive, and reaches towers and denoisers without example inputs."""
+
+import warnings
+
+import pytest
+import torch
+import transformers
+from testbed import compare
+from torch import nn
+
+import autotp
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        while x.sum().long().item() != 7:
+            pass
+        return self.layer(x)
+
+
+def test_a_loop_that_no_guess_ends(monkeypatch):
+    monkeypatch.setattr("autotp.planner.recording._MOST_GUESSES", 50)
+    with torch.device("meta"), pytest.raises(autotp.UsageError, match="loops over values that planning can only guess"):
+        autotp.plan(Counting(), 2)
+
+
+def vision_language():
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}
+    sizes = {"hidden_size": 32, "intermediate_size": 48}
+    text = sizes | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 64}
+    vision = sizes | {"depth": 2, "num_heads": 4, "out_hidden_size": 32, "fullatt_block_indexes": [1], "patch_size": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope}, vision_config=vision | {"window_size": 8}, image_token_id=60
+    )
+    return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def test_both_towers_are_split():
+    plan = autotp.plan(vision_language(), 2)
+    for name in ("language_model.layers.0.mlp.up_proj", "visual.blocks.0.mlp.up_proj", "visual.blocks.1.attn.qkv"):
+        assert plan[f"model.{name}.weight"].placement.cut, plan[f"model.{name}.weight"].reason
+
+
+def with_an_image():
+    reference, ids = vision_language(), torch.tensor([[3, 60, 60, 60, 60, 5, 6]])
+    batch = {"input_ids": ids, "labels": ids, "mm_token_type_ids": (ids == 60).int()}
+    batch |= {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    with warnings.catch_warnings(action="ignore", category=autotp.SlowPathWarning):
+        compare.assert_same_step(compare.compiled_copy(reference), reference, batch)
+
+
+@pytest.mark.slow
+def test_a_step_with_an_image(ranks):
+    ranks(2, with_an_image)
+
+
+DENOISERS = {
+    "UNet2DConditionModel": {
+        **{"sample_size": 8, "block_out_channels": (32, 32), "layers_per_block": 1, "cross_attention_dim": 16},
+        **{"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "attention_head_dim": 4},
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+    },
+    "FluxTransformer2DModel": {
+        **{"in_channels": 4, "num_layers": 1, "num_single_layers": 1, "attention_head_dim": 16},
+        **{
+            "num_attention_heads": 2,
+            "joint_attention_dim": 32,
+            "pooled_projection_dim": 8,
+            "axes_dims_rope": (4, 4, 8),
+        },
+    },
+    "SD3Transformer2DModel": {
+        **{"sample_size": 8, "in_channels": 4, "num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 4},
+        **{"joint_attention_dim": 16, "caption_projection_dim": 32, "pooled_projection_dim": 8, "out_channels": 4},
+    },
+    "DiTTransformer2DModel": {"sample_size": 8, "num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 4},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DENOISERS)
+def test_a_denoiser_needs_no_example(name):
+    model = getattr(pytest.importorskip("diffusers"), name)(**DENOISERS[name])
+    plan = autotp.plan(model, 2)
+    queries = [entry for key, entry in plan.items() if key.endswith("to_q.weight")]
+    assert queries and all(entry.placement.cut for entry in queries), [entry.reason for entry in queries]
