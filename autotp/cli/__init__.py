@@ -46,6 +46,11 @@ ExactRng = Annotated[bool, typer.Option(help="Draw the same dropout masks at eve
 SequenceParallel = Annotated[bool, typer.Option(help="Between split products, keep only a slice of the tokens.")]
 Chunks = Annotated[int | None, typer.Option(min=1, help="Cut products into parts that hide their collectives.")]
 AsyncTp = Annotated[bool | None, typer.Option(help="With --sequence-parallel, use torch's async tensor parallelism.")]
+Accumulate = Annotated[int | None, typer.Option(min=1, help="Micro-batches in a step. By default, 1.")]
+Schedule = Annotated[str | None, typer.Option(help="The rate after its warm-up: constant, linear or cosine.")]
+Warmup = Annotated[int | None, typer.Option(min=0, help="Steps of warm-up. With --schedule, by default a tenth.")]
+Checkpointing = Annotated[bool, typer.Option(help="Compute each block again in backward, to save memory.")]
+Lora = Annotated[int | None, typer.Option(min=1, help="Train LoRA of this rank on all linear layers.")]
 Unused = Annotated[str | None, typer.Option(hidden=True)]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
@@ -78,8 +83,8 @@ def train_command(
     offload_parameters: ParametersTo = None,
     nvme_path: NvmePath = None,
     config: ConfigFile = None,
-    data: Annotated[Path | None, typer.Option(help="A text or JSON Lines file. By default, a short sample.")] = None,
-    field: Annotated[str | None, typer.Option(help="The field of each JSON line to train on.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Text, JSON, CSV or Parquet. By default, a short sample.")] = None,
+    field: Annotated[str | None, typer.Option(help="The field to train on, or QUESTION,ANSWER.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 20,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step to this file.")] = None,
     batch_size: Annotated[
@@ -100,10 +105,24 @@ def train_command(
     ] = None,
     keep: Annotated[int | None, typer.Option(min=1, help="How many checkpoints to keep. By default, all.")] = None,
     resume: Annotated[Path | None, typer.Option(help="A checkpoint, or a folder of them, to go on from.")] = None,
+    accumulate: Accumulate = None,
+    schedule: Schedule = None,
+    warmup: Warmup = None,
+    gradient_checkpointing: Checkpointing = False,
+    lora: Lora = None,
+    loss_on: Annotated[
+        str, typer.Option(help="What counts in the loss of chats and pairs: answers or all.")
+    ] = "answers",
+    eval_data: Annotated[Path | None, typer.Option(help="A file to evaluate on.")] = None,
+    held_out: Annotated[int, typer.Option(min=0, help="Evaluate on this many first documents of --data.")] = 0,
+    eval_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps between evaluations. By default, only at the end.")
+    ] = None,
 ) -> None:
     """Fine-tune a causal language model."""
     recipe = _recipe(locals(), default_rows=4)
     job = train.Job(model, recipe, data, log, seq_len, seed, out, save_every, keep, resume, field)
+    job = dataclasses.replace(job, loss_on=loss_on, eval_data=eval_data, held_out=held_out, eval_every=eval_every)
     launch.run(job, recipe.settings(dp or 1).tp, dp)
 
 
@@ -135,7 +154,16 @@ def bench_command(
     async_tp: AsyncTp = None,
     plan: PlanFile = None,
     inductor: Inductor = None,
+    accumulate: Accumulate = None,
+    schedule: Schedule = None,
+    warmup: Warmup = None,
+    gradient_checkpointing: Checkpointing = False,
+    lora: Lora = None,
     data: Unused = None,
+    loss_on: Unused = None,
+    eval_data: Unused = None,
+    held_out: Unused = None,
+    eval_every: Unused = None,
     field: Unused = None,
     out: Unused = None,
     save_every: Unused = None,

@@ -99,7 +99,8 @@ class Bench:
         torch.manual_seed(self.seed)
         model = finding.empty_model(config, models.causal_class(config)).float().train()
         api.compile_with(model, self.recipe.options(settings), random_values(model, self.seed))
-        return make_engine(model, settings, list(model.parameters()))[0]
+        model = self.recipe.adapt(model)
+        return make_engine(model, settings, [weight for weight in model.parameters() if weight.requires_grad])[0]
 
     def _batch(self, engine: Engine, config: Any) -> Tensor:
         config = config.get_text_config()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import warnings
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from autotp.core.errors import UsageError
 from autotp.core.options import Options
 from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine
+
+_SCHEDULES = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 
 @dataclass
@@ -30,8 +33,19 @@ class Recipe:
     offload: str | None
     offload_parameters: str | None
     nvme_path: Path | None
+    accumulate: int | None
+    schedule: str | None
+    warmup: int | None
+    gradient_checkpointing: bool
+    lora: int | None
     default_rows: int
     other_options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.schedule not in (None, *_SCHEDULES):
+            raise UsageError(f"--schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
+        if self.lora and importlib.util.find_spec("peft") is None:
+            raise UsageError("--lora needs PEFT. Run: pip install peft")
 
     def settings(self, dp: int) -> Config:
         """The config with the flags filled in. A flag that contradicts it is refused."""
@@ -51,10 +65,25 @@ class Recipe:
             settings.tp, zero=settings.zero, dtype=settings.precision, offload=settings.offload, **self.other_options
         )
 
+    def adapt(self, model: Any) -> Any:
+        """The model with recomputation and adapters, if they were asked for."""
+        if self.gradient_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise UsageError(f"{type(model).__name__} does not support --gradient-checkpointing")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.lora is None:
+            return model
+        import peft  # it is optional
+
+        settings = peft.LoraConfig(
+            r=self.lora, lora_alpha=2 * self.lora, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        return peft.get_peft_model(model, settings)
+
     def require_rows(self, engine: Engine) -> None:
         if self.batch_size not in (None, engine.train_batch_size()):
             raise UsageError(
-                f"--batch-size must be a multiple of dp and agree with the config: {engine.train_batch_size()} would"
+                f"--batch-size must be a multiple of dp and --accumulate, and agree with the config: {engine.train_batch_size()} would"
             )
 
     def _flags(self) -> dict[str, tuple[str, Any]]:
@@ -63,6 +92,9 @@ class Recipe:
             "tensor_parallel.autotp_size": ("--tp", self.tp),
             "zero_optimization.stage": ("--zero", self.zero),
             "optimizer.params.lr": ("--lr", self.lr),
+            "gradient_accumulation_steps": ("--accumulate", self.accumulate),
+            "scheduler.type": ("--schedule", _SCHEDULES.get(self.schedule or "")),
+            "scheduler.params.warmup_num_steps": ("--warmup", self.warmup),
             "zero_optimization.offload_optimizer.device": ("--offload", self.offload),
             "zero_optimization.offload_param.device": ("--offload-parameters", self.offload_parameters),
         }
@@ -75,13 +107,17 @@ class Recipe:
 
     def _fallback(self, dp: int) -> dict[str, Any]:
         """Values for what the config leaves open."""
-        micro_batches = Config(self.config or {}).given.get("gradient_accumulation_steps", 1)
+        given = Config(self.config or {}).given
+        micro_batches = given.get("gradient_accumulation_steps", self.accumulate or 1)
         rows = self.batch_size or self.default_rows
-        defaults = {
+        defaults: dict[str, Any] = {
             "optimizer.type": "AdamW",
             "optimizer.params.lr": 5e-5,
             "scheduler.params.total_num_steps": self.steps,
             "scheduler.params.warmup_num_steps": self.steps // 10,
             "train_micro_batch_size_per_gpu": math.ceil(rows / (dp * micro_batches)),
         }
+        if "scheduler.type" not in given and (self.schedule or self.warmup is not None):
+            defaults |= {"scheduler.type": _SCHEDULES["constant"], "scheduler.params.warmup_type": "linear"}
+            defaults["scheduler.params.warmup_max_lr"] = None  # the optimizer's rate
         return defaults | {key: value for key, (_, value) in self._flags().items()}

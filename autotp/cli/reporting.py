@@ -35,6 +35,8 @@ def reporter(log_path: Path | None, done: int, steps: int) -> Iterator[Callable[
     def report(record: dict[str, Any]) -> None:
         gibibytes = record["memory_bytes"] / 2**30
         status = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s  {gibibytes:.2f} GiB a rank"
+        if "eval_loss" in record:
+            status += f"  held-out loss {record['eval_loss']:.4f}"
         bar.update(task, advance=1, description=status)
         if not has_bar:
             launch.say(f"step {record['step']}/{steps}  {status}")

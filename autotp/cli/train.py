@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from autotp import api
 from autotp.checkpoint import files, folder
@@ -21,9 +20,8 @@ from autotp.core.mesh import everyone, shared_errors
 from autotp.core.options import Precision
 from autotp.frontends.deepspeed.engine import Engine, make_engine
 from autotp.huggingface import finding
-from autotp.runtime.context import require_context
 
-from . import data, launch, models
+from . import data, launch, models, steps
 from .data import Source
 from .measuring import peak_memory
 from .recipe import Recipe
@@ -43,10 +41,21 @@ class Job:
     keep: int | None = None
     resume: Path | None = None
     field: str | None = None
+    loss_on: str = "answers"
+    eval_data: Path | None = None
+    held_out: int = 0
+    eval_every: int | None = None
 
     def validate(self) -> None:
-        if self.log and self.data and self.log.resolve() == self.data.resolve():
-            raise UsageError(f"--log would overwrite the data file {self.data}")
+        for path in filter(None, (self.data, self.eval_data)):
+            if self.log and self.log.resolve() == path.resolve():
+                raise UsageError(f"--log would overwrite the data file {path}")
+        if self.loss_on not in ("answers", "all"):
+            raise UsageError(f"--loss-on must be answers or all, not {self.loss_on!r}")
+        if self.eval_data and self.held_out:
+            raise UsageError("pass --eval-data or --held-out, and not both")
+        if self.eval_every and not (self.eval_data or self.held_out):
+            raise UsageError("--eval-every needs --eval-data or --held-out")
         if self.field and not self.data:
             raise UsageError("--field needs --data")
         if (self.save_every or self.keep) and not self.out:
@@ -62,10 +71,12 @@ class Job:
         if self.resume:
             find(self.resume)
         models.causal_class(finding.load_config(self.model))
-        data.require_text(self._source())
+        data.require_text(self._source(self.data), self.held_out)
+        if self.eval_data:
+            data.require_text(self._source(self.eval_data))
 
-    def _source(self) -> Source:
-        return Source(self.data or data.SAMPLE, self.field, models.load_tokenizer(self.model))
+    def _source(self, path: Path | None) -> Source:
+        return Source(path or data.SAMPLE, self.field, models.load_tokenizer(self.model), self.loss_on == "answers")
 
     def run(self, device: torch.device) -> int:
         engine = self._make_engine()
@@ -76,7 +87,10 @@ class Job:
             _, state = engine.load_checkpoint(self.resume, "")
             position = (state or {}).get("data")
         with shared_errors():
-            stream = data.Tokens(self._source(), position)
+            stream = data.Tokens(self._source(self.data), position, self.held_out)
+        held_out = self._source(self.eval_data) if self.eval_data else stream.source
+        if self.data:
+            launch.say(data.describe(stream.source))
         with (
             reporter(self.log, engine.global_steps, self.recipe.steps) as report,
             launch.stop_requests() as should_stop,
@@ -85,15 +99,18 @@ class Job:
             while engine.global_steps < self.recipe.steps:
                 start = time.perf_counter()
                 record: dict[str, Any] = {"step": engine.global_steps + 1, "lr": engine.get_lr()[0]}
-                loss = _train_step(engine, batch)
+                loss = steps.train_step(engine, batch)
                 position = dict(stream.position)
                 batch = stream.take(engine.train_batch_size(), length)  # while the device is still at work
                 record |= {"loss": loss.item(), "grad_norm": engine.get_global_grad_norm()}
                 record["skipped"] = not engine.was_step_applied()
-                speed = batch.numel() / (time.perf_counter() - start)
+                speed = batch.ids.numel() / (time.perf_counter() - start)
+                if (self.eval_data or self.held_out) and self._is_time(engine.global_steps, self.eval_every):
+                    rows = data.batches(held_out, self.held_out or None, engine.train_batch_size(), length)
+                    record["eval_loss"] = steps.evaluate(engine, rows)
                 report(record | {"tokens_per_second": round(speed, 1), "memory_bytes": peak_memory(device)})
                 signal = should_stop()
-                if signal or self._is_time_to_save(engine.global_steps):
+                if signal or self._is_time(engine.global_steps, self.save_every):
                     self._save(engine, position)
                 if signal:
                     launch.say(f"stopped after step {engine.global_steps}")
@@ -108,31 +125,22 @@ class Job:
         if settings.precision == Precision():  # weights that were saved in 16 bits are widened
             options = dataclasses.replace(options, dtype=torch.float32)
         torch.manual_seed(self.seed)
-        model = api.load_with(self.model, options, models.causal_class(config)).train()
-        engine, *_ = make_engine(model, settings, list(model.parameters()))
+        model = api.load_with(self.model, options, models.causal_class(config))
+        model = self.recipe.adapt(model).train()
+        engine, *_ = make_engine(model, settings, [weight for weight in model.parameters() if weight.requires_grad])
         self.recipe.require_rows(engine)
         return engine
 
-    def _is_time_to_save(self, step: int) -> bool:
-        return step == self.recipe.steps or (self.save_every is not None and step % self.save_every == 0)
+    def _is_time(self, step: int, every: int | None) -> bool:
+        return step == self.recipe.steps or (every is not None and step % every == 0)
 
     def _save(self, engine: Engine, position: dict[str, Any]) -> None:
         if self.out is None:
             return
         path = self.out / f"step-{engine.global_steps}"
         extra = {"global_steps": engine.global_steps, "data": position}
-        save(path, engine.module, engine.optimizer, scheduler=engine.lr_scheduler, extra=extra, keep=self.keep)
+        options: dict[str, Any] = {"extra": extra, "keep": self.keep, "frozen": not self.recipe.lora}
+        save(path, engine.module, engine.optimizer, scheduler=engine.lr_scheduler, **options)
+        if self.recipe.lora:
+            engine.module.save_pretrained(self.out / "adapter")
         launch.say(f"saved {path}")
-
-
-def _train_step(engine: Engine, batch: torch.Tensor) -> torch.Tensor:
-    """The mean loss, which stays on the device."""
-    dp = require_context(engine).mesh["dp"]
-    rows = batch.chunk(dp.size)[dp.rank].to(engine.device)
-    total = torch.zeros((), device=engine.device)
-    for ids in rows.chunk(engine.gradient_accumulation_steps()):
-        total += engine.backward(engine(input_ids=ids, labels=ids).loss).detach() / dp.size
-        engine.step()
-    if dp.size > 1:
-        dist.all_reduce(total, group=dp.group)
-    return total

@@ -1,23 +1,18 @@
-"""The command line, as real processes, and its data files."""
+"""The command line, as real processes."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from testbed import compare
 from testbed.models import make_tokenizer
 from testbed.ranks import processes
 
-import autotp
 from autotp import cli
-from autotp.cli import data
 
 
 @pytest.fixture(scope="module")
@@ -119,68 +114,22 @@ def test_bad_input_is_one_line(folder, tmp_path, case):
     assert result.returncode == 2 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
 
 
-@given(
-    st.lists(st.text(st.characters(codec="utf-8")).filter(str.strip), min_size=1, max_size=4),
-    st.sampled_from(["\n", "\r\n", "\n\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig"]),
-    st.booleans(),
-)
-def test_json_lines_as_people_save_them(tmp_path_factory, texts, newline, encoding, escaped):
-    path = tmp_path_factory.getbasetemp() / "data.JSONL"
-    path.write_bytes(newline.join(json.dumps({"text": text}, ensure_ascii=escaped) for text in texts).encode(encoding))
-    assert list(data.passages(data.Source(path))) == [(text, True) for text in texts]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"text": "a"}\n{"text": \n', "line 2: not one JSON object"),
-        (b'{"title": "a", "body": "a"}\n', "line 1.*'body'.*--field"),
-        (b'{"text": "a"}\n\n{"body": "a"}\n', "line 3: no field 'text'"),
-        (b'{"text": null}', "line 1: 'text' must be text"),
-        (b'{"messages": [{"from": "human"}]}', 'line 1.*"role"'),
-        (b'{"messages": [{"role": "user", "content": "a"}]}', "line 1.*no chat template"),
-        (b"[" * 100_000, "nested too deeply"),
-        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
-    ],
-    ids=["cut", "fields", "changed", "null", "role", "template", "nested", "utf-16"],
-)
-def test_a_bad_line_is_named(tmp_path, content, message):
-    (tmp_path / "data.jsonl").write_bytes(content)
-    with pytest.raises(autotp.UsageError, match=message):
-        data.require_text(data.Source(tmp_path / "data.jsonl"))
-
-
-@pytest.mark.parametrize(
-    ("record", "field"),
-    [
-        ({"id": 7, "content": "user: hi"}, None),
-        ({"title": "x", "body": "user: hi"}, "body"),
-        ({"source": "x", "messages": [{"role": "user", "content": "hi"}]}, None),
-    ],
-)
-def test_other_fields_and_chats_equal_plain_text(tmp_path, record, field):
-    (tmp_path / "data.jsonl").write_text(json.dumps(record))
+def test_a_fine_tune_on_chats_is_the_same_on_a_mesh_and_resumes(tmp_path):
+    compare.build("llama", vocab=129)[0].save_pretrained(tmp_path)
     tokenizer = make_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
-    assert list(data.passages(data.Source(tmp_path / "data.jsonl", field, tokenizer))) == [("user: hi", True)]
-
-
-@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
-def test_memory_does_not_grow_with_the_file(tmp_path, name):
-    (tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * 10_000)
-    source = data.Source(tmp_path / name, None, make_tokenizer())
-    tracemalloc.start()
-    data.require_text(source)
-    data.Tokens(source).take(4, 64)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < (tmp_path / name).stat().st_size / 2
-
-
-def test_a_short_file_repeats(tmp_path):
-    (tmp_path / "data.txt").write_bytes(b"\xef\xbb\xbf\r\na\r\nb\r\n")
-    source = data.Source(tmp_path / "data.txt", None, make_tokenizer())
-    tokens = data.Tokens(source)
-    assert tokens.take(2, 3).tolist() == [[97, 10, 98], [128, 97, 10]]
-    assert data.Tokens(source, tokens.position).take(1, 3).tolist() == [[98, 128, 97]]
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    rows = [{"instruction": f"square {n}" + " now" * (n % 9), "output": str(n * n)} for n in range(40)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    flags = ["--data", tmp_path / "rows.json", "--held-out", 5, "--schedule", "cosine", "--warmup", 2, "--lora", 2]
+    alone = losses(tmp_path, tmp_path / "1.jsonl", *flags)
+    flags += ["--tp", 2, "--accumulate", 2, "--gradient-checkpointing", "--out", tmp_path / "run", "--save-every", 2]
+    assert losses(tmp_path, tmp_path / "2.jsonl", *flags) == pytest.approx(alone, rel=1e-4)
+    flags += ["--tp", 1, "--dp", 2, "--zero", 3, "--resume", tmp_path / "run" / "step-2", "--out", tmp_path / "on"]
+    options = ["--steps", 4, "--seq-len", 32, "--lr", 1e-3, "--log", tmp_path / "3.jsonl", "--no-inductor"]
+    result = autotp_command("train", tmp_path, *options, *flags)
+    assert "'instruction' and 'output'" in result.stdout, result.stderr
+    last = [json.loads((tmp_path / f"{n}.jsonl").read_text().splitlines()[-1]) for n in (1, 2, 3)]
+    for key in ("loss", "eval_loss", "lr", "grad_norm"):
+        assert [record[key] for record in last] == pytest.approx([last[0][key]] * 3, rel=1e-4)
+    assert last[0]["lr"] < 1e-3 and (tmp_path / "run" / "adapter" / "adapter_model.safetensors").exists()

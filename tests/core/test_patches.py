@@ -48,7 +48,7 @@ def ours_in_libraries():
                     found[f"{name}.{key}"] = value
                 if key.endswith("_hooks") and isinstance(value, dict) and any(map(is_ours, value.values())):
                     found[f"{name}.{key}"] = None
-    listed = [pkgutil.resolve_name(target) for target in TARGETS if not target.startswith("trl")]
+    listed = [pkgutil.resolve_name(target) for target in TARGETS if not target.startswith(("trl", "peft"))]
     return {name: any(value is each for each in listed) for name, value in found.items()}
 
 

@@ -64,7 +64,7 @@ class Config:
         """The rows in a rank's forward, if the config says, and the forwards in an update."""
         total = self.given.get(_TOTAL_ROWS)
         rows = self.given.get(_ROWS)
-        forwards = self.given.get(_FORWARDS)
+        forwards = self.values.get(_FORWARDS)
         if total is None:
             return rows or self.values.get(_ROWS), forwards or 1
         if rows and forwards:

@@ -16,7 +16,7 @@ from autotp.core.errors import UsageError
 _SHARDING_PACKAGES = {"torch.distributed.fsdp": "FSDP", "torch.distributed.tensor": "DTensor"}
 _REMEDY = (
     "autotp itself averages gradients over the ranks that tp leaves, and zero= shards them. "
-    "Leave it out; with Accelerate, do not pass the model to prepare()"
+    "Leave it out; with Accelerate, call prepare() on an autotp.accelerator(...)"
 )
 
 
