@@ -8,6 +8,7 @@ from autotp.core.mesh import Topology
 from autotp.core.options import Offload, Precision, Zero
 from autotp.frontends.accelerators import accelerator
 from autotp.frontends.deepspeed.engine import Engine, initialize
+from autotp.frontends.strategies import strategy
 from autotp.frontends.trainer.trainers import trainer
 from autotp.huggingface.loading import load
 from autotp.optim.optimizers import Adam, AdamW, Lion
@@ -83,6 +84,7 @@ __all__ = [
     "set_local_state",
     "shard",
     "step_status",
+    "strategy",
     "topology",
     "trainer",
     "whole",

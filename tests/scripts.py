@@ -35,7 +35,7 @@ def mlp():
 
 def llama(**changes):
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, initializer_range=0.1, pad_token_id=0, **changes)
+    config = transformers.LlamaConfig(**sizes | changes, num_attention_heads=4, initializer_range=0.1, pad_token_id=0)
     return transformers.LlamaForCausalLM(config)
 
 

@@ -62,5 +62,6 @@ def test_the_private_names_of_a_library_are_used_in_one_place():
 
 
 def test_optional_packages_are_not_needed():
-    hidden = "import sys; sys.modules.update(dict.fromkeys(['accelerate', 'deepspeed', 'peft', 'triton', 'trl']))"
+    optional = ["accelerate", "bitsandbytes", "deepspeed", "lightning", "peft", "torchao", "triton", "trl"]
+    hidden = f"import sys; sys.modules.update(dict.fromkeys({optional}))"
     assert subprocess.run([sys.executable, "-c", f"{hidden}; import autotp.cli"]).returncode == 0

@@ -51,6 +51,7 @@ Schedule = Annotated[str | None, typer.Option(help="The rate after its warm-up: 
 Warmup = Annotated[int | None, typer.Option(min=0, help="Steps of warm-up. With --schedule, by default a tenth.")]
 Checkpointing = Annotated[bool, typer.Option(help="Compute each block again in backward, to save memory.")]
 Lora = Annotated[int | None, typer.Option(min=1, help="Train LoRA of this rank on all linear layers.")]
+FourBit = Annotated[bool, typer.Option("--4bit", help="With --lora, keep the frozen weights in NF4, as in QLoRA.")]
 Unused = Annotated[str | None, typer.Option(hidden=True)]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
@@ -110,6 +111,7 @@ def train_command(
     warmup: Warmup = None,
     gradient_checkpointing: Checkpointing = False,
     lora: Lora = None,
+    four_bit: FourBit = False,
     loss_on: Annotated[
         str, typer.Option(help="What counts in the loss of chats and pairs: answers or all.")
     ] = "answers",
@@ -159,6 +161,7 @@ def bench_command(
     warmup: Warmup = None,
     gradient_checkpointing: Checkpointing = False,
     lora: Lora = None,
+    four_bit: FourBit = False,
     data: Unused = None,
     loss_on: Unused = None,
     eval_data: Unused = None,

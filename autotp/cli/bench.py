@@ -22,6 +22,7 @@ from autotp.core.mesh import everyone, shared_errors
 from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine, make_engine
 from autotp.huggingface import finding
+from autotp.huggingface.quantizing import quantize_while_reading
 from autotp.planner.choosing import Setting
 from autotp.planner.costs import Costs
 from autotp.runtime.context import require_context
@@ -98,7 +99,10 @@ class Bench:
     def _make_engine(self, config: Any, settings: Config) -> Engine:
         torch.manual_seed(self.seed)
         model = finding.empty_model(config, models.causal_class(config)).float().train()
-        api.compile_with(model, self.recipe.options(settings), random_values(model, self.seed))
+        values = random_values(model, self.seed)
+        for quantization in self.recipe.loader_options(settings).values():
+            quantize_while_reading(model, values, quantization)
+        api.compile_with(model, self.recipe.options(settings), values)
         model = self.recipe.adapt(model)
         return make_engine(model, settings, [weight for weight in model.parameters() if weight.requires_grad])[0]
 

@@ -38,6 +38,7 @@ class Recipe:
     warmup: int | None
     gradient_checkpointing: bool
     lora: int | None
+    four_bit: bool
     default_rows: int
     other_options: dict[str, Any]
 
@@ -46,6 +47,8 @@ class Recipe:
             raise UsageError(f"--schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
         if self.lora and importlib.util.find_spec("peft") is None:
             raise UsageError("--lora needs PEFT. Run: pip install peft")
+        if self.four_bit and not (self.lora and importlib.util.find_spec("bitsandbytes")):
+            raise UsageError("--4bit needs --lora, and the package bitsandbytes")
 
     def settings(self, dp: int) -> Config:
         """The config with the flags filled in. A flag that contradicts it is refused."""
@@ -65,6 +68,15 @@ class Recipe:
             settings.tp, zero=settings.zero, dtype=settings.precision, offload=settings.offload, **self.other_options
         )
 
+    def loader_options(self, settings: Config) -> dict[str, Any]:
+        """For ``from_pretrained``."""
+        if not self.four_bit:
+            return {}
+        import transformers
+
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": settings.precision.dtype}
+        return {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)}
+
     def adapt(self, model: Any) -> Any:
         """The model with recomputation and adapters, if they were asked for."""
         if self.gradient_checkpointing:
@@ -83,7 +95,8 @@ class Recipe:
     def require_rows(self, engine: Engine) -> None:
         if self.batch_size not in (None, engine.train_batch_size()):
             raise UsageError(
-                f"--batch-size must be a multiple of dp and --accumulate, and agree with the config: {engine.train_batch_size()} would"
+                "--batch-size must be a multiple of dp and --accumulate, and agree with the config: "
+                f"{engine.train_batch_size()} would"
             )
 
     def _flags(self) -> dict[str, tuple[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,7 +42,8 @@ def evaluate(engine: Engine, batches: Iterable[Rows]) -> float:
 def _summed_losses(engine: Engine, batch: Rows) -> Iterator[Tensor]:
     """One for each of this rank's micro-batches. Tokens are counted on the host."""
     dp = require_context(engine).mesh["dp"]
-    base = engine.module.get_base_model() if hasattr(engine.module, "get_base_model") else engine.module
+    model: Any = engine.module
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     takes_positions = "position_ids" in inspect.signature(base.forward).parameters
     for rows in batch.chunk(dp.size)[dp.rank].chunk(engine.gradient_accumulation_steps()):
         inputs = {"input_ids": rows.ids, "labels": rows.labels if rows.counted else rows.ids}  # or its mean is NaN

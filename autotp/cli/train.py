@@ -125,7 +125,7 @@ class Job:
         if settings.precision == Precision():  # weights that were saved in 16 bits are widened
             options = dataclasses.replace(options, dtype=torch.float32)
         torch.manual_seed(self.seed)
-        model = api.load_with(self.model, options, models.causal_class(config))
+        model = api.load_with(self.model, options, models.causal_class(config), **self.recipe.loader_options(settings))
         model = self.recipe.adapt(model).train()
         engine, *_ = make_engine(model, settings, [weight for weight in model.parameters() if weight.requires_grad])
         self.recipe.require_rows(engine)
@@ -142,5 +142,6 @@ class Job:
         options: dict[str, Any] = {"extra": extra, "keep": self.keep, "frozen": not self.recipe.lora}
         save(path, engine.module, engine.optimizer, scheduler=engine.lr_scheduler, **options)
         if self.recipe.lora:
-            engine.module.save_pretrained(self.out / "adapter")
+            model: Any = engine.module
+            model.save_pretrained(self.out / "adapter")
         launch.say(f"saved {path}")

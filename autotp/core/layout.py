@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -145,6 +146,16 @@ def _indices(placement: Placement, shape: tuple[int, ...], tp_rank: int, device:
     spans = placement.cut.over(shape[placement.dim])[tp_rank]
     with torch.inference_mode(False):
         return torch.cat([torch.arange(start, stop, device=device) for start, stop in spans])
+
+
+def mark_as_packed(parameter: Any) -> Any:
+    """These bytes stand for a quantized weight. They are split like one, although they can have no gradient."""
+    vars(parameter)["is_packed_weight"] = True
+    return parameter
+
+
+def is_packed(parameter: Tensor) -> bool:
+    return getattr(parameter, "is_packed_weight", False)
 
 
 def layout_of(parameter: Tensor | None) -> Layout | None:

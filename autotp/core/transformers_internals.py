@@ -73,6 +73,16 @@ def keys_left_unsaved(model: Any) -> Collection[str]:
     return model._keys_to_ignore_on_save or ()
 
 
+def layers_to_quantize(model: Any, skipped: list[str] | None) -> list[tuple[str, nn.Linear]]:
+    """The linear layers that transformers would quantize, with their paths. By default the head is left out."""
+    from transformers.quantizers.base import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    left_out = HfQuantizer.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules)
+    layers = [(path, layer) for path, layer in model.named_modules() if type(layer) is nn.Linear]
+    return [(path, layer) for path, layer in layers if should_convert_module(path, left_out)]
+
+
 def has_loaded_adapter(model: nn.Module) -> bool:
     """Whether ``load_adapter`` or ``add_adapter`` has put PEFT's layers into it."""
     return getattr(model, "_hf_peft_config_loaded", False)

@@ -15,6 +15,7 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.mesh import shared_errors
 from autotp.passes import torch_internals as internals
+from autotp.planner.quantized.linear import require_unquantized
 from autotp.runtime.access import get_full_param
 from autotp.runtime.context import require_context
 from autotp.runtime.weight_properties import call_with_weight
@@ -56,6 +57,7 @@ def without_parametrizing(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call_on_whole_weights(layer: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
     """PEFT multiplies and adds weights outside forward, where they are shards. Every rank must call this."""
+    require_unquantized(layer, "merging an adapter")
     with _whole_weights(layer):
         return getattr(type(layer), method)(layer, *args, **kwargs)
 

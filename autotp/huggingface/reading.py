@@ -20,6 +20,7 @@ from autotp.passes import torch_internals as internals
 
 from . import finding
 from .lazy import Lazy, stored_of
+from .quantizing import quantize_while_reading
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _NOT_FOR_THE_MODEL = (*_HUB_OPTIONS, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
@@ -31,12 +32,13 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
 
     transformers_internals.require_supported_models()
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    quantization = options.pop("quantization_config", None)
     config = options.pop("config", None)
     if config is None:
         config, unused = finding.load_config(name, return_unused_kwargs=True, **hub_options, **options)
         options = {key: value for key, value in unused.items() if key not in _NOT_FOR_THE_MODEL}
     if getattr(config, "quantization_config", None):
-        raise UsageError(f"{os.fspath(name)!r} is quantized, and autotp trains only floating-point weights")
+        raise UsageError(f"{os.fspath(name)!r} was saved quantized. Load the original, with quantization_config=")
     cls = cls or finding.model_class(config)
     with finding.loading("weights", name):
         if transformers_internals.is_auto_class(cls):
@@ -52,6 +54,8 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options)
     sources = {key: parameter.stored for key, parameter in model.named_parameters() if isinstance(parameter, Lazy)}
     _replace_lazy_tensors(model)
+    if quantization is not None:
+        quantize_while_reading(model, sources, quantization)
     return model, sources
 
 

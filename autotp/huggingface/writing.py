@@ -22,6 +22,7 @@ from autotp.checkpoint.tensor_files import Entry
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
+from autotp.planner.quantized.linear import require_unquantized
 
 from .gathering import on_first_rank
 from .lazy import Lazy, stored_of
@@ -153,6 +154,8 @@ def replace_save_pretrained(model: nn.Module) -> None:
 
 def _save_pretrained(model: Any, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
     """As transformers'. Where weights are split and no ``state_dict`` is given, every rank must call this."""
+    if not transformers_internals.has_loaded_adapter(model):
+        require_unquantized(model, "save_pretrained of the base model")
     layouts = [layout_of(parameter) for parameter in model.parameters()]
     is_split = any(layout.is_split for layout in layouts if layout)
     stock: Callable[..., None] = type(model).save_pretrained

@@ -16,6 +16,7 @@ from autotp.passes.find_splits import Choice, find_splits
 from .example_inputs import Inputs
 from .liger import refuse_liger
 from .plans import Entry, Plan
+from .quantized.converting import converted_outline
 from .steps import Step
 from .tracing import Trace, trace
 
@@ -23,7 +24,7 @@ from .tracing import Trace, trace
 def plan(model: nn.Module, tp: int, *, example_inputs: Inputs | None = None) -> Plan:
     """How ``model`` would be split over ``tp`` ranks. It needs no process group and no weights."""
     require_unsharded(model)
-    return derive_plan(model, tp, example_inputs, count_collectives=True)
+    return derive_plan(converted_outline(model), tp, example_inputs, count_collectives=True)
 
 
 def require_unsharded(model: nn.Module) -> None:

@@ -6,6 +6,8 @@ with the same value. The ``local`` ones deal in what this rank holds and do not 
 
 from __future__ import annotations
 
+import weakref
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -175,14 +177,25 @@ def keep_state_dict_whole(module: nn.Module) -> None:
     vars(module)["_autotp_state_hooks"] = (after_saving.id, before_loading.id)
 
 
+class _Gathered(weakref.WeakValueDictionary[int, Tensor]):
+    """Rides on a ``state_dict`` while it is filled, so that tied parameters stay one tensor. It is saved empty."""
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, ()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _Gathered()
+
+
 def _gather_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    gathered = getattr(state, "__dict__", {}).setdefault("_gathered", {})  # tied parameters stay one tensor
+    gathered = getattr(state, "__dict__", {}).setdefault("_gathered", _Gathered())
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layout = layout_of(parameter)
         if layout and layout.is_split and prefix + name in state:
-            if id(parameter) not in gathered:
-                gathered[id(parameter)] = _for_state_dict(parameter, layout)
-            state[prefix + name] = gathered[id(parameter)]
+            whole = gathered.get(id(parameter))
+            if whole is None:
+                whole = gathered[id(parameter)] = _for_state_dict(parameter, layout)
+            state[prefix + name] = whole
 
 
 def _for_state_dict(parameter: Tensor, layout: Layout) -> Tensor:

@@ -78,7 +78,8 @@ def _route(function: Any, described: Function, types: Any, args: Arguments, kwar
         return _register_hook(function, described, args, kwargs, parts[0])
     if function is torch.autograd.backward and any(map(part_of, kwargs.get("inputs") or ())):
         edges = [on_shards(get_gradient_edge, (x,), {}) if part_of(x) else x for x in kwargs["inputs"]]
-        return function(*args, **kwargs | {"inputs": edges})
+        kwargs["inputs"] = edges
+        return function(*args, **kwargs)
     if function is torch.autograd.grad:
         return _gradients_of(args, kwargs, Sight.WHOLE in sights)
 

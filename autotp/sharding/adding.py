@@ -11,6 +11,7 @@ from torch import nn
 
 from autotp.core import patches
 from autotp.huggingface.adapters import without_parametrizing
+from autotp.planner.quantized.linear import require_unquantized
 from autotp.runtime import registration
 from autotp.runtime.context import Context, find_context
 from autotp.runtime.whole import whole
@@ -27,6 +28,13 @@ def watch_peft(shard_again: ShardAgain) -> None:
     patches.replace(_ON_PARAMETERS, without_parametrizing(pkgutil.resolve_name(_ON_PARAMETERS)))
 
 
+def _reads_base_weights(config: Any) -> bool:
+    start = getattr(config, "init_lora_weights", True)
+    return getattr(config, "use_dora", False) is True or (
+        isinstance(start, str) and start not in ("gaussian", "orthogonal")
+    )
+
+
 def _then_sharding(method: Callable[..., Any], shard_again: ShardAgain) -> Callable[..., Any]:
     """PEFT sees whole weights, and makes whole adapters. When its outermost call ends, they are split too."""
 
@@ -37,6 +45,8 @@ def _then_sharding(method: Callable[..., Any], shard_again: ShardAgain) -> Calla
         context = find_context(base)
         if context is None or registration.are_changes_allowed():
             return method(self, *args, **kwargs)
+        if any(map(_reads_base_weights, (*args, *kwargs.values()))):
+            require_unquantized(base, "DoRA, or an initialisation from the base weights,")
         context.mesh.meet("adding an adapter")
         with whole(base), registration.changes_allowed():
             result = method(self, *args, **kwargs)

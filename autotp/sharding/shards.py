@@ -22,7 +22,7 @@ from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
-from autotp.core.layout import Layout, layout_of
+from autotp.core.layout import Layout, is_packed, layout_of, mark_as_packed
 from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors
 from autotp.core.options import Options, Zero
 from autotp.planner.choosing import choose_tp, device_memory
@@ -30,11 +30,12 @@ from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
 from autotp.planner.planning import derive_plan
 from autotp.planner.plans import Plan
+from autotp.planner.quantized import converting
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import device_of
 from autotp.runtime.kernels.routing import route_kernels
 from autotp.runtime.outside.wrappers import refuse_wrapped
-from autotp.zero.building import is_differentiable, make_host
+from autotp.zero.building import is_lent, make_host
 from autotp.zero.offload.host import Host
 
 from .adding import watch_peft
@@ -49,6 +50,7 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     """
     with shared_errors():
         _require_shardable(model, sources or ())
+        converting.convert(model)
     everyone().require_same("an option", options.shared_by_ranks())
     everyone().require_same("the model", _describe(model))
     take_gpu(model, everyone())
@@ -118,7 +120,8 @@ def _at_whole_shapes(model: nn.Module) -> nn.Module:
             return tensor
         layout = layout_of(tensor)
         empty = torch.empty(layout.shape if layout else tensor.shape, dtype=tensor.dtype, device="meta")
-        return nn.Parameter(empty, tensor.requires_grad)
+        outline = nn.Parameter(empty, tensor.requires_grad)
+        return mark_as_packed(outline) if is_packed(tensor) else outline
 
     return copy_structure(model, stand_in)
 
@@ -178,7 +181,7 @@ def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
 def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
     layouts = {}
     for name, parameter in model.named_parameters():
-        shards = mesh["dp"].size if zero.stage and is_differentiable(parameter) else 1
+        shards = mesh["dp"].size if zero.stage and is_lent(parameter) else 1
         is_vocabulary = plan[name].style == "vocabulary"
         layouts[name] = Layout(name, tuple(parameter.shape), plan[name].placement, mesh, shards, is_vocabulary)
     return layouts
@@ -233,6 +236,6 @@ def _keep_own_shards(model: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh
             mesh.take_from_first(parameter)
         if is_whole and layout.is_split:
             parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
-        if host and not is_differentiable(parameter):
+        if host and not is_lent(parameter):
             parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from autotp.core.layout import Layout, layout_of
+from autotp.core.layout import Layout, is_packed, layout_of
 from autotp.core.mesh import Mesh
 from autotp.core.options import Options, Zero
 from autotp.passes import torch_internals as internals
@@ -21,8 +21,9 @@ from .weight import Weight, any_sharded
 _NORMS = (nn.LayerNorm, nn.GroupNorm, internals.BatchOrInstanceNorm)
 
 
-def is_differentiable(parameter: Tensor) -> bool:
-    return parameter.is_floating_point() or parameter.is_complex()
+def is_lent(parameter: Tensor) -> bool:
+    """Whether ZeRO looks after it. Other integers stay whole, and forward uses them as they are."""
+    return parameter.is_floating_point() or parameter.is_complex() or is_packed(parameter)
 
 
 def make_host(model: nn.Module, layouts: Mapping[str, Layout], options: Options, device: torch.device) -> Host | None:
@@ -59,7 +60,7 @@ def make_coordinator(
             weight.take_copy(weight.destination())
     units = []
     for region in regions:
-        unit = tuple(by_parameter[id(parameter)] for parameter in region.parameters() if is_differentiable(parameter))
+        unit = tuple(by_parameter[id(parameter)] for parameter in region.parameters() if is_lent(parameter))
         if unit:
             units.append(unit)
     return Coordinator(weights, units, zero, precision, mesh, host)
@@ -70,13 +71,13 @@ def _offloads_parameters(host: Host | None) -> bool:
 
 
 def _make_weights(model: nn.Module, compute_dtype: torch.dtype | None, host: Host | None) -> dict[int, Weight]:
-    """A weight for each parameter that can have a gradient, by the parameter's id."""
+    """A weight for each parameter that is lent, by the parameter's id."""
     in_norms: set[int] = set()
     for module in model.modules():
         if isinstance(module, _NORMS):
             in_norms.update(map(id, module.parameters()))
     weights: dict[int, Weight] = {}
-    for parameter in filter(is_differentiable, model.parameters()):
+    for parameter in filter(is_lent, model.parameters()):
         layout = layout_of(parameter)
         assert layout is not None
         dtype = compute_dtype if parameter.is_floating_point() else None

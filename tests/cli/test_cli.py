@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from scripts import llama
 from testbed import compare
 from testbed.models import make_tokenizer
 from testbed.ranks import processes
@@ -112,6 +113,19 @@ def test_bad_input_is_one_line(folder, tmp_path, case):
     }[case]
     result = autotp_command("train", *arguments, "--tp", 2)
     assert result.returncode == 2 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+
+
+@pytest.mark.slow
+def test_qlora_gives_one_curve_and_can_be_measured(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    llama(hidden_size=128, intermediate_size=128, vocab_size=129).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    alone = losses(tmp_path, tmp_path / "1.jsonl", "--lora", 2, "--4bit")
+    split = losses(tmp_path, tmp_path / "2.jsonl", "--lora", 2, "--4bit", "--tp", 2, "--out", tmp_path / "run")
+    assert split == pytest.approx(alone, rel=1e-4)
+    options = ["--tp", 2, "--one-rank", "--steps", 1, "--seq-len", 16, "--no-inductor"]
+    result = autotp_command("bench", tmp_path, "--lora", 2, "--4bit", *options)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_fine_tune_on_chats_is_the_same_on_a_mesh_and_resumes(tmp_path):

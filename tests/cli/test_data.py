@@ -112,7 +112,8 @@ def test_a_damaged_file_is_named(tmp_path, name):
         data.require_text(data.Source(tmp_path / name))
 
 
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}assistant:{% endif %}"
 USER, ASSISTANT = ({"role": role, "content": "a"} for role in ("user", "assistant"))
 
 

@@ -30,6 +30,9 @@ _OWN_WAYS = ("NO", "MULTI_CPU", "MULTI_GPU")  # in which accelerate leaves the m
 
 
 class ScriptAccelerator(GroupedAccelerator):
+    _models: list[nn.Module]
+    _optimizers: list[Any]
+
     def __init__(self, options: Options, **kwargs: Any) -> None:
         if options.tp == "auto":
             raise UsageError('data may be prepared before the model, so tp cannot be "auto". autotp plan suggests one')

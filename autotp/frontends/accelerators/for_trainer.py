@@ -39,7 +39,7 @@ class TrainerAccelerator(GroupedAccelerator):
             options = trained.options
             offload = options.offload if options.offload_settings and options.offload_settings.parameters else None
             is_twin = _shapes_of(model) == _shapes_of(self.compiled_model())
-            given = {} if is_twin else {"plan": None, "example_inputs": None}
+            given: dict[str, Any] = {} if is_twin else {"plan": None, "example_inputs": None}
             api.compile_with(model, dataclasses.replace(options, tp=trained.mesh["tp"].size, offload=offload, **given))
         else:
             api.give_compute_type(model, trained.options.precision)

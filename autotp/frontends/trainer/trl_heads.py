@@ -60,9 +60,10 @@ class Divergence:
     def apply(self, *arguments: Any) -> Any:
         operands = list(map(_as_in_forward, arguments[:6]))
         beta, temperature, student_scale, student_cap, teacher_scale, teacher_cap = arguments[6:]
-        student = _head_piece(*operands[:3], student_scale, student_cap, temperature)  # type: ignore[call-arg, arg-type]
-        teacher = _head_piece(*operands[3:], teacher_scale, teacher_cap, temperature)  # type: ignore[call-arg, arg-type]
-        if student and teacher and operands[1].placement == operands[4].placement:
+        x, weight, bias, teacher_x, teacher_weight, teacher_bias = operands
+        student = _head_piece(x, weight, bias, student_scale, student_cap, temperature)
+        teacher = _head_piece(teacher_x, teacher_weight, teacher_bias, teacher_scale, teacher_cap, temperature)
+        if student and teacher and weight.placement == teacher_weight.placement:
             return divergence(student, teacher, beta)
         return self.stock.apply(*map(_whole, operands), *arguments[6:])
 

@@ -95,9 +95,10 @@ def send_whole_weights(trainer: Any, model: nn.Module, mesh: Mesh) -> None:
         weights = stock()
         while True:
             with whole(model):  # for trl's code alone, and not for the client's
-                name, weight = next(weights, (None, None))
-            if name is None:
+                found = next(weights, None)
+            if found is None:
                 return
+            name, weight = found
             yield name, plain(weight).detach()
 
     generation._iter_named_params = whole_weights

@@ -1,0 +1,97 @@
+"""What the two strategies share. It stands before Lightning's ``DDPStrategy``, which starts and joins the ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotp import api
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Mesh, arrange
+from autotp.core.options import Options
+from autotp.optim.state_dicts import MARK, contexts_of, needs_owners
+from autotp.passes.torch_internals import pytree
+from autotp.runtime.context import context_of, find_context
+from autotp.runtime.outside import scope
+from autotp.runtime.outside.whole_tensor import as_whole, plain
+from autotp.runtime.whole import whole
+
+_DDPStrategy: Any = object  # the class that comes next in the subclass's order
+
+
+class Grouped(_DDPStrategy):
+    def __init__(self, options: Options, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.options = options
+
+    @property
+    def mesh(self) -> Mesh:
+        return arrange(int(self.options.tp), self.root_device)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.mesh  # noqa: B018  # all ranks make its groups here, together
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.mesh["dp"].size, "rank": self.mesh["dp"].rank}
+
+    def compile_and_move(self, module: nn.Module, has_forward: bool = True) -> None:
+        """Compile what has not been. Only shards go to the device."""
+        for part in _parts_to_compile(module, has_forward):
+            context = find_context(part)
+            if context is None:
+                api.compile_with(part, self.options)
+            elif context.mesh["tp"].size != self.options.tp:
+                raise UsageError(f"the model has tp={context.mesh['tp'].size}. Pass the same to autotp.strategy")
+        if self.options.offload_settings is None:
+            module.to(self.root_device)
+
+    def over_dp(self, collective: Any, tensor: Any, group: Any, **keywords: Any) -> Any:
+        """Unless the script names a group, each tp group counts once."""
+        axis = self.mesh["dp"]
+        if group is not None or not isinstance(tensor, Tensor):
+            return collective(tensor, group, **keywords)
+        return tensor if axis.size == 1 else collective(tensor, axis.group_for(tensor), **keywords)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return self.over_dp(super().all_gather, tensor, group, sync_grads=sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = torch.tensor(int(decision), device=self.root_device)
+        dist.all_reduce(votes)
+        return bool(votes == self.world_size) if all else bool(votes)
+
+    def whole_module_state(self, module: nn.Module) -> dict[str, Any]:
+        with whole(module):
+            state = module.state_dict()
+        state.update({name: self._on_first_host(value) for name, value in state.items() if isinstance(value, Tensor)})
+        return state
+
+    def whole_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """One device's, so that it loads on any topology and without autotp."""
+        if needs_owners(optimizer):
+            with scope.entered(*contexts_of(optimizer)):
+                return optimizer.state_dict()
+        saved = optimizer.state_dict()
+        saved.pop(MARK, None)
+        return saved | {"state": pytree.tree_map_only(Tensor, self._on_first_host, saved["state"])}
+
+    def _on_first_host(self, tensor: Tensor) -> Tensor:
+        """Only rank 0 writes the file, so the others keep nothing of what they gather."""
+        gathered = plain(as_whole(tensor)).detach()
+        return gathered.to("cpu" if self.is_global_zero else "meta")
+
+
+def _parts_to_compile(module: nn.Module, has_forward: bool) -> list[nn.Module]:
+    """A ``LightningModule`` often only holds the model, whose inputs are easier to derive than its own."""
+    if context_of(module):
+        return [module]
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    has_own_parameters = next(module.parameters(recurse=False), None) is not None
+    is_holder = hasattr(module, "training_step") and not has_own_parameters and (len(children) == 1 or not has_forward)
+    return children if is_holder else [module]
