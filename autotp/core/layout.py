@@ -34,6 +34,7 @@ class Layout:
     mesh: Mesh
     shards: int = 1
     is_vocabulary: bool = False
+    is_optional: bool = False  # only some batches reach it, such as those with an image
 
     def attach(self, parameter: Tensor) -> None:
         setattr(parameter, _ATTRIBUTE, self)

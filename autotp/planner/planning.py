@@ -62,6 +62,20 @@ def plan_from(traced: Trace | None, model: nn.Module, tp: int, count_collectives
     return Plan(model_name, tp, entries, count if count_collectives else None)
 
 
+def optional_weights(model: nn.Module) -> set[str]:
+    """The weights that text alone does not reach, in a model that says it takes text and also images or sound."""
+    for module in model.modules():
+        modalities = getattr(module, "input_modalities", ())
+        if isinstance(modalities, (tuple, list)) and "text" in modalities and len(modalities) > 1:
+            try:
+                unused = trace(module, None, with_values=False).unused
+            except UsageError:  # it needs more than text
+                return set()
+            ids = {id(parameter) for name, parameter in module.named_parameters() if name in unused}
+            return {name for name, parameter in model.named_parameters() if id(parameter) in ids}
+    return set()
+
+
 def _name_own_blocks(entries: dict[str, Entry], traced: Trace) -> None:
     """Make the reasons of a skipped block name that block, and not the one that was traced in its place."""
     for name, stand_in in traced.skipped.items():

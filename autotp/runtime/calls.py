@@ -228,16 +228,22 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     context.device = device
     batch = Batch()
     if context.mesh["tp"].size > 1:
-        batch = Batch.of(args, kwargs, cache=kv_cache.find_cache([*args, *kwargs.values()]))
+        cache = kv_cache.find_cache([*args, *kwargs.values()])
+        batch = Batch.of(args, kwargs, cache=cache)
+        if cache is not None:
+            kv_cache.split_static_layers(cache)
+    run = functools.partial(_run, module, state)
+    if context.replayer:
+        run = functools.partial(context.replayer, run)
     if coordinator is None:
         with context.in_step(device, batch):
-            return release(_run(module, state, args, kwargs), context)
+            return release(run(args, kwargs), context)
 
     first_node = internals.next_node_number()
     if coordinator.precision.dtype:
         args, kwargs = _cast_inputs(coordinator, args, kwargs)
     with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):
-        outputs = _run(module, state, args, kwargs)
+        outputs = run(args, kwargs)
     tensors = [leaf for leaf in internals.pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
     coordinator.require_no_raw_reads(tensors, first_node)
     if torch.is_grad_enabled():
@@ -301,7 +307,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
     if cache is not None and not kv_cache.can_compile(cache, state.cache_layer):
         before = kv_cache.contents(cache)
         outputs = _run_uncompiled(module, state, args, kwargs)
-        state.cache_layer = kv_cache.updated_layer(cache, before)
+        state.cache_layer = kv_cache.updated_layer(cache, before, state.cache_layer)
         return outputs
     try:
         return state.parameters.call_with_plain_classes(region, module, args, kwargs, cache, state.cache_layer)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,7 @@ class Context:
     family: object = field(default_factory=object)  # shared with its copies, which ``whole`` covers too
     root: nn.Module | None = None  # the model
     after_backward: AfterBackward | None = None  # without a coordinator
+    replayer: Callable[..., Any] | None = None  # runs the forwards, while ``generate`` decodes with a static cache
     own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
     lines_met: set[object] = field(default_factory=set)  # those that all ranks have been seen to come to

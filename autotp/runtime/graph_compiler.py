@@ -185,6 +185,7 @@ class _Compiler:
                 fw_compiler=functools.partial(self._generate, stage="forward"),
                 bw_compiler=functools.partial(self._generate, stage="backward"),
                 inference_compiler=inference,
+                keep_inference_input_mutations=not torch.is_grad_enabled(),  # Inductor then writes a cache in place
             )(module, inputs)
 
     def _lower(self, module: fx.GraphModule, stop_at_split_outputs: bool) -> fx.GraphModule:

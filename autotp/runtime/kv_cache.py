@@ -10,8 +10,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from autotp.core.errors import UsageError
+
+from .split_tensor import SplitTensor, unwrap, wrap
+
+_HEADS = 1  # the dimension of keys and values that counts them
 
 
 class NoCache:
@@ -37,9 +42,10 @@ def find_cache(values: Iterable[Any]) -> Any:
 class LayerCache:
     """What a compiled block gets in place of the cache: its own layer, so that all blocks can share one graph."""
 
-    def __init__(self, past: tuple[Tensor, ...], grows: bool) -> None:
+    def __init__(self, past: tuple[Tensor, ...], grows: bool, room: int | None = None) -> None:
         self.past = past  # the keys and the values, or nothing before the prompt
         self.grows = grows
+        self.room = room  # the tokens that a static layer will be made for
         self.updates: list[tuple[Tensor, Tensor]] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -48,7 +54,10 @@ class LayerCache:
         if self.past:
             joined = (torch.cat([self.past[0], keys], -2), torch.cat([self.past[1], values], -2))
         self.updates.append(joined if self.grows else (keys, values))
-        return joined
+        if self.room is None:
+            return joined
+        unused = (0, 0, 0, self.room - keys.shape[-2])
+        return pad(keys, unused), pad(values, unused)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise NotImplementedError(f"the block uses the cache's {name}")
@@ -57,11 +66,13 @@ class LayerCache:
 def can_compile(cache: Any, index: int | None) -> bool:
     """Whether a ``LayerCache`` can stand for a layer, whose ``update`` must only add the new states to its own."""
     classes = sys.modules["transformers.cache_utils"]
-    if torch.is_grad_enabled() or type(cache) is not classes.DynamicCache or cache.offloading:
+    if torch.is_grad_enabled() or type(cache) not in (classes.DynamicCache, classes.StaticCache) or cache.offloading:
         return False
     if index is None or index >= len(cache.layers):
         return False
     layer = cache.layers[index]
+    if is_static(layer):
+        return True
     if type(layer) not in (classes.DynamicLayer, classes.DynamicSlidingWindowLayer):
         return False
     has_states = getattr(layer.keys, "ndim", 0) == 4
@@ -73,8 +84,31 @@ def is_empty(layer: Any) -> bool:
 
 
 def grows(layer: Any) -> bool:
-    """Whether a layer keeps all states, and not only a window of them."""
-    return not layer.is_sliding
+    """Whether a layer gets longer with each token, and keeps neither a window nor a fixed length."""
+    return not (layer.is_sliding or is_static(layer))
+
+
+def is_static(layer: Any) -> bool:
+    """Whether a layer has a fixed length, and all its state in tensors that it writes in place."""
+    is_plain = type(layer) is sys.modules["transformers.cache_utils"].StaticLayer
+    return is_plain and isinstance(getattr(layer, "cumulative_length", None), Tensor)
+
+
+def split_static_layers(cache: Any) -> None:
+    """Have the layers of a static cache allocate only this rank's heads. They would go by the states' whole shape."""
+    static = sys.modules["transformers.cache_utils"].StaticLayer
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        if isinstance(layer, static) and is_empty(layer):
+            layer.lazy_initialization = functools.partial(_allocate_pieces, layer)
+
+
+def _allocate_pieces(layer: Any, keys: Tensor, values: Tensor) -> None:
+    del layer.lazy_initialization
+    states = {"keys": keys, "values": values}
+    split = {name: x for name, x in states.items() if isinstance(x, SplitTensor) and x.placement.dim == _HEADS}
+    layer.lazy_initialization(*(states | {name: unwrap(x) for name, x in split.items()}).values())
+    for name, x in split.items():
+        setattr(layer, name, wrap(getattr(layer, name), x.placement, x.context))
 
 
 def store(layer: Any, keys: Tensor, values: Tensor) -> None:
@@ -90,23 +124,12 @@ def contents(cache: Any) -> dict[int, Any]:
     return {index: getattr(layer, "keys", None) for index, layer in enumerate(getattr(cache, "layers", ()))}
 
 
-def updated_layer(cache: Any, before: dict[int, Any]) -> int | None:
-    """The layer that has changed since, if there is just one."""
+def updated_layer(cache: Any, before: dict[int, Any], known: int | None) -> int | None:
+    """The layer that has changed since, if there is just one. A write in place leaves it at the ``known`` one."""
     changed = [index for index, keys in contents(cache).items() if keys is not before.get(index)]
+    if not changed:
+        return known
     return changed[0] if len(changed) == 1 else None
-
-
-def generate_in_step(model: nn.Module) -> None:
-    """Have a rank that has finished generating go on until all have, since under ZeRO a forward is collective."""
-    for module in model.modules():
-        generate = getattr(type(module), "generate", None)
-        if callable(generate) and hasattr(type(module), "can_generate"):
-            vars(module)["generate"] = functools.partial(_generate_in_step, module)
-
-
-def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """``Seq2SeqTrainer`` and others pass ``synced_gpus=False``, since they know only of DeepSpeed and FSDP."""
-    return type(model).generate(model, *args, **kwargs | {"synced_gpus": True})
 
 
 def cache_is_unwanted(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

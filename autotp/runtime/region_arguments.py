@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from autotp.passes.boundary import UNSHARD, encode
+from autotp.passes.boundary import SHARD, UNSHARD, encode
 
 from . import kv_cache
 from .split_tensor import SplitTensor, unwrap
@@ -32,6 +33,29 @@ class _Layer:
 
     states: tuple[Any, ...]
     grows: bool
+    room: int | None
+
+
+@dataclass
+class _StaticLayer:
+    """A static layer that has been allocated. The block's graph writes to this rank's pieces of it, in place."""
+
+    keys: Tensor | _Piece
+    values: Tensor | _Piece
+    length: Tensor
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(keys.shape[-2], device=keys.device) + self.length
+        self.length.add_(keys.shape[-2])
+        return _write(self.keys, positions, keys), _write(self.values, positions, values)
+
+
+def _write(states: Tensor | _Piece, positions: Tensor, new: Tensor) -> Tensor:
+    if not isinstance(states, _Piece):
+        return states.index_copy_(2, positions, new)
+    written = states.piece.index_copy(2, positions, SHARD(new, states.where))
+    states.piece.copy_(written)
+    return UNSHARD(written, states.where)
 
 
 def pack(value: Any) -> Any:
@@ -48,8 +72,11 @@ def pack(value: Any) -> Any:
 
 
 def pack_cache_layer(layer: Any) -> Any:
+    is_static = kv_cache.is_static(layer)
+    if is_static and not kv_cache.is_empty(layer):
+        return _StaticLayer(pack(layer.keys), pack(layer.values), layer.cumulative_length)
     states = () if kv_cache.is_empty(layer) else (layer.keys.contiguous(), layer.values.contiguous())
-    return _Layer(pack(states), kv_cache.grows(layer))
+    return _Layer(pack(states), kv_cache.grows(layer), layer.max_cache_len if is_static else None)
 
 
 def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
@@ -57,7 +84,7 @@ def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
     if type(value) is tuple:
         return tuple([unpack(item, caches) for item in value])
     if isinstance(value, _Layer):
-        caches.append(kv_cache.LayerCache(unpack(value.states, caches), value.grows))
+        caches.append(kv_cache.LayerCache(unpack(value.states, caches), value.grows, value.room))
         return caches[-1]
     if isinstance(value, TokenSlice):
         return value.gathered()

@@ -14,7 +14,7 @@ from autotp.runtime.calls import adopt_forward, intercept_calls
 from autotp.runtime.clipping import make_stock_clipping_global
 from autotp.runtime.context import Context
 from autotp.runtime.data_attribute import watch_data_attribute
-from autotp.runtime.kv_cache import generate_in_step
+from autotp.runtime.generating import adapt_generation
 from autotp.runtime.outside.scope import code_of_model
 from autotp.runtime.regions import find_regions
 from autotp.runtime.registration import watch_registrations
@@ -52,8 +52,7 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
     intercept_calls(model, regions, context)
     replace_save_pretrained(model)
     adapters.adapt(model)
-    if mesh["dp"].size > 1 and zero.stage:
-        generate_in_step(model)
+    adapt_generation(model, context)
     for module, before in attributes.items():
         originals.note_replaced(module, before)
         for forward in vars(module).pop(originals.WRAPPED_FORWARDS, ()):

@@ -28,7 +28,7 @@ from autotp.core.options import Options, Zero
 from autotp.planner.choosing import choose_tp, device_memory
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
-from autotp.planner.planning import derive_plan
+from autotp.planner.planning import derive_plan, optional_weights
 from autotp.planner.plans import Plan
 from autotp.planner.quantized import converting
 from autotp.runtime.context import Context, context_of
@@ -180,10 +180,12 @@ def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
 
 def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
     layouts = {}
+    optional = optional_weights(model) if zero.stage == 3 and mesh["dp"].size > 1 else set()
     for name, parameter in model.named_parameters():
         shards = mesh["dp"].size if zero.stage and is_lent(parameter) else 1
         is_vocabulary = plan[name].style == "vocabulary"
-        layouts[name] = Layout(name, tuple(parameter.shape), plan[name].placement, mesh, shards, is_vocabulary)
+        shape, placement = tuple(parameter.shape), plan[name].placement
+        layouts[name] = Layout(name, shape, placement, mesh, shards, is_vocabulary, name in optional)
     return layouts
 
 

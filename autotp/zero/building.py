@@ -91,10 +91,13 @@ def _make_weights(model: nn.Module, compute_dtype: torch.dtype | None, host: Hos
 
 
 def _keep_only_small_weights(weights: Sequence[Weight], zero: Zero) -> None:
-    """At stage 3, a weight stays persistent only if it is small, and while there is room."""
+    """At stage 3, a weight stays persistent only if it is small or optional, and while there is room."""
     room = zero.model_persistence_threshold
     for weight in weights:
-        if weight.numel <= min(zero.param_persistence_threshold, room):
+        if weight.layout.is_optional and weight.numel <= room:
+            weight.is_optional = True
+            room -= weight.numel
+        elif weight.numel <= min(zero.param_persistence_threshold, room):
             room -= weight.numel
         else:
             weight.release_between_uses()

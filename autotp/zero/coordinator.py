@@ -94,8 +94,21 @@ class Coordinator:
             yield
             # A training forward may have one exchange between hosts. If that is spent, the ranks meet after backward.
             has_exchanged = has_met or self._has_tp
-            self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
+            if not self._gatherer.keeps_all:
+                self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
             self.lender.end_forward(module)
+
+    @contextlib.contextmanager
+    def keeping_copies(self, spare_bytes: int) -> Iterator[bool]:
+        """Surround many forwards without gradients. Gives whether every compute copy stays ready for all of them."""
+        with contextlib.ExitStack() as stack:
+            with internals.without_subclass_functions():
+                stack.enter_context(self._gatherer.keeping_all(spare_bytes))
+            yield self.keeps_copies
+
+    @property
+    def keeps_copies(self) -> bool:
+        return self._gatherer.keeps_all
 
     def require_no_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
         """Check the forward that has just ended, whose first autograd node had the number ``first_node``."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -60,6 +61,8 @@ class Gatherer:
         self._persistent = [weight for weight in weights if weight.persistent]
         self._limit = bucket_limit(zero.allgather_bucket_size, units)
         self._renewal: _Renewal | None = None
+        self.keeps_all = False  # whether every copy is ready, and stays so
+        self._tp = mesh["tp"]
         self._in_use: list[Unit] = []
         self._upcoming: list[Unit] = []
         # The weights that are not persistent and take memory now. Those still on their way have a transfer.
@@ -70,6 +73,8 @@ class Gatherer:
     @torch.no_grad()
     def refresh(self) -> bool:
         """Start to bring the copies up to date, before a forward. Returns whether the ranks had to meet."""
+        if self.keeps_all:
+            return False
         self.release_all()
         for weight in self._weights:
             weight.promote()
@@ -113,19 +118,52 @@ class Gatherer:
             self._renewal = None
             renewal.finish(self._persistent)
 
+    # Keeping every copy for many forwards
+
+    @contextlib.contextmanager
+    def keeping_all(self, spare_bytes: int) -> Iterator[None]:
+        """Gather every weight once, if all ranks have room. Forwards inside then need no other dp rank."""
+        released = _released_weights(self._weights)
+        if self.keeps_all or (released and not self._all_have_room(released, spare_bytes)):
+            yield
+            return
+        self.refresh()
+        self.finish_renewal()
+        for bucket in buckets(released, size_of, self._limit):
+            self._start(bucket)
+            self._finish(bucket)
+        self._lockstep.end_forward(may_put_off_meeting=False)
+        self.keeps_all = True
+        try:
+            yield
+        finally:
+            self.keeps_all = False
+            self.release_all()
+
+    def _all_have_room(self, released: Sequence[Weight], spare_bytes: int) -> bool:
+        needed_bytes = sum(weight.numel * weight.dtype.itemsize for weight in released)
+        is_short = needed_bytes > spare_bytes or sum(map(size_of, released)) > self._zero.max_live_parameters
+        if self._is_sharded:
+            (short_on_any_rank,) = self._lockstep.meet(Action("meet to keep"), released if is_short else ())
+            is_short = bool(short_on_any_rank)
+        flag = torch.tensor(int(is_short), device="cpu")
+        if self._tp.size > 1:
+            dist.all_reduce(flag, dist.ReduceOp.MAX, self._tp.host_group)
+        return not flag.item()
+
     # Following the uses
 
     def expect(self, uses: Sequence[Unit]) -> None:
         """Take the uses to come, soonest first, when no unit is in use. A wrong guess costs only time."""
         self._in_use = []
-        self._upcoming = list(uses)
+        self._upcoming = [unit for unit in uses if not _is_optional(unit)]
 
     def acquire(self, unit: Unit) -> None:
         """Make the unit's copies ready, and start on those that come next."""
         if self._renewal:
             with torch.no_grad():
                 self._renewal.finish(unit)
-        if not self._releases:
+        if not self._releases or self.keeps_all or _is_optional(unit):
             return
         self._lockstep.announce(Action("use", unit))
         self._in_use.append(unit)
@@ -138,7 +176,8 @@ class Gatherer:
 
     def acquire_alone(self, unit: Unit) -> None:
         """As ``acquire``, and end every other use. Backward works on one unit at a time."""
-        self._in_use = []
+        if not _is_optional(unit):
+            self._in_use = []
         self.acquire(unit)
 
     def release(self, unit: Unit) -> None:
@@ -148,7 +187,8 @@ class Gatherer:
 
     def release_all(self) -> None:
         self.expect([])
-        self._drop_unwanted()
+        if not self.keeps_all:
+            self._drop_unwanted()
 
     def _start(self, weights: Iterable[Weight]) -> None:
         missing = [weight for weight in weights if not weight.persistent and weight not in self._held]
@@ -188,7 +228,12 @@ class Gatherer:
         return wanted
 
 
-def _released_weights(unit: Unit) -> list[Weight]:
+def _is_optional(unit: Unit) -> bool:
+    """Whether only some ranks may use it. Such a use must leave no trace in what they decide."""
+    return all(weight.is_optional for weight in unit)
+
+
+def _released_weights(unit: Sequence[Weight]) -> list[Weight]:
     return [weight for weight in unit if not weight.persistent]
 
 

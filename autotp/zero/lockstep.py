@@ -34,11 +34,15 @@ _MOST_SCRIPTS = 64
 _MOST_SETS = 2  # of weights, that a meeting can unite
 _MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
 
+Kind = Literal[
+    "use", "gather", "reduce", "end", "meet before forward", "meet after forward", "meet after backward", "meet to keep"
+]
+
 
 class Action(NamedTuple):
     """Something that every rank of a dp group must do at the same point."""
 
-    kind: Literal["use", "gather", "reduce", "end", "meet before forward", "meet after forward", "meet after backward"]
+    kind: Kind
     weights: tuple[Weight, ...] = ()
     dtype: torch.dtype | None = None  # in which gradients travel
 

@@ -127,8 +127,12 @@ class Reducer:
             if weight in self._unsent:
                 grad = self._unsent[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
             self._unsent[weight] = grad
-        while self._waiting and all(self._expected[weight] <= 0 for weight in self._waiting[0]):
+        while self._waiting and all(map(self._is_complete, self._waiting[0])):
             self._send_next()
+
+    def _is_complete(self, weight: Weight) -> bool:
+        """An optional weight waits for the end of backward, which is the one moment that all ranks share for it."""
+        return self._expected[weight] <= 0 and not weight.is_optional
 
     @torch.no_grad()
     def end_backward(self) -> None:
@@ -188,7 +192,8 @@ class Reducer:
         self._had_no_grad = {weight for weight in trained if weight.parameter.grad is None}
         if trained != self._trained:
             self._trained = trained
-            self._planned = _plan_buckets(trained, self._limit)
+            self._planned = _plan_buckets([weight for weight in trained if not weight.is_optional], self._limit)
+            self._planned += _plan_buckets([weight for weight in trained if weight.is_optional], self._limit)
         self._waiting = deque(self._planned) if mode is _Mode.REDUCING else deque()
 
     def _require_all_used(self) -> None:

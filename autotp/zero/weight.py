@@ -73,6 +73,7 @@ class Weight:
         self.layout = layout
         self.numel = math.prod(layout.piece_shape)
         self.persistent = True
+        self.is_optional = False  # at stage 3: persistent, so that some dp ranks may use it while others do not
         self.copy: Tensor | None = None  # this rank's whole tp piece, or ``None`` while it is released
         self.writes = 0  # how often the parameter was found written other than by an optimizer
         self._compute_dtype = dtype

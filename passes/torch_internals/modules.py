@@ -19,6 +19,7 @@ __all__ = [
     "BatchOrInstanceNorm",
     "buffer_table",
     "forward_pre_hooks",
+    "has_forward_hooks",
     "in_module_hook",
     "initialiser_of",
     "is_hook_table",
@@ -68,6 +69,10 @@ def unsaved_buffers(module: nn.Module) -> Collection[str]:
 
 def forward_pre_hooks(module: nn.Module) -> Collection[Callable[..., Any]]:
     return module._forward_pre_hooks.values()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def is_hook_table(attribute: str) -> bool:

@@ -118,6 +118,8 @@ def generation():
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "use_cache": True}
     ours, theirs = (each.generate(batch["input_ids"][:1], **options) for each in (model, reference.eval()))
     assert ours.equal(theirs)
+    replayed = model.generate(batch["input_ids"][:1], cache_implementation="static", **options)
+    assert replayed.equal(theirs)
 
 
 def different_batches():

@@ -8,13 +8,13 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from adapters import METHODS, TARGETS
 from scripts import SETTINGS
 from testbed import compare, models
 from testbed.compare import assert_close, assert_same_step, build
 
 import autotp
 
-TARGETS = ["q_proj", "v_proj", "o_proj", "down_proj"]
 INPUTS = (torch.linspace(-1, 1, 32).view(2, 16),)
 
 
@@ -82,20 +82,6 @@ def test_lora_splits_like_its_base():
         *["replicated", "column"] * 2,
         *["row", "replicated"] * 2,
     ]
-
-
-METHODS = {
-    "LoRA": lambda: peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
-    "DoRA": lambda: peft.LoraConfig(target_modules=TARGETS, use_dora=True),
-    "PiSSA": lambda: peft.LoraConfig(target_modules=TARGETS, init_lora_weights="pissa"),
-    "modules to save": lambda: peft.LoraConfig(target_modules=TARGETS, modules_to_save=["lm_head", "norm"]),
-    "embeddings": lambda: peft.LoraConfig(target_modules=["embed_tokens", "lm_head"]),
-    "tokens": lambda: peft.LoraConfig(target_modules=TARGETS, trainable_token_indices=[1, 5, 70]),
-    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-    "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-    "IA3": lambda: peft.IA3Config(task_type="CAUSAL_LM"),
-    "experts": lambda: peft.LoraConfig(target_modules=[], target_parameters=["gate_up_proj", "down_proj"]),
-}
 
 
 def after_loading(folder, method, options):

@@ -1,14 +1,17 @@
 """Planning ends whatever guessed values drive, and reaches towers and denoisers without example inputs."""
 
+import copy
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from testbed import compare
 from torch import nn
 
 import autotp
+from autotp.runtime.context import coordinator_of
 
 
 class Counting(nn.Module):
@@ -56,6 +59,33 @@ def with_an_image():
 @pytest.mark.slow
 def test_a_step_with_an_image(ranks):
     ranks(2, with_an_image)
+
+
+def one_rank_has_the_image(recomputes, frozen_tower):
+    reference, ids = vision_language(), torch.tensor([[3, 60, 60, 60, 60, 5, 6]])
+    reference.model.visual.requires_grad_(not frozen_tower)
+    if recomputes:
+        reference.gradient_checkpointing_enable()
+    image = {"input_ids": ids, "labels": ids, "mm_token_type_ids": (ids == 60).int()}
+    image |= {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    text = dict.fromkeys(("input_ids", "labels"), ids % 7)
+    model = autotp.shard(copy.deepcopy(reference), zero=3)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, reference)]
+    for batches in [(image, text), (text, image), (text, text), (image, text), (image, image), (text, image)]:
+        model(**batches[dist.get_rank()]).loss.backward()
+        for batch in batches:
+            (reference(**batch).loss / 2).backward()
+        compare.assert_same_gradients(model, reference)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    weights = {name: coordinator_of(model).weight_of(parameter) for name, parameter in model.named_parameters()}
+    assert all((weight.copy is not None) == ("visual" in name) for name, weight in weights.items())
+
+
+@pytest.mark.parametrize(("recomputes", "frozen_tower"), [(False, False), (True, False), (True, True)])
+def test_at_stage_3_one_rank_may_have_an_image_and_another_none(ranks, recomputes, frozen_tower):
+    ranks(2, one_rank_has_the_image, recomputes, frozen_tower)
 
 
 DENOISERS = {
