@@ -16,6 +16,7 @@ optimizers.py
 first_step.py
 zenflow.py --steps 60
 checkpoints.py
+post_training.py
 trainer.py curve
 trainer.py soak
 cost_model.py --simulated

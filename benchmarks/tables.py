@@ -117,6 +117,10 @@ def checkpoints(results):
     return _plain(results, "", {"Seconds": ".2f", "Own state, MB": ",.0f", "Peak above it, MB": ".0f"})
 
 
+def post_training(results):
+    return _plain(results, "", {"Shard, MB": ",.0f", "Peak, MB": ",.0f"})
+
+
 def curve(results):
     formats = {"Largest difference of a loss": ".0e", "ms for forward and backward": ".0f", "ms for the checks": ".2f"}
     return _plain(results, "", formats)

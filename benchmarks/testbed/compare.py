@@ -10,6 +10,7 @@ import math
 import re
 import sys
 import time
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -230,3 +231,9 @@ def survey(reference, batch, compiled=True, **options):
 
 def survey_zoo(name, task=None, attention=None, inductor=False, **sizes):
     return survey(*build(name, task, attention, **sizes), inductor=inductor)
+
+
+def assert_equal_shards(actual, expected):
+    """What this rank holds of two nests of tensors is the same, bit for bit."""
+    with warnings.catch_warnings(action="ignore", category=autotp.ShardWarning):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)

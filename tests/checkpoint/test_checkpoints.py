@@ -159,11 +159,8 @@ def scale_and_own_state(path):
     assert autotp.load(path, twin, resumed) == {"position": rank}
     assert draws == (random.random(), numpy.random.rand(), torch.rand(()).item())
     assert autotp.step_status(twin) == autotp.step_status(model) and autotp.step_status(twin).loss_scale < 2**20
-    torch.testing.assert_close(
-        (twin.state_dict(), resumed.state_dict()["state"]),
-        (model.state_dict(), optimizer.state_dict()["state"]),
-        rtol=0,
-        atol=0,
+    compare.assert_equal_shards(
+        (twin.state_dict(), resumed.state_dict()["state"]), (model.state_dict(), optimizer.state_dict()["state"])
     )
 
 

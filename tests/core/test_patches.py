@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+import types
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from unittest import mock
@@ -27,8 +28,10 @@ def test_the_manual_has_the_list():
 
 
 def is_ours(value):
-    code = getattr(value, "__code__", None)
-    return code is not None and code.co_filename.startswith(str(ROOT / "autotp"))
+    """A hook may be wrapped, so that Dynamo does not trace it."""
+    functions = (value, value.__dict__.get("__wrapped__")) if isinstance(value, types.FunctionType) else (value,)
+    codes = [getattr(function, "__code__", None) for function in functions]
+    return any(code is not None and code.co_filename.startswith(str(ROOT / "autotp")) for code in codes)
 
 
 def ours_in_libraries():

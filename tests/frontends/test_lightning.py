@@ -56,7 +56,7 @@ def with_trainer(path, options=None, resume=None):
         model, DataLoader(ROWS, 4 // dp, sampler=in_order(options)), DataLoader(ROWS[:8], 4 // dp), ckpt_path=resume
     )
     trainer.save_checkpoint(path)
-    assert sorted(model.seen) == ROWS[:, 0].tolist()
+    torch.testing.assert_close(sorted(model.seen), ROWS[:, 0].tolist())
     return dict(trainer.callback_metrics)
 
 
@@ -89,7 +89,7 @@ def with_fabric(path, options=None, resume=None):
         losses.append(fabric.all_reduce(loss.detach()))
         seen += fabric.all_gather(x[:, 0]).flatten().tolist()
     fabric.save(path, state)
-    assert sorted(seen) == ROWS[:, 0].tolist()
+    torch.testing.assert_close(sorted(seen), ROWS[:, 0].tolist())
     return losses
 
 

@@ -50,7 +50,7 @@ def different_batches(options, folder):
             with pytest.raises(UsageError, match="the ranks of a tp group got different batches"):
                 step(x + (dist.get_rank() == 1))
                 autotp.save(folder / "never", model)
-            torch.testing.assert_close(snapshot(model, optimizers), before, rtol=0, atol=0)
+            compare.assert_equal_shards(snapshot(model, optimizers), before)
             assert not (folder / "never").exists() and autotp.step_status(model).skipped_steps == 0
 
 
@@ -77,7 +77,7 @@ def overflows(dtype):
                         before = snapshot(model, optimizers)
                         train(model, optimizers, x, poison and dist.get_rank() == 1)
                         if poison:
-                            torch.testing.assert_close(snapshot(model, optimizers), before, rtol=0, atol=0)
+                            compare.assert_equal_shards(snapshot(model, optimizers), before)
                     status = autotp.step_status(model)
                 assert len(caught) == status.skipped_steps == 4 and status.last_step_skipped
                 assert status.loss_scale == 1
@@ -85,7 +85,7 @@ def overflows(dtype):
                 with pytest.warns(SkippedStepWarning), pytest.raises(NonFiniteError, match="3 steps in a row"):
                     for _ in range(4):
                         train(model, optimizers, x, dist.get_rank() == 0)
-        torch.testing.assert_close(*results, rtol=0, atol=0)
+        compare.assert_equal_shards(*results)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -28,8 +28,8 @@ def never_made():
 
 
 def uneven(x):
-    """A sum that gives each element another gradient."""
-    return (x * torch.arange(1, x.numel() + 1, device=x.device).cos().view(x.shape)).sum()
+    """A sum that gives each element another gradient. The factors are positive, or terms would cancel to rounding."""
+    return (x * torch.arange(1, x.numel() + 1, device=x.device).cos().square().view(x.shape)).sum()
 
 
 def mean_loss(logits, labels, **options):

@@ -130,8 +130,8 @@ def overflow(tp, dtype):
         statuses = [step(True) for _ in range(10)]
     assert len(caught) == statuses[-1].skipped_steps == 10 and statuses[-1].last_step_skipped
     assert [status.loss_scale for status in statuses[:6]] == ([16, 8, 4, 2, 1, 1] if scaled else [1] * 6)
-    torch.testing.assert_close(
-        (dict(model.state_dict()), optimizer.state_dict()["state"]), (dict(before[0]), before[1]), rtol=0, atol=0
+    compare.assert_equal_shards(
+        (dict(model.state_dict()), optimizer.state_dict()["state"]), (dict(before[0]), before[1])
     )
     assert not step(False).last_step_skipped and not model.state_dict()["up.weight"].equal(before[0]["up.weight"])
     with pytest.warns(autotp.SkippedStepWarning), pytest.raises(autotp.NonFiniteError, match="12 steps in a row"):

@@ -16,7 +16,7 @@ def strategy(tp: int = 1, **options: Any) -> Any:
     """
     from .choosing import Undecided  # lightning is optional
 
-    if tp == "auto":  # type: ignore[comparison-overlap]
+    if tp == "auto":
         raise UsageError('data may be prepared before the model, so tp cannot be "auto". autotp plan suggests one')
     ours = {name: options.pop(name) for name in OPTION_NAMES if name in options}
     return Undecided(Options(tp, **ours), options)

@@ -29,6 +29,6 @@ class Undecided:
             if caller.startswith(package):
                 options, keywords = vars(self).pop("_arguments")
                 self.__class__ = cls
-                cls.__init__(self, options, **keywords)  # type: ignore[misc]
+                cls.__init__(self, options, **keywords)  # type: ignore[arg-type]
                 return getattr(self, name)
         raise AttributeError(f"the strategy has no {name} before it is given to lightning's Trainer or Fabric")

@@ -6,7 +6,6 @@ import contextlib
 from typing import Any
 
 from lightning.fabric.strategies import DDPStrategy
-from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,9 +13,10 @@ from autotp.core.options import Options
 from autotp.runtime.data_parallel import no_sync
 
 from .grouped import Grouped
+from .lightning_internals import BackwardSyncControl, set_backward_sync_control
 
 
-class _SyncControl(_BackwardSyncControl):
+class _SyncControl(BackwardSyncControl):
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return no_sync(module) if enabled else contextlib.nullcontext()
 
@@ -24,7 +24,7 @@ class _SyncControl(_BackwardSyncControl):
 class FabricStrategy(Grouped, DDPStrategy):
     def __init__(self, options: Options, **keywords: Any) -> None:
         super().__init__(options, **keywords)
-        self._backward_sync_control = _SyncControl()
+        set_backward_sync_control(self, _SyncControl())
 
     def module_to_device(self, module: nn.Module) -> None:
         self.compile_and_move(module)

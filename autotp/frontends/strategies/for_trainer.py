@@ -16,13 +16,18 @@ from autotp.runtime.context import find_context
 from autotp.runtime.data_parallel import no_sync
 
 from .grouped import Grouped
+from .lightning_internals import syncs_batchnorm
 
 
 class TrainerStrategy(Grouped, DDPStrategy):
     optimizers: list[Optimizer]
+    # Lightning has set these before it calls any method here.
+    accelerator: Any
+    model: Any
+    lightning_module: Any
 
     def setup(self, trainer: Any) -> None:
-        if self._layer_sync:
+        if syncs_batchnorm(self):
             raise UsageError("sync_batchnorm is not supported. Leave it out, or use a norm that needs no batch")
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)

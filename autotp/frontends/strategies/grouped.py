@@ -52,9 +52,9 @@ class Grouped(_DDPStrategy):
             module.to(self.root_device)
 
     def over_dp(self, collective: Any, tensor: Any, group: Any, **keywords: Any) -> Any:
-        """Unless the script names a group, each tp group counts once."""
+        """Unless the script names a group, each tp group counts once. Lightning passes the world for none."""
         axis = self.mesh["dp"]
-        if group is not None or not isinstance(tensor, Tensor):
+        if group not in (None, dist.group.WORLD) or not isinstance(tensor, Tensor):
             return collective(tensor, group, **keywords)
         return tensor if axis.size == 1 else collective(tensor, axis.group_for(tensor), **keywords)
 
