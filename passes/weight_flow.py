@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ class WeightFlow:
             if of_weights_alone == [self.first_operand(node)] and self.ops.rule(node):
                 self.lookups.append(node)
         elif node in self.from_data and self._is_product(node):
-            contracted = [name for name in operands if self.dim_of(node, name, "k") is not None]
+            contracted = [name for name in operands if self._is_contracted(node, name)]
             weights = [name for name in contracted if name in of_weights_alone]
             activations = [name for name in contracted if name not in of_weights_alone]
             if len(weights) == len(activations) == 1:
@@ -83,7 +84,14 @@ class WeightFlow:
         if node.target not in USER_RULES:
             return name_of(node) in PRODUCTS
         rule = self.ops.rule(node)
-        return rule is not None and "k" in rule.apart
+        return rule is not None and ("k" in rule.apart or not any("k" in dims for dims in rule.results))
+
+    def _is_contracted(self, node: fx.Node, name: str) -> bool:
+        """In a user's op ``k`` may count blocks, and one block is still contracted."""
+        rule = self.ops.rule(node)
+        if rule and node.target in USER_RULES:
+            return "k" in rule.operands.get(name, ())
+        return self.dim_of(node, name, "k") is not None
 
     def first_operand(self, node: fx.Node) -> str:
         return next(iter(self.ops.operands[node]))
@@ -102,7 +110,9 @@ class WeightFlow:
 
     def narrowing(self, node: fx.Node) -> float:
         """How many times wider a product's input is than its output."""
-        weight = self.products[node].weight
+        activation, weight = self.products[node]
+        if node.target in USER_RULES:  # ``k`` may count blocks of elements
+            return _elements(self.ops.operands[node][activation]) / _elements((node, 0))
         outputs = max(self.length(node, weight, "n"), self.length(node, weight, "m"))
         return self.length(node, weight, "k") / outputs
 
@@ -126,6 +136,10 @@ class WeightFlow:
                 seen.add(user)
                 frontier.append((user, has_met_data or user in self.from_data))
         return None
+
+
+def _elements(value: Value) -> int:
+    return max(math.prod(size for size in shape_of(value) if isinstance(size, int)), 1)
 
 
 def shape_of(value: Value) -> tuple[int, ...]:

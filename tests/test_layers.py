@@ -16,7 +16,7 @@ SOURCES = {
 }
 # A plain torch model needs none of these.
 OPTIONAL = ("accelerate", "transformers", "huggingface_hub", "triton", "autotp.triton_kernels", "accelerator")
-OPTIONAL += ("bitsandbytes", "datasets", "peft", "torchao", "choosing.Undecided")
+OPTIONAL += ("bitsandbytes", "datasets", "peft", "torchao", "choosing.Undecided", "for_scripts")
 
 
 def nodes(*kinds):

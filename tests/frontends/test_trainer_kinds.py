@@ -19,7 +19,7 @@ KINDS = METHODS | {"classifier": lambda: peft.LoraConfig(task_type="SEQ_CLS")}
 
 def base_for(kind):
     if kind == "classifier":
-        return seeded(lambda: transformers.LlamaForSequenceClassification(llama(pad_token_id=0).config))
+        return seeded(lambda: transformers.LlamaForSequenceClassification(llama().config))
     return compare.build("mixtral" if kind == "experts" else "llama")[0]
 
 
@@ -29,8 +29,8 @@ def losses(kind, folder, dp=1, options=None, resume=None):
     rows = [torch.arange(1, 9) + number for number in range(16)]
     data = [{"input_ids": ids, "labels": ids[0] % 2 if kind == "classifier" else ids} for ids in rows]
     settings = {"per_device_train_batch_size": 4 // dp, "max_steps": 4, "save_steps": 2, "learning_rate": 1e-2}
-    args = transformers.TrainingArguments(folder, adam_epsilon=1e-4, **settings, **QUIET)
-    cls = transformers.Trainer if options is None else autotp.trainer(transformers.Trainer, inductor=False)
+    args = transformers.TrainingArguments(folder, adam_epsilon=1e-2, **settings, **QUIET)
+    cls = transformers.Trainer if options is None else autotp.trainer(transformers.Trainer)
     trainer = cls(model, args, train_dataset=data)
     vars(model).get("_autotp_context", trainer).compiled = False
     trainer.train(resume and str(resume))
@@ -72,7 +72,8 @@ def predictions(folder):
     plain = transformers.T5ForConditionalGeneration(config).eval()
     plain.load_state_dict(model.state_dict())
     expected = [plain.generate(row["input_ids"][None], max_length=7, num_beams=2).sum().item() for row in data]
-    assert trainer.predict(data).predictions.clip(0).sum(1).tolist() == expected
+    got = trainer.predict(data).predictions.clip(0).sum(1).tolist()
+    assert got == expected, (got, expected)
 
 
 def test_predicting_with_generate_at_stage_3(ranks, tmp_path):

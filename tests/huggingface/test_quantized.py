@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import transformers
-from scripts import IDS, SETTINGS, seeded
+from scripts import IDS, SETTINGS, llama, seeded
 from testbed import compare
 
 import autotp
@@ -97,3 +97,9 @@ def test_other_formats_are_refused_by_name(folder):
         autotp.compile(plain(folder, config))
     with pytest.raises(autotp.UsageError, match="Int8Tensor of torchao"):
         autotp.compile(plain(folder, transformers.TorchAoConfig(torchao.Int8DynamicActivationInt8WeightConfig())))
+
+
+def test_a_layer_whose_input_is_one_block_is_split_by_column(tmp_path):
+    llama(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    plan = autotp.plan(plain(tmp_path, CONFIGS["fp4"]()), 2)
+    assert [plan[f"model.layers.0.mlp.{name}_proj.weight"].style for name in ("up", "down")] == ["column", "row"]

@@ -25,6 +25,7 @@ from autotp.runtime.calls import adopt_forward
 from autotp.runtime.context import find_context, require_context
 
 from . import arguments, trl_support
+from .loss_scale import with_one_devices_loss
 
 Base = TypeVar("Base", bound=type)
 FOLDER = "autotp"  # inside each checkpoint-N
@@ -47,7 +48,8 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
         trl_support.install()
     if tp is not None:
         options["tp"] = tp
-    return type(base.__name__, (_Parallel, base), {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
+    bases = (_Parallel, *with_one_devices_loss(base))
+    return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 
 def _keep_to_one_gpu(args: Any) -> None:
@@ -136,7 +138,11 @@ class _Parallel(_Trainer):
         _keep_to_one_gpu(self.args)
         super().create_accelerator_and_postprocess()
         TrainerAccelerator.adopt(self.accelerator, self._compiled_model)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """``Seq2SeqTrainer`` would keep the rows that were repeated to fill the last batch."""
         self.gather_function = lambda x: self.accelerator.gather_for_metrics(x, self.args.eval_use_gather_object)
+        return super().evaluation_loop(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // api.topology(self.model).tp
