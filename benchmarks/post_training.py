@@ -45,7 +45,6 @@ def loading(folder, **options):
         model = autotp.from_pretrained(folder / name, tp=2, **options)
         return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
 
-    harness.say(f"loading with {list(options)}")
     load("tiny")  # the process now has its code
     model, peak = peak_private_bytes(lambda: load("model"))
     return {"Shard, MB": sum(parameter.nbytes for parameter in model.parameters()) / 1e6, "Peak, MB": peak / 1e6}
@@ -53,11 +52,11 @@ def loading(folder, **options):
 
 def dpo_step(folder, trainer_class):
     """The peak of a second micro-batch, when the gradients exist already."""
-    sizes = argparse.Namespace(layers=2, hidden=256, mlp=704, heads=4, kv_heads=4, vocab=128_000, experts=0)
+    sizes = argparse.Namespace(layers=1, hidden=128, mlp=352, heads=4, kv_heads=4, vocab=128_000, experts=0)
     model, reference = (harness.llama(sizes, torch.float32) for _ in range(2))
     tokenizer = make_tokenizer()
     tokenizer.pad_token = "~"
-    rows = datasets.Dataset.from_list([{"prompt": "a" * 15, "chosen": "b" * 496, "rejected": "c" * 496}] * 4)
+    rows = datasets.Dataset.from_list([{"prompt": "a" * 15, "chosen": "b" * 240, "rejected": "c" * 240}] * 4)
     args = trl.DPOConfig(str(folder), per_device_train_batch_size=4, bf16=False, use_cpu=True)
     trainer = trainer_class(model, reference, args, train_dataset=rows, processing_class=tokenizer)
     batch = trainer.data_collator(list(trainer.train_dataset))
@@ -65,7 +64,6 @@ def dpo_step(folder, trainer_class):
     def step():
         trainer.compute_loss(trainer.model, batch).backward()
 
-    harness.say(f"stepping with {trainer_class}")
     step()
     return {"Peak, MB": peak_private_bytes(step)[1] / 1e6}
 

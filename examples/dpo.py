@@ -18,9 +18,8 @@ rows = [
     for a in range(1, 7)
     for b in range(1, 5)
 ]
-model, reference = (
-    autotp.from_pretrained(NAME, tp=2, dtype=torch.float32) for _ in range(2)
-)  # no rank loads either whole
+model = autotp.from_pretrained(NAME, tp=2, dtype=torch.float32)  # no rank loads either whole
+reference = autotp.from_pretrained(NAME, tp=2, dtype=torch.float32)
 args = DPOConfig(
     "dpo", per_device_train_batch_size=4, num_train_epochs=1, learning_rate=1e-5, logging_steps=1, bf16=False
 )
