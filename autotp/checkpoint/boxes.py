@@ -116,9 +116,8 @@ def owned_boxes(layout: Layout, limit: float = MAX_ELEMENTS) -> Iterator[OwnedBo
     cut = layout.placement.cut
     dim = layout.placement.dim
     tp_rank = layout.mesh["tp"].rank
-    is_dp_replica = layout.shards == 1 and layout.mesh["dp"].rank > 0
     is_tp_replica = cut is None and tp_rank > 0
-    if is_dp_replica or is_tp_replica:
+    if layout.is_dp_replica or is_tp_replica:
         return
     owned_spans = owners(cut.over(layout.shape[dim]))[tp_rank] if cut else None
     for held, span in held_boxes(layout, limit):

@@ -5,6 +5,7 @@ It may import every other layer.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from pathlib import Path
@@ -50,6 +51,8 @@ Accumulate = Annotated[int | None, typer.Option(min=1, help="Micro-batches in a 
 Schedule = Annotated[str | None, typer.Option(help="The rate after its warm-up: constant, linear or cosine.")]
 Warmup = Annotated[int | None, typer.Option(min=0, help="Steps of warm-up. With --schedule, by default a tenth.")]
 Checkpointing = Annotated[bool, typer.Option(help="Compute each block again in backward, to save memory.")]
+Recompute = Annotated[str | None, typer.Option(help="Recompute activations in backward: all, or the share to keep.")]
+GroupSize = Annotated[int | None, typer.Option(min=1, help="Shard over this many dp ranks. By default, over all.")]
 Lora = Annotated[int | None, typer.Option(min=1, help="Train LoRA of this rank on all linear layers.")]
 FourBit = Annotated[bool, typer.Option("--4bit", help="With --lora, keep the frozen weights in NF4, as in QLoRA.")]
 Unused = Annotated[str | None, typer.Option(hidden=True)]
@@ -70,6 +73,8 @@ def _recipe(flags: dict[str, Any], default_rows: int) -> Recipe:
     own = {field.name: flags[field.name] for field in dataclasses.fields(Recipe) if field.name in flags}
     own["dtype"] = _dtype(flags["dtype"])
     others = {name: flags[name] for name in OPTION_NAMES if name in flags and name not in own}
+    with contextlib.suppress(TypeError, ValueError):  # ``Options`` says what is wrong with any other text
+        others["recompute"] = float(flags["recompute"])
     return Recipe(**own, default_rows=default_rows, other_options=others)
 
 
@@ -110,6 +115,8 @@ def train_command(
     schedule: Schedule = None,
     warmup: Warmup = None,
     gradient_checkpointing: Checkpointing = False,
+    recompute: Recompute = None,
+    group_size: GroupSize = None,
     lora: Lora = None,
     four_bit: FourBit = False,
     loss_on: Annotated[
@@ -160,6 +167,8 @@ def bench_command(
     schedule: Schedule = None,
     warmup: Warmup = None,
     gradient_checkpointing: Checkpointing = False,
+    recompute: Recompute = None,
+    group_size: GroupSize = None,
     lora: Lora = None,
     four_bit: FourBit = False,
     data: Unused = None,

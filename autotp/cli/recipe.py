@@ -26,6 +26,7 @@ class Recipe:
     config: Path | None
     tp: int | None
     zero: int | None
+    group_size: int | None
     dtype: torch.dtype | None
     lr: float | None
     batch_size: int | None
@@ -104,6 +105,7 @@ class Recipe:
         flags: dict[str, tuple[str, Any]] = {
             "tensor_parallel.autotp_size": ("--tp", self.tp),
             "zero_optimization.stage": ("--zero", self.zero),
+            "zero_optimization.mics_shard_size": ("--group-size", self.group_size),
             "optimizer.params.lr": ("--lr", self.lr),
             "gradient_accumulation_steps": ("--accumulate", self.accumulate),
             "scheduler.type": ("--schedule", _SCHEDULES.get(self.schedule or "")),

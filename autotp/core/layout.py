@@ -47,6 +47,11 @@ class Layout:
     def is_split(self) -> bool:
         return self.placement.cut is not None or self.shards > 1
 
+    @property
+    def is_dp_replica(self) -> bool:
+        """Whether a lower dp rank holds the same shard."""
+        return self.mesh["dp"].rank >= self.shards
+
     def matches(self, other: Layout) -> bool:
         """Whether each rank holds the same elements under both layouts."""
         return self is other or self._division == other._division
@@ -112,16 +117,15 @@ class Layout:
         if self.shards > 1:
             padded = local.new_empty(self.shards, self.stride)
             mine = torch.nn.functional.pad(local.reshape(-1), (0, self.stride - local.numel()))
-            dist.all_gather(list(padded), mine, mesh["dp"].group)
+            dist.all_gather(list(padded), mine, mesh.sharding.group)
             local = padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
         return redistribute(local, self.placement, WHOLE, mesh["tp"].for_passes)
 
     def owned(self, local: Tensor) -> list[Tensor]:
         """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
         cut, dim = self.placement.cut, self.placement.dim
-        is_dp_replica = self.shards == 1 and self.mesh["dp"].rank > 0
         is_tp_replica = cut is None and self.mesh["tp"].rank > 0
-        if is_dp_replica or is_tp_replica:
+        if self.is_dp_replica or is_tp_replica:
             return []
         if cut is None or cut.disjoint:
             return [local]

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -65,6 +65,9 @@ class Mesh:
     axes: Mapping[str, Axis]
     world_host: dist.ProcessGroup | None = None  # all ranks, for small CPU tensors
     device_mesh: DeviceMesh | None = None
+    # With ZeRO's ``group_size``, dp is a grid itself: neighbours share one copy, and the copies lie across.
+    within_group: Axis | None = None
+    across_groups: Axis = Axis()
 
     @staticmethod
     def seen_by(rank: int, **sizes: int) -> Mesh:
@@ -78,6 +81,11 @@ class Mesh:
 
     def __getitem__(self, name: str) -> Axis:
         return self.axes[name]
+
+    @property
+    def sharding(self) -> Axis:
+        """The dp ranks over which ZeRO shards."""
+        return self.within_group or self["dp"]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -101,7 +109,8 @@ class Mesh:
 
     def on_host(self) -> Mesh:
         """The same ranks, with groups that carry CPU tensors."""
-        return replace(self, axes={name: replace(axis, group=axis.host_group) for name, axis in self.axes.items()})
+        axes = {name: replace(axis, group=axis.host_group) for name, axis in self.axes.items()}
+        return replace(self, axes=axes, within_group=replace(self.sharding, group=self.sharding.host_group))
 
     def meet(self, call: str) -> None:
         """Before a collective that users tend to make on one rank alone: wait for all, or say who is missing."""
@@ -133,7 +142,7 @@ class Mesh:
 
 
 # Both are kept by the world's process group, which a script may end and make anew.
-_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, str], Mesh]] = weakref.WeakKeyDictionary()
+_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Mesh]] = weakref.WeakKeyDictionary()
 _background_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
@@ -175,16 +184,45 @@ def arrange(tp: int, device: torch.device) -> Mesh:
     return meshes[tp, device.type]
 
 
+def with_shard_groups(mesh: Mesh, group_size: int | None) -> Mesh:
+    """The mesh in which ZeRO shards over so many dp ranks. Its groups are made once. Every rank must call this."""
+    dp = mesh["dp"]
+    if group_size is None or group_size >= dp.size:
+        return mesh
+    if dp.size % group_size:
+        raise UsageError(f"group_size={group_size} does not divide dp={dp.size}, the number of tp groups")
+    assert dist.group.WORLD is not None
+    meshes = _meshes[dist.group.WORLD]
+    if (mesh, group_size) not in meshes:
+        grid = torch.arange(mesh.size).view(-1, group_size, mesh["tp"].size)
+        copy_number, place = divmod(dp.rank, group_size)
+        within_lines, across_lines = (grid.movedim(dim, -1).flatten(0, 1) for dim in (1, 0))
+        group, second_group = (_my_group(within_lines, _device_backend()) for _ in range(2))
+        host_group = group if _carries_cpu() else _my_group(within_lines, "gloo")
+        within = Axis(group_size, place, group, host_group, second_group)
+        across = Axis(len(grid), copy_number, _my_group(across_lines, _device_backend()))
+        meshes[mesh, group_size] = replace(mesh, within_group=within, across_groups=across)
+    return meshes[mesh, group_size]
+
+
+def _device_backend() -> str | None:
+    """gloo would carry a GPU's tensors through the host, and lacks some collectives for them."""
+    return _WITH_NCCL if torch.cuda.is_available() and "cuda:gloo" in dist.get_backend_config() else None
+
+
+def _carries_cpu() -> bool:
+    return "cpu" in dist.get_backend_config()
+
+
 def _connect(mesh: Mesh, device: torch.device) -> Mesh:
     """Give each axis its process groups."""
     if mesh.size > 1:
         watchdog.start()
     grid = torch.arange(mesh.size).view(*mesh.sizes.values())
-    # gloo would carry a GPU's tensors through the host, and lacks some collectives for them.
-    backend = _WITH_NCCL if torch.cuda.is_available() and "cuda:gloo" in dist.get_backend_config() else None
+    backend = _device_backend()
     overrides = ((backend, None),) * len(AXES)
     device_mesh = DeviceMesh(device.type, grid, mesh_dim_names=AXES, backend_override=overrides)
-    carries_cpu = "cpu" in dist.get_backend_config()
+    carries_cpu = _carries_cpu()
     axes = {}
     for dim, (name, axis) in enumerate(mesh.axes.items()):
         lines = grid.movedim(dim, -1).reshape(-1, axis.size)

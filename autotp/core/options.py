@@ -28,10 +28,13 @@ class Zero:
     max_reuse_distance: float = 0
     overlap_comm: bool = True
     ignore_unused_parameters: bool = True
+    group_size: int | None = None  # the dp ranks that share one copy of what is sharded. None: all
 
     def __post_init__(self) -> None:
         if type(self.stage) is not int or not 0 <= self.stage <= 3:
             raise UsageError(f"zero must be 0, 1, 2 or 3, not {self.stage!r}")
+        if self.group_size is not None:
+            require_count("group_size", self.group_size)
         for field in fields(self):
             value = getattr(self, field.name)
             if not (value is None and field.default is None) and not (isinstance(value, (int, float)) and value >= 0):
@@ -105,6 +108,7 @@ class Options:
     async_tp: With ``sequence_parallel``, use torch's fused products and collectives, which need symmetric memory.
     lazy_logits: Return logits uncomputed even without a loss, so that the script's own loss or log-probabilities
         are taken without them. Their first use is then a collective, which every tp rank must make.
+    recompute: Have backward compute a block's activations again: ``"all"``, or the share of their memory to keep.
     """
 
     # Every entry point builds one of these, and a new option is a new field. The docstring is shown in their help.
@@ -121,12 +125,16 @@ class Options:
     chunks: int | None = None
     async_tp: bool | None = None
     lazy_logits: bool = False
+    recompute: float | Literal["all"] | None = None
 
     def __post_init__(self) -> None:
         if self.tp != "auto":
             require_count("tp", self.tp)
         if self.chunks is not None:
             require_count("chunks", self.chunks)
+        is_share = type(self.recompute) in (int, float) and 0 <= self.recompute <= 1  # type: ignore[operator]
+        if not (is_share or self.recompute in (None, "all")):
+            raise UsageError(f'recompute must be "all", or a share to keep from 0 to 1, not {self.recompute!r}')
         stage, _, offload = self.zero_settings.stage, self.precision, self.offload_settings  # each checks itself
         if offload and offload.parameters and stage < 3:
             raise UsageError(f"parameters can be offloaded only at ZeRO stage 3, not {stage}")
@@ -144,6 +152,13 @@ class Options:
         if self.offload is None or isinstance(self.offload, Offload):
             return self.offload
         return Offload(self.offload)
+
+    @property
+    def kept_share(self) -> float:
+        """How much of a block's activation memory is kept for backward."""
+        if self.recompute is None:
+            return 1.0
+        return 0.0 if self.recompute == "all" else float(self.recompute)
 
     def shared_by_ranks(self) -> dict[str, object]:
         """The values that must be the same on every rank, by name."""

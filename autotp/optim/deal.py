@@ -50,8 +50,8 @@ class Deal:
         self._width = sum(widths)
 
         def sends_to(rank: int) -> bool:
-            """Without shards, each tp group has it all, and serves the owners that are in it."""
-            return self._shards > 1 or rank // tp == mesh["dp"].rank
+            """The ranks that hold one copy between them serve the owners that are among them."""
+            return rank // tp // self._shards == mesh["dp"].rank // self._shards
 
         self._held_for = [0] * mesh.size  # the elements that this rank holds of each owner's tensors
         for layout, owner in zip(layouts, owners, strict=True):
@@ -79,13 +79,13 @@ class Deal:
 
     def hand_back(self, wholes: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
         """Write the owners' whole tensors into every rank's shards. Every rank must call this."""
-        rows = shards[0].new_empty(self._mesh["dp"].size, self._width)
+        rows = shards[0].new_empty(self._mesh["dp"].size // self._shards, self._shards, self._width)
         for position, layout, columns in self._pieces:
             piece = wholes[position]
             if layout.placement.cut:
                 piece = piece.index_select(layout.placement.dim, layout.indices(piece.device))
             padding = self._shards * layout.stride - piece.numel()
-            rows[:, columns] = torch.nn.functional.pad(piece.reshape(-1), (0, padding)).view(self._shards, -1)
+            rows[:, :, columns] = torch.nn.functional.pad(piece.reshape(-1), (0, padding)).view(self._shards, -1)
         received = self._exchange(rows.view(-1), self._held_by, self._held_for)
         internals.copy_each_(list(shards), self._places_in(received, range(len(shards))))
 

@@ -65,7 +65,10 @@ def _place(optimizer: Optimizer) -> str:
         "tp": is_owned or any(layout.placement.cut for layout in layouts),
         "dp": is_owned or any(layout.shards > 1 for layout in layouts),
     }
-    return ", ".join(f"{name} rank {mesh[name].rank} of {mesh[name].size}" for name in mesh.axes if is_split_over[name])
+    places = [f"{name} rank {mesh[name].rank} of {mesh[name].size}" for name in mesh.axes if is_split_over[name]]
+    if mesh.across_groups.size > 1:
+        places.append(f"in groups of {mesh.sharding.size}")
+    return ", ".join(places)
 
 
 def marked(optimizer: Optimizer, saved: StateDict) -> StateDict:

@@ -221,6 +221,8 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     args, kwargs = map_tensors(_ordinary_input, (args, kwargs), (Postponed, WholeTensor))
     if torch.is_grad_enabled() and (context.compiled or coordinator or context.mesh.size > 1):
         args, kwargs = _first_order_only(args, kwargs)
+    if context.options.kept_share < 1 and not context.compiled and torch.is_grad_enabled():
+        context.slow_paths.warn_once("recompute", "recompute= does nothing until the model is compiled")
     device = device_of([next(module.parameters(), None)])
     if coordinator and coordinator.host:  # ``model.device`` is then the host, and users send their inputs there
         device = coordinator.host.device

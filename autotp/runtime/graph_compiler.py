@@ -20,6 +20,7 @@ from autotp.passes.overlap import overlap
 from autotp.passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
 from autotp.passes.placement import Placement, place
 from autotp.passes.propagate import Propagation, label_of, value_of
+from autotp.passes.recompute import divide_keeping
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
@@ -32,6 +33,9 @@ from .outside.parts import part_of
 from .split_tensor import SplitTensor, wrap
 
 Compiled = Callable[..., Any]
+_CANNOT_RECOMPUTE = (
+    "recompute= leaves out a block that writes to a buffer or an input. Use torch.utils.checkpoint for that block"
+)
 
 
 @dataclass
@@ -174,7 +178,11 @@ class _Compiler:
             released_nodes = [node for index, node in internals.user_inputs(joint).items() if index in released]
             save_only_weights(joint.graph, released_nodes)
             divide = self.inductor.partition if self.inductor else internals.min_cut_rematerialization_partition
-            return divide(joint, joint_inputs, **kwargs)
+            share = self.context.options.kept_share
+            if share < 1 and internals.writes_to_inputs(joint):  # backward would start from the new values
+                self.context.slow_paths.warn_once("recompute", _CANNOT_RECOMPUTE)
+                share = 1
+            return divide_keeping(share, joint, lambda graph: divide(graph, joint_inputs, **kwargs))
 
         def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
             return self._generate(self._lower(graph, stop_at_split_outputs), example, "inference")

@@ -23,7 +23,7 @@ from autotp.checkpoint.stored import Stored
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import Layout, is_packed, layout_of, mark_as_packed
-from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors
+from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors, with_shard_groups
 from autotp.core.options import Options, Zero
 from autotp.planner.choosing import choose_tp, device_memory
 from autotp.planner.liger import refuse_later_patch
@@ -62,7 +62,8 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     device = device_of(list(model.parameters()))
     if is_empty or (options.offload_settings and device.type == "cpu"):
         device = local_device()
-    mesh = arrange(tp, device)
+    zero = options.zero_settings
+    mesh = with_shard_groups(arrange(tp, device), zero.group_size if zero.stage else None)
     if is_empty and sources is None:
         seeds = mesh.exchange(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seeds[0]))
@@ -70,7 +71,7 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
         plan = _plan_for(model, tp, options)
         route_kernels()
         refuse_later_patch(model)
-        layouts = _lay_out(model, plan, mesh, options.zero_settings)
+        layouts = _lay_out(model, plan, mesh, zero)
         host = make_host(model, layouts, options, device)
     mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
     if sources:
@@ -182,7 +183,7 @@ def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, 
     layouts = {}
     optional = optional_weights(model) if zero.stage == 3 and mesh["dp"].size > 1 else set()
     for name, parameter in model.named_parameters():
-        shards = mesh["dp"].size if zero.stage and is_lent(parameter) else 1
+        shards = mesh.sharding.size if zero.stage and is_lent(parameter) else 1
         is_vocabulary = plan[name].style == "vocabulary"
         shape, placement = tuple(parameter.shape), plan[name].placement
         layouts[name] = Layout(name, shape, placement, mesh, shards, is_vocabulary, name in optional)

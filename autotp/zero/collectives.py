@@ -9,6 +9,7 @@ their rows directly, and add them here in float32.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,23 @@ def sum_own_row(rows: Tensor, group: dist.ProcessGroup) -> Pending:
 
 def sum_in_place(row: Tensor, group: dist.ProcessGroup) -> Pending:
     return _Running(dist.all_reduce(row, group=group, async_op=True), result=row, sent=row).wait
+
+
+def sum_over_groups(rows: Tensor, within: dist.ProcessGroup, across: dist.ProcessGroup) -> Pending:
+    """As ``sum_own_row`` within this rank's group, and then summed over all groups."""
+    wait_within = sum_own_row(rows, within)
+    if exchanges_directly(rows.device):
+        return functools.cache(lambda: sum_in_place(wait_within(), across)())
+    with torch.cuda.stream(_stream_between_sums(rows.device)):
+        total = wait_within()
+        work = dist.all_reduce(total, group=across, async_op=True)
+    return _Running(work, result=total, sent=rows).wait
+
+
+@functools.cache
+def _stream_between_sums(device: torch.device) -> torch.cuda.Stream:
+    """It waits for the first sum in place of the stream that computes."""
+    return torch.cuda.Stream(device)
 
 
 def _add_rows(rows: Tensor) -> Tensor:

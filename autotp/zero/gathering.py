@@ -54,7 +54,7 @@ class Gatherer:
     ) -> None:
         self._weights = weights
         self._zero = zero
-        self._group = mesh["dp"].group
+        self._group = mesh.sharding.group
         self._lockstep = lockstep
         self._is_sharded = any_sharded(weights)
         self._releases = any_released(weights)

@@ -78,6 +78,7 @@ class Lockstep:
         """Without ``checks`` there are only meetings. ``abandon`` is called before a disagreement is raised."""
         self.checks = checks
         self._weights = weights
+        self._mesh = mesh
         self._dp = mesh["dp"]
         self._abandon = abandon
         self._done: list[Action] = []  # since the last meeting
@@ -147,13 +148,14 @@ class Lockstep:
 
     def _stand_in(self, action: Action) -> None:
         """Take part in a collective of the script, and discard the result."""
-        assert self._dp.group is not None and self._dp.second_group is not None
+        group = self._mesh.sharding.group
+        assert group is not None
         with torch.no_grad():
             if action.kind == "gather":
-                Gather(action.weights, self._dp.group).wait()
+                Gather(action.weights, group).wait()
             elif action.kind == "reduce":
                 assert action.dtype is not None
-                Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0, self._dp.second_group).wait()
+                Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0, self._mesh).wait()
 
     def _disagree(self, action: Action) -> NoReturn:
         """Raise on every rank. ``action`` is this rank's, at the first place where the ranks differ."""

@@ -246,9 +246,7 @@ class Reducer:
             if grad is not None and weight in self._overlapping:
                 shared[weight] = grad.contiguous()
         replicas.agree_on_shared_rows([(weight.layout, grad) for weight, grad in shared.items()], self._mesh)
-        group = self._mesh["dp"].second_group
-        assert group is not None
-        self._running = Reduce(grads | shared, dtype, self._factor, group)
+        self._running = Reduce(grads | shared, dtype, self._factor, self._mesh)
         if not self._zero.overlap_comm:
             self._finish_running()
 
@@ -256,7 +254,7 @@ class Reducer:
         if self._precision.reduce_dtype:
             return self._precision.reduce_dtype
         own = self._precision.dtype or functools.reduce(torch.promote_types, (weight.dtype for weight in bucket))
-        is_added_by_gloo = self._zero.stage == 0 and collectives.exchanges_directly(bucket[0].device)
+        is_added_by_gloo = bucket[0].layout.shards == 1 and collectives.exchanges_directly(bucket[0].device)
         is_accumulated = self._targets is not None
         if is_added_by_gloo or is_accumulated:
             return torch.promote_types(own, torch.float32)

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autotp.core.mesh import Mesh
 from autotp.passes import torch_internals as internals
 
 from . import collectives
@@ -107,22 +108,26 @@ class Fetch:
 class Reduce:
     """Adds the dp mean of the gradients, times ``factor``, to each parameter's ``grad``. They travel as ``dtype``."""
 
-    def __init__(self, grads: Gradients, dtype: torch.dtype, factor: float, group: dist.ProcessGroup) -> None:
+    def __init__(self, grads: Gradients, dtype: torch.dtype, factor: float, mesh: Mesh) -> None:
         self._by_type: dict[torch.dtype, list[Weight]] = {}  # of the parameters
         for weight in grads:
             self._by_type.setdefault(weight.parameter.dtype, []).append(weight)
         ordered = {weight: grads[weight] for weight in itertools.chain(*self._by_type.values())}
         is_sharded = next(iter(ordered)).layout.shards > 1
         divides_first = dtype == torch.float16  # the only type whose range a sum could leave
-        self._factor = factor if divides_first else factor / group.size()
+        self._factor = factor if divides_first else factor / mesh["dp"].size
+        group = (mesh.sharding if is_sharded else mesh["dp"]).second_group
+        assert group is not None
         with internals.named_range("autotp::reduce"):
             if is_sharded:
                 packed = _pack_into_rows(ordered, dtype, may_alias=not divides_first)
             else:
                 packed = _pack_into_one_row(ordered, dtype)
             if divides_first:
-                packed.div_(group.size())
-            if is_sharded:
+                packed.div_(mesh["dp"].size)
+            if is_sharded and mesh.across_groups.group is not None:
+                self.wait = collectives.sum_over_groups(packed, group, mesh.across_groups.group)
+            elif is_sharded:
                 self.wait = collectives.sum_own_row(packed, group)
             else:
                 self.wait = collectives.sum_in_place(packed, group)

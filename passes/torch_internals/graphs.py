@@ -13,7 +13,7 @@ from torch._C import DisableTorchFunctionSubclass, _DisableAutocast
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput, PlainAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._library.custom_ops import CustomOpDef
@@ -42,6 +42,7 @@ __all__ = [
     "evaluate_expression",
     "is_composite",
     "is_tracing",
+    "memory_budget",
     "min_cut_rematerialization_partition",
     "new_nodes",
     "on_plain_tensors",
@@ -56,6 +57,7 @@ __all__ = [
     "user_inputs",
     "user_outputs",
     "with_real_tensors",
+    "writes_to_inputs",
 ]
 
 require(functorch_config, "backward_pass_autocast donated_buffer fake_tensor_allow_unsafe_data_ptr_access")
@@ -97,6 +99,16 @@ def user_outputs(module: fx.GraphModule) -> dict[int, fx.Node]:
     return {
         role.idx: node for role, node in described if isinstance(role, PlainAOTOutput) and isinstance(node, fx.Node)
     }
+
+
+def writes_to_inputs(module: fx.GraphModule) -> bool:
+    """Whether the code behind one of AOTAutograd's graphs changes an input, such as a buffer."""
+    return any(isinstance(role, InputMutationAOTOutput) for role in module.graph.output_node().meta["desc"])
+
+
+def memory_budget(share: float) -> Any:
+    """Have the partitioner keep at most this share of what it would keep by itself."""
+    return functorch_config.patch(activation_memory_budget=share)
 
 
 def boxed(module: fx.GraphModule) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from autotp.core.layout import Layout
-from autotp.core.mesh import Mesh
+from autotp.core.mesh import Axis, Mesh
 from autotp.passes.placement import WHOLE
 from autotp.zero import collectives
 from autotp.zero.transport import Gather, Reduce
@@ -87,7 +87,7 @@ def test_a_reduction_adds_the_mean_to_each_shard(device, bucket, dp, sharded, tr
                     grads[weight] = grad if kind == "plain" else grad.permute(tuple(reversed(range(grad.ndim))))
                     total += grads[weight] / dp / 4
             with mock.patch.multiple(collectives, sum_own_row=send, sum_in_place=send):
-                started.append(Reduce(grads, travels_as, 0.25, group_of(dp)))
+                started.append(Reduce(grads, travels_as, 0.25, Mesh({"dp": Axis(dp, second_group=group_of(dp))})))
         for reduce in started:
             reduce.finish()
     for weights in ranks:

@@ -9,6 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
@@ -114,7 +115,21 @@ def _zero(values: Values) -> Zero:
         raise UsageError(f"{_ZERO}.stage must be 0, 1, 2 or 3, not {block['stage']}")
     if "allgather_size" in values:
         block.setdefault("allgather_bucket_size", values["allgather_size"])
+    if block.get("mics_shard_size", 0) > 0:
+        block["group_size"] = block["mics_shard_size"]
+    elif block.get("stage") == 3 and block.get("zero_hpz_partition_size", 1) > 1:
+        block["group_size"] = _dividing_dp(block["zero_hpz_partition_size"], _tp(values))
     return Zero(**{field.name: block[field.name] for field in fields(Zero) if field.name in block})
+
+
+def _dividing_dp(size: int, tp: int) -> int | None:
+    """The key only asks for speed, so a size that does not fit the job is no reason to refuse it."""
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    dp = max(ranks // tp, 1)
+    if size < dp and dp % size:
+        warnings.warn(f"autotp: zero_hpz_partition_size={size} does not divide dp={dp}, and is ignored", stacklevel=2)
+        return None
+    return size
 
 
 def _offload(values: Values, stage: int) -> Offload | None:

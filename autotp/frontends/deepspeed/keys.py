@@ -60,6 +60,10 @@ def count(value: Any) -> int:
     return size(value)
 
 
+def count_or_off(value: Any) -> int:
+    return 0 if value is False or str(value) == "-1" else count(value)
+
+
 def positive(value: Any) -> int:
     if count(value) < 1:
         raise ValueError("a whole number of at least 1")
@@ -151,13 +155,12 @@ _ZERO = {
     **_no_effect("stage3_gather_fp16_weights_on_model_save leaf_module memory_efficient_linear override_module_apply"),
     **_no_effect("elastic_checkpoint pipeline_loading_checkpoint log_trace_cache_warnings enable_sanity_checks"),
     **_no_effect("save_muon_momentum_buffer_in_memory cpu_offload_use_pin_memory load_from_fp32_weights"),
-    **_no_effect("legacy_stage1 zero_hpz_partition_size"),
+    **_no_effect("legacy_stage1 mics_hierarchical_params_gather"),
+    "zero_hpz_partition_size": count_or_off,
+    "mics_shard_size": count_or_off,
     **_refused(
         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param",
         "communication is never lossy",
-    ),
-    **_refused(
-        "mics_shard_size mics_hierarchical_params_gather", "weights are sharded over all of dp", off=(False, -1)
     ),
     **_refused("reflow", "the optimizer runs after backward"),
 }
