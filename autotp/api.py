@@ -14,6 +14,7 @@ from torch import nn
 from autotp.checkpoint.stored import Stored
 from autotp.core.mesh import Topology, shared_errors
 from autotp.core.options import OPTION_NAMES, Options, Precision
+from autotp.huggingface.arguments import named_dtype
 from autotp.huggingface.reading import open_model
 from autotp.runtime.context import require_context
 from autotp.sharding.shards import shard_again, shard_model
@@ -66,6 +67,7 @@ def from_pretrained(
             Without a ``dtype`` the weights keep the type in which they were saved.
     """
     ours = {name: options.pop(name) for name in OPTION_NAMES if name in options}
+    ours["dtype"] = named_dtype(ours.get("dtype"))
     return load_with(name_or_path, checked_options(tp=tp, **ours), model_class, **options)
 
 
@@ -101,7 +103,8 @@ def move_unless_offloaded(model: nn.Module, device: torch.device) -> None:
 
 def load_with(name_or_path: str | os.PathLike[str], options: Options, model_class: Any, **loader_options: Any) -> Any:
     """:func:`from_pretrained`, for the front ends."""
-    stored_as = torch.float32 if options.dtype else "auto"
+    asked_for = loader_options.pop("torch_dtype", None) or "auto"
+    stored_as = torch.float32 if options.dtype else asked_for
     with shared_errors():
         model, sources = open_model(name_or_path, model_class, stored_as, **loader_options)
     if options.dtype == torch.float32:

@@ -17,6 +17,7 @@ first_step.py
 zenflow.py --steps 60
 checkpoints.py
 post_training.py
+contract.py
 trainer.py curve
 trainer.py soak
 cost_model.py --simulated

@@ -121,6 +121,10 @@ def post_training(results):
     return _plain(results, "", {"Shard, MB": ",.0f", "Peak, MB": ",.0f"})
 
 
+def contract(results):
+    return _plain(results, "", {"Difference": ".0e"})
+
+
 def curve(results):
     formats = {"Largest difference of a loss": ".0e", "ms for forward and backward": ".0f", "ms for the checks": ".2f"}
     return _plain(results, "", formats)

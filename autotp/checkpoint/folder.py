@@ -8,6 +8,7 @@ import json
 import re
 import secrets
 import shutil
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -94,9 +95,27 @@ def _remove_data_folders(folder: Path, but: str = "") -> None:
 
 
 def checkpoints_in(parent: Path) -> list[Path]:
-    """The complete checkpoints in a folder, oldest first."""
-    complete = [manifest.parent for manifest in parent.glob(f"*/{MANIFEST}")]
-    return sorted(complete, key=lambda path: read_manifest(path).saved_at)
+    """The complete checkpoints in a folder, oldest first. A damaged one is an error if it may be the newest."""
+    saved_at, errors = {}, {}
+    for manifest in parent.glob(f"*/{MANIFEST}"):
+        try:
+            saved_at[manifest.parent] = read_manifest(manifest.parent).saved_at
+        except UsageError as error:
+            errors[manifest.parent] = error
+    complete = sorted(saved_at, key=lambda path: saved_at[path])
+    for path, problem in errors.items():
+        if not (complete and _is_older(path, complete[-1], saved_at[complete[-1]])):
+            raise UsageError(f"{problem}. It may be the newest in {parent}, so name another, or remove it")
+        warnings.warn(f"autotp: passing over an older checkpoint: {problem}", stacklevel=2)
+    return complete
+
+
+def _is_older(damaged: Path, other: Path, other_saved_at: int) -> bool:
+    """By the numbers in their names, if those are all that differs. Otherwise by when the files were written."""
+    numbers = [re.findall(_LAST_NUMBER, path.name) for path in (damaged, other)]
+    if all(numbers) and re.split(_LAST_NUMBER, damaged.name) == re.split(_LAST_NUMBER, other.name):
+        return int(numbers[0][0]) < int(numbers[1][0])
+    return all(file.stat().st_mtime_ns < other_saved_at for file in damaged.glob("data-*/*"))
 
 
 def keep_last(newest: Path, count: int) -> None:

@@ -23,6 +23,7 @@ from autotp.core.errors import UsageError, first_line
 
 Name = str | os.PathLike[str]  # of a model on the hub, or of a folder
 _PART_ELEMENTS = 2**20  # a rank reads all of each part that reaches into its shard
+_WEIGHT_FILES = {True: "model.safetensors", False: "pytorch_model.bin"}  # by whether they are safetensors
 _SEQUENCE_TO_SEQUENCE_HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 _HEADS = ("MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 
@@ -68,28 +69,37 @@ def empty_model(config: Any, cls: Any = None) -> Any:
         return cls(config)
 
 
-def weights(name: Name, **hub_options: Any) -> dict[str, Stored]:
+def weights(
+    name: Name, variant: str | None = None, use_safetensors: bool | None = None, **hub_options: Any
+) -> dict[str, Stored]:
     """The tensors in a model's files, under their saved names. The files are downloaded if need be, but not read."""
     tensors: dict[str, Stored] = {}
     with loading("weights", name):
-        for path in _weight_files(name, hub_options):
+        for path in _weight_files(name, variant, use_safetensors, hub_options):
             with files.blaming("read", path):
                 tensors |= _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
     return tensors
 
 
-def _weight_files(name: Name, hub_options: dict[str, Any]) -> list[Path]:
+def _weight_files(
+    name: Name, variant: str | None, use_safetensors: bool | None, hub_options: dict[str, Any]
+) -> list[Path]:
     from transformers.utils import cached_file
 
-    for file_name in ("model.safetensors", "pytorch_model.bin"):
-        only_file = transformers_internals.file_if_present(name, file_name, **hub_options)
+    def of_variant(file_name: str) -> str:
+        stem, _, suffix = file_name.rpartition(".")
+        return f"{stem}.{variant}.{suffix}" if variant else file_name
+
+    file_names = [each for is_safe, each in _WEIGHT_FILES.items() if use_safetensors in (None, is_safe)]
+    for file_name in file_names:
+        only_file = transformers_internals.file_if_present(name, of_variant(file_name), **hub_options)
         if only_file:
             return [Path(only_file)]
-        index = transformers_internals.file_if_present(name, f"{file_name}.index.json", **hub_options)
+        index = transformers_internals.file_if_present(name, of_variant(f"{file_name}.index.json"), **hub_options)
         if index:
             listed = set(json.loads(Path(index).read_bytes())["weight_map"].values())
             return [Path(cached_file(name, each, **hub_options) or each) for each in sorted(listed)]
-    raise FileNotFoundError("it has no model.safetensors or pytorch_model.bin")
+    raise FileNotFoundError(f"it has no {' or '.join(map(of_variant, file_names))}")
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:

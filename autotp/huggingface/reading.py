@@ -19,10 +19,11 @@ from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 
 from . import finding
+from .arguments import without_refused
 from .lazy import Lazy, stored_of
 from .quantizing import quantize_while_reading
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NOT_FOR_THE_MODEL = (*_HUB_OPTIONS, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
 
 
@@ -31,12 +32,18 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
     import transformers
 
     transformers_internals.require_supported_models()
+    options = without_refused(options)
+    file_options = {key: options.pop(key, None) for key in ("variant", "use_safetensors")}
+    generation_config = options.pop("generation_config", None)
+    trusts_code = options.pop("trust_remote_code", None)
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     quantization = options.pop("quantization_config", None)
     config = options.pop("config", None)
-    if config is None:
-        config, unused = finding.load_config(name, return_unused_kwargs=True, **hub_options, **options)
+    if config is None or isinstance(config, (str, os.PathLike)):
+        config, unused = finding.load_config(config or name, return_unused_kwargs=True, **hub_options, **options)
         options = {key: value for key, value in unused.items() if key not in _NOT_FOR_THE_MODEL}
+    if trusts_code and getattr(config, "auto_map", None):
+        raise UsageError(f"autotp never runs the code in {os.fspath(name)!r}. Leave out trust_remote_code=")
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{os.fspath(name)!r} was saved quantized. Load the original, with quantization_config=")
     cls = cls or finding.model_class(config)
@@ -44,12 +51,15 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
         if transformers_internals.is_auto_class(cls):
             with torch.device("meta"):
                 cls = type(cls.from_config(copy.deepcopy(config)))
-        lazy_weights = {key: Lazy.of(stored) for key, stored in finding.weights(name, **hub_options).items()}
+        weights = finding.weights(name, **file_options, **hub_options)
+        lazy_weights = {key: Lazy.of(stored) for key, stored in weights.items()}
         with _without_progress_bar():
             model = cls.from_pretrained(None, config=config, state_dict=lazy_weights, dtype=dtype, **options)
     model.name_or_path = os.fspath(name)
     model.config.name_or_path = os.fspath(name)
-    if model.can_generate():
+    if generation_config is not None:
+        model.generation_config = copy.deepcopy(generation_config)
+    elif model.can_generate():
         with contextlib.suppress(OSError):  # it need not have one
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options)
     sources = {key: parameter.stored for key, parameter in model.named_parameters() if isinstance(parameter, Lazy)}

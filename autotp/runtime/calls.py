@@ -31,7 +31,7 @@ from .context import Context
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .logits import Logits, postponed_logits
-from .outputs import Postponed, release
+from .outputs import Postponed, leaving_for, release
 from .outside.gradients import first_order_only
 from .outside.shard import resume_watching
 from .outside.whole_tensor import WholeTensor, plain
@@ -237,9 +237,13 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     run = functools.partial(_run, module, state)
     if context.replayer:
         run = functools.partial(context.replayer, run)
+    leaving = leaving_for(context)
     if coordinator is None:
         with context.in_step(device, batch):
-            return release(run(args, kwargs), context)
+            outputs = run(args, kwargs)
+            if context.gradient_factor:
+                outputs = map_tensors(functools.partial(_prepare_output, leaving), outputs, Tensor)
+            return release(outputs, context, leaving)
 
     first_node = internals.next_node_number()
     if coordinator.precision.dtype:
@@ -249,9 +253,9 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     tensors = [leaf for leaf in internals.pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
     coordinator.require_no_raw_reads(tensors, first_node)
     if torch.is_grad_enabled():
-        outputs = map_tensors(functools.partial(_prepare_output, coordinator), outputs, Tensor)
+        outputs = map_tensors(functools.partial(_prepare_output, leaving), outputs, Tensor)
     coordinator.scaler.note_forward(first_node)
-    return release(outputs, context, coordinator.prepare_output)
+    return release(outputs, context, leaving)
 
 
 def _ordinary_input(tensor: Tensor) -> Tensor:
@@ -273,14 +277,14 @@ def _cast_inputs(coordinator: Coordinator, args: tuple[Any, ...], kwargs: Keywor
     return cast_args, cast_kwargs
 
 
-def _prepare_output(coordinator: Coordinator, output: Tensor) -> Tensor:
-    """Tie an output to ZeRO's backward. Postponed logits are left to ``release``."""
+def _prepare_output(leaving: Callable[[Tensor], Tensor], output: Tensor) -> Tensor:
+    """Pass an output, or this rank's piece of it, through ``leaving``. Postponed logits are left to ``release``."""
     if isinstance(output, Logits):
         return output
     if isinstance(output, SplitTensor):
-        piece = _prepare_output(coordinator, unwrap(output))
+        piece = _prepare_output(leaving, unwrap(output))
         return wrap(piece, output.placement, output.context) if output.placement.cut else piece
-    return coordinator.prepare_output(output)
+    return leaving(output)
 
 
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:

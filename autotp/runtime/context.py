@@ -44,6 +44,7 @@ class Context:
     root: nn.Module | None = None  # the model
     after_backward: AfterBackward | None = None  # without a coordinator
     replayer: Callable[..., Any] | None = None  # runs the forwards, while ``generate`` decodes with a static cache
+    gradient_factor: Callable[[], float] | None = None  # for what comes back to the outputs; asked in backward
     own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
     lines_met: set[object] = field(default_factory=set)  # those that all ranks have been seen to come to

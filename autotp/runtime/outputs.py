@@ -82,6 +82,27 @@ def unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
+class _Factor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, factor: Callable[[], float]) -> Tensor:
+        ctx.factor = factor
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        factor = ctx.factor()
+        return grad if factor == 1 else grad * factor, None
+
+
+def leaving_for(context: Context) -> Callable[[Tensor], Tensor]:
+    """What each output of a training forward passes through on its way to the caller."""
+    for_zero = context.coordinator.prepare_output if context.coordinator else unchanged
+    factor = context.gradient_factor
+    if factor is None:
+        return for_zero
+    return lambda output: for_zero(_Factor.apply(output, factor) if output.requires_grad else output)
+
+
 def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] = unchanged) -> Any:
     """Make split outputs whole. Beside a loss they are probably not wanted, so there it waits for their first use.
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.util
+import pprint
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -156,7 +157,7 @@ def _describe(model: nn.Module) -> dict[str, Any]:
     if config is not None and hasattr(config, "to_dict"):
         for key, value in sorted(config.to_dict().items()):
             if not key.startswith("_") and isinstance(value, (int, float, dict)):
-                description[f"config.{key}"] = value
+                description[f"config.{key}"] = pprint.pformat(value, width=sys.maxsize)  # it sorts keys
     return description
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from scripts import llama
 from testbed import compare, models
 from torch import nn
 
@@ -94,3 +95,14 @@ def checks():
 
 def test_check_sees_a_wrong_gradient_behind_an_equal_loss(ranks):
     ranks(2, checks)
+
+
+def configs_in_another_order():
+    rope = [("rope_type", "default"), ("rope_theta", 1e4)][:: -1 if dist.get_rank() else 1]
+    assert autotp.topology(autotp.shard(llama(rope_parameters=dict(rope)), 2)).tp == 2
+    with pytest.raises(autotp.UsageError, match="rope_parameters"):
+        autotp.shard(llama(rope_parameters=dict(rope) | {"rope_theta": 1e4 + dist.get_rank()}), 2)
+
+
+def test_the_order_of_a_configs_keys_is_no_difference(ranks):
+    ranks(2, configs_in_another_order)

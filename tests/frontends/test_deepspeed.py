@@ -197,3 +197,35 @@ def loop(stance):
 @pytest.mark.parametrize("stance", ["force_eager", pytest.param("default", marks=pytest.mark.slow)])
 def test_the_engine_follows_one_process(ranks, stance):
     ranks(4, loop, stance)
+
+
+def plain_backward(block, tp):
+    """Every way of calling backward, within one update."""
+    reference, batch = compare.build("llama")
+    config = {"gradient_accumulation_steps": 4, "train_micro_batch_size_per_gpu": 2}
+    config["optimizer"] = {"type": "SGD", "params": {"lr": 0.1}}
+    config |= {"zero_optimization": block, "tensor_parallel": {"autotp_size": tp}}
+    engine = autotp.initialize(model=copy.deepcopy(reference), config=config, inductor=False, lazy_logits=True)[0]
+
+    def loss_of(model, number):
+        outputs = model(**batch)
+        loss = outputs.loss
+        loss *= 2
+        return loss + outputs.logits.square().mean() if number % 2 else loss
+
+    ways = [torch.Tensor.backward, lambda loss: engine.scale(loss).backward(), engine.backward, engine.backward]
+    for number, backward in enumerate(ways):
+        with torch.compiler.set_stance("force_eager"):
+            backward(loss_of(engine, number))
+        (loss_of(reference, number) / 4).backward()
+        engine.set_gradient_accumulation_boundary(False)
+        engine.step()
+    compare.assert_same_gradients(engine.module, reference)
+    engine.set_gradient_accumulation_boundary(True)
+    engine.step()
+    assert (engine.global_steps, engine.global_samples) == (1, 8 * engine.dp_world_size)
+
+
+@pytest.mark.parametrize(("block", "tp"), [({}, 2), ({"stage": 3}, 1)])
+def test_a_plain_backward_is_divided_as_the_engines_is(ranks, block, tp):
+    ranks(2, plain_backward, block, tp)

@@ -40,6 +40,7 @@ class Engine(nn.Module):
     """Accumulates, clips and steps as the config says. Other attributes are the model's."""
 
     _autotp_wraps = "module"
+    _running_backwards = 0  # calls of ``backward`` on any engine: one's loss may come through another's model
 
     def __init__(self, module: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any, config: Config) -> None:
         super().__init__()
@@ -52,7 +53,9 @@ class Engine(nn.Module):
         self._norm: Tensor | None = None
         self._stepped = False  # whether the last call of ``step`` reached the optimizer
         self._undo_schedule: Callable[[], None] | None = None
-        self.micro_steps = self.global_steps = 0
+        self._is_boundary: bool | None = None  # as the script has set it
+        self.micro_steps = self.global_steps = self.global_samples = 0
+        self.dp_world_size, self.mp_world_size = self._topology.dp, self._topology.tp
         self.device = local_device()
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         mesh = require_context(module).mesh
@@ -66,13 +69,30 @@ class Engine(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        """As in DeepSpeed, a plain ``loss.backward()`` is divided by the number of micro-batches too."""
+        context = require_context(self.module)
+        context.gradient_factor = self._factor_of_plain_backward if self._micro_batches > 1 else None
+        try:
+            return self.module(*args, **kwargs)
+        finally:
+            context.gradient_factor = None
+
+    def _factor_of_plain_backward(self) -> float:
+        return 1.0 if Engine._running_backwards else 1 / self._micro_batches
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """For ``engine.scale(loss).backward()``. The model applies float16's loss scale by itself."""
+        return loss
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Returns the loss, divided by the number of micro-batches unless ``scale_wrt_gas`` is false."""
         loss = loss / self._micro_batches if scale_wrt_gas else loss
-        with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else no_sync(self.module):
-            loss.backward(retain_graph=retain_graph)
+        Engine._running_backwards += 1
+        try:
+            with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else no_sync(self.module):
+                loss.backward(retain_graph=retain_graph)
+        finally:
+            Engine._running_backwards -= 1
         return loss
 
     def step(self) -> None:
@@ -94,6 +114,7 @@ class Engine(nn.Module):
             if self.lr_scheduler is not None:
                 self._advance_schedule(self.optimizer)
             self.global_steps += 1
+            self.global_samples += self.train_batch_size() if self._rows else 0
         self.micro_steps += 1
 
     def _advance_schedule(self, optimizer: Optimizer) -> None:
@@ -151,6 +172,7 @@ class Engine(nn.Module):
         state = extra if isinstance(extra, dict) else {}
         if not load_module_only:
             self.global_steps = state.get("global_steps", 0)
+            self.global_samples = self.global_steps * self.train_batch_size() if self._rows else 0
             self.micro_steps = self.global_steps * self._micro_batches
         return str(find(path)), state
 
@@ -167,7 +189,23 @@ class Engine(nn.Module):
         return no_sync(self.module)
 
     def is_gradient_accumulation_boundary(self) -> bool:
+        if self._is_boundary is not None:
+            return self._is_boundary
         return (self.micro_steps + 1) % self._micro_batches == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """From now on the script says which micro-batch is the last, before its forward."""
+        self._is_boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of micro-batches."""
+        rows = self.train_micro_batch_size_per_gpu() * self._topology.dp
+        if train_batch_size < rows or train_batch_size % rows:
+            raise UsageError(f"train_batch_size must be a multiple of the {rows} rows of one micro-batch on all ranks")
+        self._micro_batches = train_batch_size // rows
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._rows = micro_batch_size
 
     def was_step_applied(self) -> bool:
         self._settle_schedule()
@@ -196,6 +234,12 @@ class Engine(nn.Module):
 
     def train_batch_size(self) -> int:
         return self.train_micro_batch_size_per_gpu() * self._micro_batches * self._topology.dp
+
+    def gradient_clipping(self) -> float:
+        return self._config.clipping
+
+    def zero_optimization(self) -> bool:
+        return self._config.zero.stage > 0
 
     def zero_optimization_stage(self) -> int:
         return self._config.zero.stage

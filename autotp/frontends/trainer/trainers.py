@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autotp import api
+from autotp.checkpoint.loading import is_checkpoint
 from autotp.checkpoint.saving import save
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
@@ -50,6 +50,11 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
         options["tp"] = tp
     bases = (_Parallel, *with_one_devices_loss(base))
     return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
+
+
+def _by_deepspeed(checkpoint: str) -> Path | None:
+    """The folder that DeepSpeed wrote inside a ``Trainer``'s checkpoint."""
+    return next(filter(is_checkpoint, Path(checkpoint).glob("global_step*")), None)
 
 
 def _keep_to_one_gpu(args: Any) -> None:
@@ -179,15 +184,21 @@ class _Parallel(_Trainer):
         save(Path(output_dir, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler, frozen=frozen)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not os.path.isdir(Path(resume_from_checkpoint, FOLDER)):
+        if not (Path(resume_from_checkpoint, FOLDER).is_dir() or _by_deepspeed(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint and os.path.isdir(Path(checkpoint, FOLDER)):
+        read = functools.partial(torch.load, map_location="cpu", weights_only=True)
+        if checkpoint and Path(checkpoint, FOLDER).is_dir():
             load(Path(checkpoint, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler)
+        elif checkpoint and (theirs := _by_deepspeed(checkpoint)):
+            schedule = Path(checkpoint, "scheduler.pt")  # Trainer writes it unless the schedule is DeepSpeed's own
+            load(theirs, self.model, self.optimizer, scheduler=None if schedule.exists() else self.lr_scheduler)
+            if schedule.exists():
+                self.lr_scheduler.load_state_dict(read(schedule))
         elif checkpoint and Path(checkpoint, "optimizer.pt").exists():  # a plain Trainer's: whole tensors
-            read = functools.partial(torch.load, map_location="cpu", weights_only=True)
             self.optimizer.load_state_dict(read(Path(checkpoint, "optimizer.pt"), mmap=True))
             self.lr_scheduler.load_state_dict(read(Path(checkpoint, "scheduler.pt")))
-        else:
-            super()._load_optimizer_and_scheduler(checkpoint)
+        elif checkpoint:
+            message = f"autotp: {checkpoint} holds no optimizer state, so the optimizer and the schedule restart"
+            warnings.warn(message, stacklevel=2)
