@@ -118,12 +118,14 @@ class Mesh:
             meeting.meet(call, self.rank, self.size)
 
     def take_from_first(self, tensor: torch.Tensor) -> None:
-        """Overwrite a tensor with rank 0's."""
-        if self.size > 1 and tensor.numel():
-            packed = tensor.detach().contiguous()
-            dist.broadcast(packed.reshape(-1).view(torch.uint8), 0, self.world_host if tensor.is_cpu else None)
-            if not tensor.is_contiguous() and not packed.equal(tensor):
-                tensor.detach().copy_(packed)
+        """Overwrite a tensor with rank 0's, if it differs. A write would make a mapped file's pages this rank's own."""
+        if self.size == 1 or not tensor.numel():
+            return
+        own = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        first = own if self.rank == 0 else torch.empty_like(own)
+        dist.broadcast(first, 0, self.world_host if tensor.is_cpu else None)
+        if self.rank > 0 and not first.equal(own):
+            tensor.detach().copy_(first.view(tensor.dtype).view(tensor.shape))
 
     def exchange(self, text: str) -> list[str]:
         """Every rank's text, cut to a few lines' length."""

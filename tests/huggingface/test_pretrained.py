@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -157,3 +158,17 @@ def test_offline_export_and_inspect(tmp_path, capsys):
     )
     checkpoints.inspect(tmp_path / "ours")
     assert "every checksum matches" in capsys.readouterr().out
+
+
+def mapped(path):
+    model = nn.Linear(512, 512, bias=False).requires_grad_(False)
+    model.weight.data = torch.from_file(str(path), shared=False, size=512 * 512).view(512, 512)
+    autotp.shard(model)
+    own_mapping = Path("/proc/self/smaps").read_text().split(str(path))[1]
+    assert own_mapping.split("Anonymous:")[1].split()[0] == "0"
+    assert model(torch.ones(512)).eq(512).all()
+
+
+def test_mapped_weights_stay_shared(ranks, tmp_path):
+    torch.ones(512, 512).numpy().tofile(tmp_path / "weight")
+    ranks(2, mapped, tmp_path / "weight")
