@@ -10,7 +10,7 @@ done <<'LIST'
 host.py --rounds 60
 tensor_parallel.py --vocab 32000 --variants --rounds 11
 tensor_parallel.py --experts 8 --dtype float32 --rounds 7
-tensor_parallel.py --decode --rounds 7
+tensor_parallel.py --decode --dtype float32 --rounds 7
 zero.py --rounds 11
 optimizers.py
 first_step.py
