@@ -11,6 +11,7 @@ import collections
 import copy
 import json
 import math
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -49,7 +50,8 @@ def survey(task, name, sizes, compiled):
     whole = collections.Counter()
     for entry in plan.values():
         whole[entry.reason] += math.prod(entry.shape) if entry.style == "replicated" else 0
-    slow = [str(each.message)[8:140] for each in caught if each.category is autotp.SlowPathWarning]
+    messages = [str(each.message) for each in caught if each.category is autotp.SlowPathWarning]
+    slow = [re.sub(r"(?<!\S)/\S*/", "", message)[8:140] for message in messages]  # without this machine's folders
     return result | {"slow": slow, "whole": whole.most_common(1)[0][0]}
 
 

@@ -11,6 +11,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,11 @@ _BUCKET_BYTES = 2**27
 def has_copies(layout: Layout) -> bool:
     cut = layout.placement.cut
     return layout.mesh["tp"].size > 1 and (cut is None or not cut.disjoint)
+
+
+def plain_gradient(gradient: Any) -> Any:
+    """Uncompiled code that uses a whole weight beside split tensors gives it a split tensor for a gradient."""
+    return gradient.as_plain() if hasattr(type(gradient), "as_plain") else gradient
 
 
 def _agree_on_whole(gradients: Sequence[Tensor], mesh: Mesh) -> None:
@@ -143,6 +149,8 @@ class AfterBackward:
                 parameter.requires_grad_(True)  # a frozen weight takes no hook, and may be trained later
                 hook = functools.partial(self._note, number)
                 self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+                with internals.without_subclass_functions():
+                    self._handles.append(parameter.register_hook(plain_gradient))
                 parameter.requires_grad_(is_trained)
 
     def remove(self) -> None:

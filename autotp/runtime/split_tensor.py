@@ -58,6 +58,9 @@ class SplitTensor(PieceHolder):
         self.gather_memory()  # it may be a state that the kernel updates
         return self.piece
 
+    def as_plain(self) -> Tensor:
+        return gathered(self)
+
     # The methods below read memory without going through an op.
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from autotp.core.errors import UsageError
 from autotp.core.places import users_line
+from autotp.core.replicas import plain_gradient
 from autotp.passes import torch_internals as internals
 
 from .gathering import Gatherer
@@ -207,6 +208,6 @@ class _Lend(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         # ``backward(inputs=...)`` asks for some parameters alone.
         is_wanted = [node is not None and internals.will_run_in_backward(node) for node, _ in ctx.next_functions]
-        wanted = [grad if wanted else None for grad, wanted in zip(grads, is_wanted, strict=True)]
+        wanted = [plain_gradient(grad) if wanted else None for grad, wanted in zip(grads, is_wanted, strict=True)]
         ctx.take_gradients(ctx.lent_unit, wanted)
         return (None,) * (2 + len(grads))

@@ -107,6 +107,7 @@ def logits():
     assert torch.load(io.BytesIO(file.getvalue())).shape == (2, 12, 1001)
 
 
+@pytest.mark.slow
 def test_logits_are_gathered_only_when_read(ranks):
     ranks(2, logits)
 

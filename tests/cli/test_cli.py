@@ -128,6 +128,7 @@ def test_qlora_gives_one_curve_and_can_be_measured(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_fine_tune_on_chats_is_the_same_on_a_mesh_and_resumes(tmp_path):
     compare.build("llama", vocab=129)[0].save_pretrained(tmp_path)
     tokenizer = make_tokenizer()

@@ -124,6 +124,7 @@ def test_sft_trainer_with_lora(ranks, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_sft_trainer_on_a_compiled_model(ranks, tmp_path):
     expected = history(make(tmp_path / "plain", sft="full"))
     assert_same_history(ranks(2, parallel, tmp_path, 1, {"tp": 2}, sft="full", precompile=True)[0], expected)

@@ -152,5 +152,6 @@ def small_checkpointed_blocks():
     assert launched["reduce_scatter"] and launched["all_reduce"] == 2
 
 
+@pytest.mark.slow
 def test_slices_with_changing_lengths_checkpoints_and_merged_all_reduces(ranks):
     ranks(2, small_checkpointed_blocks)

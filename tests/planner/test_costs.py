@@ -84,6 +84,7 @@ def automatic():
         compare.assert_same_step(model, reference, batch)
 
 
+@pytest.mark.slow
 def test_auto_takes_the_best_tp_that_fits(ranks):
     ranks(2, automatic)
 

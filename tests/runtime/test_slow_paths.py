@@ -158,3 +158,18 @@ def any_plan(seed):
 )
 def test_any_plan_gives_the_right_numbers(ranks, seed):
     ranks(3, any_plan, seed)
+
+
+def whole_weight_beside_split_tensors(options):
+    reference, batch = compare.build("xlnet")
+    model = autotp.shard(copy.deepcopy(reference), 2, **options)
+    for _ in range(2):
+        for each in (model, reference):
+            compare.loss_of(each, batch).backward()
+    compare.assert_same_gradients(model, reference)
+    assert not any(hasattr(parameter.grad, "piece") for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float32}])
+def test_a_whole_weight_gets_a_plain_gradient_and_no_warning(ranks, options):
+    ranks(2, whole_weight_beside_split_tensors, options)

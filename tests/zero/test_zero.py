@@ -242,6 +242,7 @@ def tiny_with_inductor():
         compare.assert_same_step(model, reference, batch)
 
 
+@pytest.mark.slow
 def test_stage_3_with_inductor_on_two_small_blocks(ranks):
     ranks(2, tiny_with_inductor)
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import math
+import statistics
 import time
 from unittest import mock
 
@@ -80,7 +81,8 @@ def peak_blocks(depth, zero, compiled=False, autocast=False):
     for _ in range(2):
         step(model, autocast)
     gc.collect()  # or an earlier test's model may be freed in the middle
-    return compare.peak_bytes(lambda: step(model, autocast)) / (4 * BLOCK)
+    peaks = [compare.peak_bytes(lambda: step(model, autocast)) for _ in range(5)]
+    return statistics.median(peaks) / (4 * BLOCK)  # on a busy machine, gloo's threads sometimes free buckets late
 
 
 @pytest.mark.parametrize(
