@@ -85,12 +85,15 @@ def replace_collective(start: fx.Node, result: fx.Node) -> None:
 
 
 def drop_unused(module: fx.GraphModule) -> None:
-    """Remove the collectives whose results nothing reads.
+    """Remove forward's collectives from a backward graph, where nothing reads their results.
 
-    The partitioner repeats a forward collective in backward, unused, on whichever ranks saved its operands.
+    The partitioner repeats them, unused, on whichever ranks saved their operands. Backward's own must stay: a rank
+    that shares no row with another reads nothing of a sum, and must still take part in it.
     """
 
     def must_stay(node: fx.Node) -> bool:
-        return node.is_impure() and node.target is not _collectives.wait_tensor.default
+        if node.target is _collectives.wait_tensor.default:
+            return node.meta.get("partitioner_tag") == "is_backward"
+        return node.is_impure()
 
     module.graph.eliminate_dead_code(must_stay)

@@ -303,8 +303,8 @@ def test_checkpoint_around_the_model_and_backward_twice(ranks):
 def shared_heads(kv_heads):
     model = train("llama", SGD, autotp.clip_grad_norm_, masked=kv_heads == 2, kv_heads=kv_heads)
     weight = model.model.layers[1].self_attn.k_proj.weight
-    copies = [torch.empty_like(weight) for _ in range(4)]
-    dist.all_gather(copies, weight.detach())
+    copies = [torch.empty(weight.shape) for _ in range(4)]
+    dist.all_gather(copies, autotp.get_local_param(weight))
     assert weight.shape[0] == 16 and copies[0].equal(copies[1]) and copies[2].equal(copies[3])
 
 

@@ -169,7 +169,7 @@ def static_cache(name, inductor, **sizes):
     [
         ("llama", False, 2, {}),
         pytest.param("llama", True, 2, {}, marks=pytest.mark.slow),
-        pytest.param("llama", False, 3, {"heads": 6, "kv_heads": 2}, marks=pytest.mark.slow),
+        pytest.param("llama", False, 3, {"heads": 8, "kv_heads": 4}, marks=pytest.mark.slow),
         pytest.param("mistral", False, 2, {}, marks=pytest.mark.slow),
     ],
 )
