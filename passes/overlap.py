@@ -16,14 +16,14 @@ _HEAVY = ("mm", "convolution", "attention")  # parts of the names of ops that ar
 def is_collective(node: fx.Node) -> bool:
     """Whether the node starts communication. Some also finish it, and the others are followed by a wait."""
     is_torchs = getattr(node.target, "namespace", "") in ("_c10d_functional", "symm_mem")
-    return node.target in chunked.COLLECTIVES or (is_torchs and not _waits(node))
+    return node.target in chunked.COLLECTIVES or (is_torchs and not waits(node))
 
 
 def _op_name(node: fx.Node) -> str:
     return internals.packet_name(node.target) if isinstance(node.target, internals.OpOverload) else ""
 
 
-def _waits(node: fx.Node) -> bool:
+def waits(node: fx.Node) -> bool:
     return _op_name(node) == "wait_tensor"
 
 
@@ -47,13 +47,13 @@ def overlap(module: fx.GraphModule) -> None:
 
     for start, following in zip(starts, [*starts[1:], len(nodes)], strict=False):
         place([nodes[start]])
-        blocked = set(filter(_waits, nodes[start].users))
+        blocked = set(filter(waits, nodes[start].users))
         if not blocked:
             continue
         for node in nodes[start:following]:
             if not blocked.isdisjoint(node.all_input_nodes):
                 blocked.add(node)
-        free = [node for node in nodes[:following] if node not in blocked and not _waits(node)]
+        free = [node for node in nodes[:following] if node not in blocked and not waits(node)]
         # Inductor gives a fused kernel the place of its first op. A light op that came before the products, and was
         # fused with one that needs the collective, would pull the wait in front of them.
         place(list(filter(_is_heavy, free)))

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from . import chunked
 from . import torch_internals as internals
 from .extents import estimate
+from .overlap import is_collective, waits
 
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 _BUDGET_STEP = 0.05
@@ -68,7 +68,7 @@ def _mark(joint: fx.Graph, everything: bool) -> None:
 
 def _communicates(node: fx.Node) -> bool:
     """Ranks with uneven pieces choose differently, which is safe only while none repeats a collective."""
-    return node.target in chunked.COLLECTIVES or getattr(node.target, "namespace", "") == "_c10d_functional"
+    return is_collective(node) or waits(node)
 
 
 def _draws(node: fx.Node) -> bool:
