@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from autotp.checkpoint.stored import Stored
+from autotp.core.errors import UsageError
 from autotp.core.mesh import Topology, shared_errors
 from autotp.core.options import OPTION_NAMES, Options, Precision
 from autotp.huggingface.arguments import named_dtype
@@ -94,6 +95,14 @@ def give_compute_type(model: nn.Module, precision: Precision) -> None:
     if precision.dtype and not context.options.precision.dtype:
         assert context.root is not None
         shard_again(context.root, context, dataclasses.replace(context.options, dtype=precision))
+
+
+def require_same_groups(model: nn.Module, options: Options, front_end: str) -> None:
+    """A front end deals batches by its own options, so a model that comes compiled must have the same."""
+    mesh = require_context(model).mesh
+    for axis in ("tp", "cp"):
+        if mesh[axis].size != getattr(options, axis):
+            raise UsageError(f"the model has {axis}={mesh[axis].size}. Pass the same to {front_end}")
 
 
 def move_unless_offloaded(model: nn.Module, device: torch.device) -> None:

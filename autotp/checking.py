@@ -100,7 +100,7 @@ def check(
     """
     device = device_of(list(model.parameters()))
     precision = Precision(dtype, loss_scale=_LOSS_SCALE)
-    mesh = arrange(tp, device)
+    mesh = arrange(tp, device, options.get("cp", 1))
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
     same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
     plain = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()

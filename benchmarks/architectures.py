@@ -1,6 +1,6 @@
 """Check tiny versions of transformers' architectures against one process, and report each rank's share.
 
-python benchmarks/architectures.py [--tp 2] [--awkward] [--uncompiled] [NAME ...]
+python benchmarks/architectures.py [--tp 2 | --axis cp | --axis ep] [--awkward] [--uncompiled] [NAME ...]
 
 Results are noted in build/ as they come, and a sweep goes on where the last one stopped. Named models run again.
 zoo-peers.tsv holds what the peers did with the same models at tp=2.
@@ -9,6 +9,7 @@ zoo-peers.tsv holds what the peers did with the same models at tp=2.
 import argparse
 import collections
 import copy
+import functools
 import json
 import math
 import re
@@ -20,15 +21,16 @@ import harness
 import tables
 import torch
 import transformers
-from testbed import compare, zoo
+from testbed import axes, compare, zoo
 from testbed.ranks import Ranks
 
 import autotp
 
 AWKWARD = {"heads": 12, "kv_heads": 6, "vocab": 263}
+SURVEYS = {"cp": axes.survey_stripes, "ep": axes.survey_experts}
 
 
-def survey(task, name, sizes, compiled):
+def survey(task, name, sizes, compiled, axis):
     transformers.logging.set_verbosity_error()
     try:
         reference, batch = zoo.build(name, task, **sizes)
@@ -37,16 +39,17 @@ def survey(task, name, sizes, compiled):
         return {"unbuilt": f"{type(error).__name__}: {error}"[:100]}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        plan = autotp.plan(reference, torch.distributed.get_world_size())
+        plan = autotp.plan(reference, 1 if axis else torch.distributed.get_world_size())
+        run = SURVEYS.get(axis, functools.partial(compare.survey, compiled=compiled, plan=plan))
         try:
-            result = compare.survey(reference, batch, compiled, plan=plan)
+            result = run(reference, batch)
         except AssertionError:
             wide = copy.deepcopy(reference).double()
             compare.step(wide, batch)
             rounding = compare.assert_same_gradients(reference, wide, tolerance=math.inf)
             if rounding <= compare.TOLERANCE:
                 raise
-            result = compare.survey(wide, batch, compiled, plan=plan) | {"rounding": rounding}
+            result = run(wide, batch) | {"rounding": rounding}
     whole = collections.Counter()
     for entry in plan.values():
         whole[entry.reason] += math.prod(entry.shape) if entry.style == "replicated" else 0
@@ -59,12 +62,13 @@ def check(ranks, model, arguments):
     """Each figure is the worst rank's."""
     sizes = AWKWARD if arguments.awkward else {}
     try:
-        by_rank = ranks(arguments.tp, survey, model["task"], model["name"], sizes, not arguments.uncompiled)
+        how = sizes, not arguments.uncompiled, arguments.axis
+        by_rank = ranks(arguments.tp, survey, model["task"], model["name"], *how)
     except AssertionError as error:
         print(str(error)[-2500:], file=sys.stderr)
         ranks.close()
         return {"failed": str(error).strip().splitlines()[-1][:200]}
-    worst = [key for key in ("error", "parameters", "work") if key in by_rank[0]]
+    worst = [key for key in ("error", "parameters", "work", "activations", "experts") if key in by_rank[0]]
     return by_rank[0] | {key: max(figures[key] for figures in by_rank) for key in worst}
 
 
@@ -72,10 +76,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--axis", choices=SURVEYS, help="in place of tp, two ranks along this axis")
     parser.add_argument("--awkward", action="store_true", help="12 heads, 6 key-value heads and a vocabulary of 263")
     parser.add_argument("--uncompiled", action="store_true", help="the same rules op by op, which starts much sooner")
     arguments = parser.parse_args()
     name = "awkward" if arguments.awkward else "architectures"
+    name = arguments.axis or name
     name += "" if arguments.tp == 2 else f"-tp{arguments.tp}"
     name += "-uncompiled" if arguments.uncompiled else ""
     progress = Path("build", f"{name}.json")
@@ -91,7 +97,8 @@ def main():
             ranks.close()
         figures = done[tables.label_of(model)] = check(ranks, model, arguments)
         progress.write_text(json.dumps(done))
-        print(model["name"], tables.shortfall(figures) or "right", *figures.get("slow", ()), flush=True)
+        outcome = tables.axis_cell(figures) if arguments.axis else tables.shortfall(figures) or "right"
+        print(model["name"], outcome, *figures.get("slow", ()), flush=True)
     ranks.close()
     if not arguments.names:
         harness.keep(name, done)

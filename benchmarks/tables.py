@@ -197,6 +197,14 @@ def architectures(results):
     return markdown(["Causal language models", *heads.values()], totals) + "\n\n" + markdown(columns, rows)
 
 
+def axis_cell(figures):
+    """How a model did under cp or ep, with the share of the activations or of the experts that a rank held."""
+    if "error" not in figures:
+        return "fails" if "failed" in figures else ""
+    gathers = ", gathered" if figures.get("weights_gathered") else ""
+    return f"right {figures.get('activations') or figures['experts']:.2f}{gathers}"
+
+
 def awkward(results):
     right = sum("error" in figures for figures in results.figures.values())
     return markdown(["Architectures", "Right"], [[len(results.figures), right]])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import fx
@@ -46,7 +46,8 @@ def is_pick(node: fx.Node) -> bool:
 class Ops:
     """The ops of a graph, each with its operands, and its rule once that is asked for."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, find_rule: Callable[[Call], Rule | None] = rule_for) -> None:
+        self._find_rule = find_rule
         self.operands: dict[fx.Node, dict[str, Value]] = {}
         self.users: dict[Value, list[tuple[fx.Node, str]]] = {}
         self._calls: dict[fx.Node, Call] = {}
@@ -70,7 +71,7 @@ class Ops:
 
     def rule(self, node: fx.Node) -> Rule | None:
         if node not in self._rules:
-            self._rules[node] = rule_for(self.call(node)) if node in self.operands else None
+            self._rules[node] = self._find_rule(self.call(node)) if node in self.operands else None
         return self._rules[node]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from .extents import extent
 from .local_ops import run_local
 from .operations import Adapter
 from .placement import WHOLE
-from .redistribute import Group, redistribute
+from .redistribute import redistribute
 from .site import Site
 from .strategy import is_random
 
@@ -47,43 +48,49 @@ def _(seed: Tensor, rank: int, device: str) -> Tensor:
 def run_op(site: Site, arguments: Arguments) -> Any:
     """This rank's share of any op."""
     along = site.strategy.cut
-    if along is None or not is_random(site.call) or site.call.is_backward:
+    if (along is None and site.stream is None) or not is_random(site.call) or site.call.is_backward:
         return run_local(site, arguments)
-    if site.exact_rng or not along.disjoint:  # ranks that hold copies must agree on them
-        return _slice_of_whole_draw(site, arguments)
-    if site.call.name in ATTENTION and internals.is_tracing():
-        call = replace(site.call, op=_TracedAttention(site))
-        return run_local(replace(site, call=call), arguments)
-    return run_on_own_stream(site.call.op, *unnamed(site.call.op, arguments), site.group)
+    has_copies = along is None or site.exact_rng or not along.disjoint  # ranks that hold copies must agree on them
+    if site.stream is not None or not has_copies:
+        number = (site.stream or 0) * site.group.size + (0 if has_copies else site.group.rank)
+        adapter = _TracedAttention if site.call.name in ATTENTION and internals.is_tracing() else _OnOwnStream
+        site = replace(site, call=replace(site.call, op=adapter(site, number)))
+    return _slice_of_whole_draw(site, arguments) if along and has_copies else run_local(site, arguments)
 
 
-def run_on_own_stream(op: Any, args: list[Any], kwargs: Arguments, group: Group) -> Any:
-    """Run a random op with numbers that no other rank draws. The shared generator advances by one seed."""
-    return internals.run_with_rng_state(_own_state(args[0], group), op, *args, **kwargs)
+def run_on_own_stream(op: Any, args: Sequence[Any], kwargs: Arguments, number: int) -> Any:
+    """Run a random op on the stream with this number. The shared generator advances by one seed."""
+    return internals.run_with_rng_state(_own_state(args[0], number), op, *args, **kwargs)
 
 
-def _own_state(x: Tensor, group: Group) -> Tensor:
-    return generator_state(SEED(2**62, [], device=torch.device("cpu")), group.rank, x.device.type)
+def _own_state(x: Tensor, number: int) -> Tensor:
+    return generator_state(SEED(2**62, [], device=torch.device("cpu")), number, x.device.type)
 
 
-class _TracedAttention(Adapter):
+class _OnOwnStream(Adapter):
+    def __init__(self, site: Site, number: int) -> None:
+        self.op = site.call.op
+        self.site = site
+        self.number = number
+        self._schema = internals.schema_of(site.call.op)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return run_on_own_stream(self.op, args, kwargs, self.number)
+
+
+class _TracedAttention(_OnOwnStream):
     """Attention on this rank's own stream, for a graph.
 
     torch's wrapper would hide from Inductor which strides the kernel needs, and cannot be traced around another
     library's op. An op of ours is given exactly the strides that were traced.
     """
 
-    def __init__(self, site: Site) -> None:
-        self.op = site.call.op
-        self.site = site
-        self._schema = internals.schema_of(site.call.op)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = list(named(self.op, args, kwargs).values())
         tensors = [x for x in values if isinstance(x, Tensor)]
         sizes = [x for x in values if isinstance(x, torch.SymInt)]
         description = json.dumps([str(self.op), [_marked(value) for value in values]])
-        results = with_state(tensors, sizes, description, _own_state(args[0], self.site.group))
+        results = with_state(tensors, sizes, description, _own_state(args[0], self.number))
         with internals.untraced():
             likes = self.op(*args, **kwargs)
         return tuple(self._restored(result, like) for result, like in zip(results, likes, strict=True))

@@ -99,6 +99,25 @@ class Rule:
         carrier = self._carriers.get(slot, {}).get(factor)
         return carrier.dim if carrier else None
 
+    def factor_at(self, slot: Slot, dim: int) -> Factor | None:
+        """The factor that a tensor's dimension carries, if it has one."""
+        return next((factor for factor, carrier in self._carriers.get(slot, {}).items() if carrier.dim == dim), None)
+
+    def repeats(self, factor: Factor) -> dict[Slot, int] | None:
+        """For each tensor that has the factor, how many of the factor's indices one of its own stands for.
+
+        ``None`` unless each of them has all of the factor, and has it once.
+        """
+        repeats, lengths = {}, set()
+        for slot, carriers in self._carriers.items():
+            if factor in carriers:
+                dim, part = carriers[factor]
+                if part.offset or part.tiled or part.whole_blocks:
+                    return None
+                repeats[slot] = part.repeat
+                lengths.add(self._length(slot, dim) * part.repeat)
+        return repeats if len(lengths) == 1 else None
+
     def lift(self, slot: Slot, placement: Placement, holes: bool = False) -> tuple[Factor, Cut] | None:
         """The cut of a factor that a tensor's placement stands for.
 

@@ -171,8 +171,8 @@ class Tokens:
             return None
         return {dim for dim, size in enumerate(token_shapes.pop()) if size != 1}
 
-    def run(self, call: Call, arguments: Arguments, operands: dict[str, Tensor | Sliced]) -> Any:
-        """Run on this rank's slice an op that :meth:`can_run` allows."""
+    def run(self, call: Call, arguments: Arguments, operands: dict[str, Tensor | Sliced], stream: int) -> Any:
+        """Run on this rank's slice an op that :meth:`can_run` allows. ``stream`` is as a ``Site``'s."""
         if call.name in RESHAPES:
             piece = self.piece(operands["self"])
             return Sliced(piece, self._whole_shape(call.result.ndim, piece.shape[-1]))
@@ -181,7 +181,7 @@ class Tokens:
             arguments["size"] = self._local_shape(call.result.ndim, arguments["size"][-1])
         args, kwargs = unnamed(call.op, arguments)
         if is_random(call) and not call.is_backward:
-            result = run_on_own_stream(call.op, args, kwargs, self.group)
+            result = run_on_own_stream(call.op, args, kwargs, stream * self.group.size + self.group.rank)
         else:
             result = call.op(*args, **kwargs)
         results = [self._finished(local, spec) for local, spec in zip(as_list(result), call.results, strict=True)]

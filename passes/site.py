@@ -22,6 +22,7 @@ class Site:
     group: Group
     exact_rng: bool = False
     evaluate: Callable[[Extent], Any] = int
+    stream: int | None = None  # the cp rank, for a random op on a stripe, which must draw other numbers on each
 
     def run(self, arguments: Arguments, /, **changes: Any) -> Any:
         """Call the op with these arguments, some of them changed."""

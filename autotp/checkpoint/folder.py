@@ -39,6 +39,7 @@ class Manifest(pydantic.BaseModel):
     saved_at: int  # nanoseconds since 1970
     tp: pydantic.PositiveInt
     dp: pydantic.PositiveInt
+    cp: pydantic.PositiveInt = 1
     files: list[File]  # one for each rank
 
 

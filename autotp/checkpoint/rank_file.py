@@ -185,10 +185,11 @@ class _Reader:
 
         There, a tp group takes the random state of the first rank of the group that was in its place.
         """
-        is_same_mesh = (topology.tp, topology.dp) == (self.manifest.tp, self.manifest.dp)
-        rank = topology.dp_rank % self.manifest.dp * self.manifest.tp
+        saved = self.manifest
+        is_same_mesh = (topology.tp, topology.cp, topology.dp) == (saved.tp, saved.cp, saved.dp)
+        rank = topology.dp_rank % saved.dp * saved.cp * saved.tp
         if is_same_mesh:
-            rank += topology.tp_rank
+            rank += topology.cp_rank * topology.tp + topology.tp_rank
         own = self._encoded_values[rank] if is_same_mesh else {}
         return {
             "extra": self.value(rank if "extra" in own else 0, "extra"),
@@ -211,8 +212,9 @@ def read(path: Path) -> Contents:
     shared = reader.shared_values()
     first_names = shared.pop("weights")
     optimizer = shared.pop("optimizer")
+    cp = f", cp={manifest.cp}" if manifest.cp > 1 else ""
     contents = Contents(
-        kind=f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp} and dp={manifest.dp}",
+        kind=f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp}{cp} and dp={manifest.dp}",
         weights={name: reader.tensors[f"weights/{first}"] for name, first in first_names.items()},
         values=shared,
         of_rank=reader.values_of_rank,

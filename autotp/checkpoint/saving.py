@@ -181,7 +181,8 @@ def _write(file: RankFile, target: Path, data_folder: str, keep: int | None, mes
     with shared_errors(mesh), files.blaming("write", target):
         if mesh.rank == 0:
             topology = mesh.topology
-            manifest = folder.Manifest(saved_at=time.time_ns(), tp=topology.tp, dp=topology.dp, files=all_written)
+            sizes = {"tp": topology.tp, "dp": topology.dp, "cp": topology.cp}
+            manifest = folder.Manifest.model_validate({"saved_at": time.time_ns(), "files": all_written} | sizes)
             folder.commit(target, manifest)
             if keep:
                 folder.keep_last(target, keep)

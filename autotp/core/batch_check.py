@@ -37,7 +37,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def different_batches(how: str | None) -> UsageError:
     return UsageError(
         f"the ranks of a tp group got different batches: {how}. "
-        "They must get the same rows, as autotp.sampler gives them"
+        "They must get the same rows, and so must those of a cp group, as autotp.sampler gives them"
     )
 
 
@@ -142,8 +142,8 @@ class BatchCheck:
         self._read(keep=_IN_FLIGHT - 1)
         with torch.inference_mode(False):
             mine = torch.stack([checksum(x) for x in batch.on_device.values()])
-            everyone = mine.new_empty(self.mesh["tp"].size, len(mine))
-            all_gather_flat(everyone.view(-1), mine, self.mesh["tp"].group)
+            everyone = mine.new_empty(self.mesh.cp_tp.size, len(mine))
+            all_gather_flat(everyone.view(-1), mine, self.mesh.cp_tp.group)
             differs = (everyone != mine).any()
             self._differed = differs if self._differed is None else self._differed | differs
         shapes = {name: x.shape for name, x in batch.on_device.items()}
@@ -160,7 +160,7 @@ class BatchCheck:
         if self._last_veto and self._last_veto.read():
             self.stop()
         veto = self._differed
-        if self.mesh["tp"].size > 1 and self.mesh["dp"].size > 1 and (veto is not None or device.type != "cpu"):
+        if self.mesh.cp_tp.size > 1 and self.mesh["dp"].size > 1 and (veto is not None or device.type != "cpu"):
             veto = torch.zeros((), dtype=torch.int32, device=device) if veto is None else veto.int()
             dist.all_reduce(veto, dist.ReduceOp.MAX, self.mesh["dp"].group)  # the gradients hold every group's batch
             veto = veto.bool()
@@ -186,7 +186,7 @@ class BatchCheck:
     def _difference(self, shapes: Mapping[str, torch.Size], rows: list[list[int]]) -> str | None:
         if rows.count(rows[0]) == len(rows):
             return None
-        first = self.mesh.rank - self.mesh["tp"].rank
+        first = self.mesh.rank - self.mesh.cp_tp.rank
         other = next(index for index, row in enumerate(rows) if row != rows[0])
         pairs = zip(shapes, rows[0], rows[other], strict=True)
         name, *totals = next(pair for pair in pairs if pair[1] != pair[2])

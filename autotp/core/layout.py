@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autotp.passes.extents import divide_rounding_up
 from autotp.passes.placement import WHOLE, Placement, owners
 from autotp.passes.redistribute import redistribute
 
-from .mesh import Mesh
+from .mesh import Axis, Mesh
 
 _ATTRIBUTE = "_autotp_layout"
 _UNEVEN_ROWS = 16  # with this many rows a rank, one more or less hardly matters
@@ -49,8 +50,13 @@ class Layout:
 
     @property
     def is_dp_replica(self) -> bool:
-        """Whether a lower dp rank holds the same shard."""
-        return self.mesh["dp"].rank >= self.shards
+        """Whether a lower rank of dp and cp holds the same shard."""
+        return self.mesh.dp_cp.rank >= self.shards
+
+    @property
+    def for_zero(self) -> Layout:
+        """The layout of what ZeRO gathers and reduces."""
+        return self
 
     def matches(self, other: Layout) -> bool:
         """Whether each rank holds the same elements under both layouts."""
@@ -84,7 +90,7 @@ class Layout:
 
     def span(self, dp_rank: int | None = None) -> slice:
         """Where a shard lies in the flattened piece."""
-        index = (self.mesh["dp"].rank if dp_rank is None else dp_rank) % self.shards
+        index = (self.mesh.dp_cp.rank if dp_rank is None else dp_rank) % self.shards
         elements = math.prod(self.piece_shape)
         return slice(min(index * self.stride, elements), min((index + 1) * self.stride, elements))
 
@@ -114,12 +120,14 @@ class Layout:
     def whole_from(self, local: Tensor) -> Tensor:
         """Gather the whole tensor from the shards. Every rank must call this."""
         mesh = self.mesh.on_host() if local.is_cpu else self.mesh
-        if self.shards > 1:
-            padded = local.new_empty(self.shards, self.stride)
-            mine = torch.nn.functional.pad(local.reshape(-1), (0, self.stride - local.numel()))
-            dist.all_gather(list(padded), mine, mesh.sharding.group)
-            local = padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
-        return redistribute(local, self.placement, WHOLE, mesh["tp"].for_passes)
+        return redistribute(self.piece_from(local), self.placement, WHOLE, mesh["tp"].for_passes)
+
+    def piece_from(self, local: Tensor) -> Tensor:
+        """Gather this rank's piece from the shards."""
+        if self.shards == 1:
+            return local
+        padded = _gather_padded(local, self.stride, self.mesh.sharding)
+        return padded.view(-1)[: math.prod(self.piece_shape)].view(self.piece_shape)
 
     def owned(self, local: Tensor) -> list[Tensor]:
         """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
@@ -143,6 +151,68 @@ class Layout:
         held = self.placement.cut.over(self.shape[self.placement.dim])
         tp_rank = self.mesh["tp"].rank
         return [(held[tp_rank].position(start), stop - start) for start, stop in owners(held)[tp_rank]]
+
+
+@dataclass(frozen=True)
+class ExpertLayout(Layout):
+    """Of a weight whose first dimension counts experts. ep deals those out, and ZeRO shards a rank's experts further.
+
+    ``shards`` counts both, so a shard is still one span of the flattened piece.
+    """
+
+    @property
+    def own_experts(self) -> range:
+        return experts_of(self.mesh.ep.rank, self.mesh.ep.size, self.shape[0])
+
+    @functools.cached_property
+    def for_zero(self) -> Layout:
+        """To ZeRO, this rank's experts are a weight of their own."""
+        assert self.mesh.of_experts is not None
+        shape = (len(self.own_experts), *self.shape[1:])
+        shards = self.shards // self.mesh.ep.size
+        return Layout(self.name, shape, self.placement, self.mesh.of_experts, shards, is_optional=self.is_optional)
+
+    @property
+    def is_dp_replica(self) -> bool:
+        return self.for_zero.is_dp_replica
+
+    @functools.cached_property
+    def _division(self) -> tuple[object, ...]:
+        return self.shape, self.placement, self.shards, self.mesh.sizes, self.mesh.ep.size
+
+    @functools.cached_property
+    def _row(self) -> tuple[int, ...]:
+        return self.for_zero.local_shape[1:]
+
+    @functools.cached_property
+    def stride(self) -> int:
+        return self.for_zero.stride
+
+    def span(self, dp_rank: int | None = None) -> slice:
+        before = self.own_experts.start * math.prod(self.piece_shape[1:])
+        within = self.for_zero.span(dp_rank)
+        return slice(before + within.start, before + within.stop)
+
+    def piece_from(self, local: Tensor) -> Tensor:
+        ep = self.mesh.ep
+        counts = [len(experts_of(rank, ep.size, self.shape[0])) for rank in range(ep.size)]
+        elements = math.prod(self.piece_shape[1:])  # of one expert
+        rows = _gather_padded(self.for_zero.piece_from(local), max(counts) * elements, ep)
+        parts = [row[: count * elements] for row, count in zip(rows, counts, strict=True)]
+        return torch.cat(parts).view(self.piece_shape)
+
+
+def experts_of(rank: int, ranks: int, experts: int) -> range:
+    """The experts of one rank of an ep group. Expert ``e`` belongs to rank ``e * ranks // experts``."""
+    return range(divide_rounding_up(rank * experts, ranks), divide_rounding_up((rank + 1) * experts, ranks))
+
+
+def _gather_padded(mine: Tensor, length: int, axis: Axis) -> Tensor:
+    """A row of this length for each rank, which begins with its elements."""
+    rows = mine.new_empty(axis.size, length)
+    padded = torch.nn.functional.pad(mine.reshape(-1), (0, length - mine.numel()))
+    dist.all_gather(list(rows), padded, axis.group_for(mine))
+    return rows
 
 
 @functools.cache

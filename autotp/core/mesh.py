@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,8 +22,7 @@ from . import agreement, meeting, watchdog
 from .errors import UsageError
 from .options import require_count
 
-AXES = ("dp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
-_WITH_SECOND_GROUP = ("dp",)  # ZeRO reduces gradients while it gathers weights
+AXES = ("dp", "cp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
 _TEXT_BYTES = 2048
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 
@@ -37,6 +36,10 @@ class Topology:
     tp_rank: int = 0
     dp_rank: int = 0
     mesh: DeviceMesh | None = None
+    cp: int = 1
+    cp_rank: int = 0
+    ep: int = 1
+    ep_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,29 +66,43 @@ class Mesh:
     """All ranks as a grid with named axes, outermost first. ``mesh["tp"].size`` is the size of a tp group."""
 
     axes: Mapping[str, Axis]
+    dp_cp: Axis  # the ranks that compute with the same piece of each weight
+    cp_tp: Axis  # the ranks that take the same batch
     world_host: dist.ProcessGroup | None = None  # all ranks, for small CPU tensors
     device_mesh: DeviceMesh | None = None
-    # With ZeRO's ``group_size``, dp is a grid itself: neighbours share one copy, and the copies lie across.
+    # With ZeRO's ``group_size``, dp_cp is a grid itself: neighbours share one copy, and the copies lie across.
     within_group: Axis | None = None
     across_groups: Axis = Axis()
+    ep: Axis = Axis()  # neighbours in dp_cp, which divide the experts between them
+    of_experts: Mesh | None = None  # the same, but that its dp_cp has only the ranks that hold the same experts
 
     @staticmethod
-    def seen_by(rank: int, **sizes: int) -> Mesh:
+    def seen_by(rank: int, ep: int = 1, **sizes: int) -> Mesh:
         """A rank's place in a grid, without process groups. An axis that is left out has one rank."""
         axes = {}
         for name in reversed(AXES):
             size = sizes.get(name, 1)
             rank, place = divmod(rank, size)
             axes[name] = Axis(size, place)
-        return Mesh({name: axes[name] for name in AXES})
+        dp, cp, tp = (axes[name] for name in AXES)
+        mesh = Mesh({name: axes[name] for name in AXES}, _joined(dp, cp), _joined(cp, tp))
+        if ep == 1:
+            return mesh
+        copy_number, ep_rank = divmod(mesh.dp_cp.rank, ep)
+        of_experts = replace(mesh, dp_cp=Axis(mesh.dp_cp.size // ep, copy_number))
+        return replace(mesh, ep=Axis(ep, ep_rank), of_experts=of_experts)
+
+    def at(self, rank: int) -> Mesh:
+        """Another rank's place in this grid."""
+        return Mesh.seen_by(rank, self.ep.size, **self.sizes)
 
     def __getitem__(self, name: str) -> Axis:
         return self.axes[name]
 
     @property
     def sharding(self) -> Axis:
-        """The dp ranks over which ZeRO shards."""
-        return self.within_group or self["dp"]
+        """The ranks over which ZeRO shards."""
+        return self.within_group or self.dp_cp
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -105,12 +122,12 @@ class Mesh:
     @functools.cached_property
     def topology(self) -> Topology:
         places = {f"{name}_rank": axis.rank for name, axis in self.axes.items()}
-        return Topology(**self.sizes, **places, mesh=self.device_mesh)
+        return Topology(**self.sizes, **places, mesh=self.device_mesh, ep=self.ep.size, ep_rank=self.ep.rank)
 
     def on_host(self) -> Mesh:
         """The same ranks, with groups that carry CPU tensors."""
         axes = {name: replace(axis, group=axis.host_group) for name, axis in self.axes.items()}
-        return replace(self, axes=axes, within_group=replace(self.sharding, group=self.sharding.host_group))
+        return replace(self, axes=axes)
 
     def meet(self, call: str) -> None:
         """Before a collective that users tend to make on one rank alone: wait for all, or say who is missing."""
@@ -143,6 +160,10 @@ class Mesh:
             raise UsageError(f"{what} differs between the ranks: {found}. Every rank must pass the same")
 
 
+def _joined(outer: Axis, inner: Axis) -> Axis:
+    return Axis(outer.size * inner.size, outer.rank * inner.size + inner.rank)
+
+
 # Both are kept by the world's process group, which a script may end and make anew.
 _meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Mesh]] = weakref.WeakKeyDictionary()
 _background_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
@@ -164,47 +185,60 @@ def local_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def arrange(tp: int, device: torch.device) -> Mesh:
-    """The mesh with tp groups of this size. Its process groups are made once. Every rank must call this."""
+def arrange(tp: int, device: torch.device, cp: int = 1) -> Mesh:
+    """The mesh with groups of these sizes. Its process groups are made once. Every rank must call this."""
     require_count("tp", tp)
+    require_count("cp", cp)
+    asked = f"tp={tp}" if cp == 1 else f"tp={tp} x cp={cp}"
     if not join_process_group():
-        if tp == 1:
-            return Mesh.seen_by(0)
-        script = os.path.basename(sys.argv[0]) if sys.argv[0].endswith(".py") else "your_script.py"
-        raise UsageError(
-            f"tp={tp} needs {tp} processes, and this one was not started by a launcher. "
-            f"Run: torchrun --nproc-per-node {tp} {script}"
-        )
+        if tp * cp > 1:
+            raise _not_launched(asked, tp * cp)
+        return Mesh.seen_by(0)
     world = dist.get_world_size()
-    if world % tp:
-        fits = ", ".join(str(size) for size in range(1, world + 1) if world % size == 0)
-        raise UsageError(f"tp={tp} does not divide the world size {world}. Use one of {fits}, or start other ranks")
+    if world % (tp * cp):
+        raise UsageError(
+            f"{asked} does not divide the world size {world}. Use one of {_divisors(world)}, or start other ranks"
+        )
+    sizes = {"dp": world // (tp * cp), "cp": cp, "tp": tp}
+    return _made_once((tp, cp, device.type), lambda: _connect(Mesh.seen_by(dist.get_rank(), 1, **sizes), device))
+
+
+def divided(mesh: Mesh, group_size: int | None, ep: int) -> Mesh:
+    """The mesh in which ZeRO shards over ``group_size`` ranks, and ``ep`` divide the experts. Every rank calls this."""
+    ranks = mesh.dp_cp.size
+    named = f"dp={ranks}, the number of tp groups" if mesh["cp"].size == 1 else f"dp x cp = {ranks}"
+    group_size = min(group_size or ranks, ranks)
+    if ranks % group_size:
+        raise UsageError(f"group_size={group_size} does not divide {named}")
+    if ep > 1 and not dist.is_initialized():
+        raise _not_launched(f"ep={ep}", ep)
+    if ranks % ep:
+        raise UsageError(f"ep={ep} does not divide {named}. Use one of {_divisors(ranks)}")
+    if group_size % ep and ep % group_size:
+        raise UsageError(f"ep={ep} and group_size={group_size} do not fit together. One must divide the other")
+    if group_size == ranks and ep == 1:
+        return mesh
+    return _made_once((mesh, group_size, ep), lambda: _connect_divisions(mesh, group_size, ep))
+
+
+def _not_launched(asked: str, ranks: int) -> UsageError:
+    script = os.path.basename(sys.argv[0]) if sys.argv[0].endswith(".py") else "your_script.py"
+    return UsageError(
+        f"{asked} needs {ranks} processes, and this one was not started by a launcher. "
+        f"Run: torchrun --nproc-per-node {ranks} {script}"
+    )
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(size) for size in range(1, number + 1) if number % size == 0)
+
+
+def _made_once(key: Hashable, make: Callable[[], Mesh]) -> Mesh:
     assert dist.group.WORLD is not None
     meshes = _meshes.setdefault(dist.group.WORLD, {})
-    if (tp, device.type) not in meshes:
-        meshes[tp, device.type] = _connect(Mesh.seen_by(dist.get_rank(), dp=world // tp, tp=tp), device)
-    return meshes[tp, device.type]
-
-
-def with_shard_groups(mesh: Mesh, group_size: int | None) -> Mesh:
-    """The mesh in which ZeRO shards over so many dp ranks. Its groups are made once. Every rank must call this."""
-    dp = mesh["dp"]
-    if group_size is None or group_size >= dp.size:
-        return mesh
-    if dp.size % group_size:
-        raise UsageError(f"group_size={group_size} does not divide dp={dp.size}, the number of tp groups")
-    assert dist.group.WORLD is not None
-    meshes = _meshes[dist.group.WORLD]
-    if (mesh, group_size) not in meshes:
-        grid = torch.arange(mesh.size).view(-1, group_size, mesh["tp"].size)
-        copy_number, place = divmod(dp.rank, group_size)
-        within_lines, across_lines = (grid.movedim(dim, -1).flatten(0, 1) for dim in (1, 0))
-        group, second_group = (_my_group(within_lines, _device_backend()) for _ in range(2))
-        host_group = group if _carries_cpu() else _my_group(within_lines, "gloo")
-        within = Axis(group_size, place, group, host_group, second_group)
-        across = Axis(len(grid), copy_number, _my_group(across_lines, _device_backend()))
-        meshes[mesh, group_size] = replace(mesh, within_group=within, across_groups=across)
-    return meshes[mesh, group_size]
+    if key not in meshes:
+        meshes[key] = make()
+    return meshes[key]
 
 
 def _device_backend() -> str | None:
@@ -217,23 +251,56 @@ def _carries_cpu() -> bool:
 
 
 def _connect(mesh: Mesh, device: torch.device) -> Mesh:
-    """Give each axis its process groups."""
+    """Give each axis its process groups. Without cp, the ``DeviceMesh`` that users see has no such dimension."""
     if mesh.size > 1:
         watchdog.start()
-    grid = torch.arange(mesh.size).view(*mesh.sizes.values())
-    backend = _device_backend()
-    overrides = ((backend, None),) * len(AXES)
-    device_mesh = DeviceMesh(device.type, grid, mesh_dim_names=AXES, backend_override=overrides)
-    carries_cpu = _carries_cpu()
-    axes = {}
-    for dim, (name, axis) in enumerate(mesh.axes.items()):
-        lines = grid.movedim(dim, -1).reshape(-1, axis.size)
-        group = device_mesh.get_group(name)
-        host_group = group if carries_cpu else _my_group(lines, "gloo")
-        second_group = _my_group(lines, backend) if name in _WITH_SECOND_GROUP and axis.size > 1 else None
-        axes[name] = replace(axis, group=group, host_group=host_group, second_group=second_group)
-    world_host = dist.group.WORLD if carries_cpu else _my_group(grid.view(1, -1), "gloo")
-    return Mesh(axes, world_host, device_mesh)
+    sizes = {name: size for name, size in mesh.sizes.items() if name != "cp" or size > 1}
+    grid = torch.arange(mesh.size).view(*sizes.values())
+    overrides = ((_device_backend(), None),) * len(sizes)
+    device_mesh = DeviceMesh(device.type, grid, mesh_dim_names=tuple(sizes), backend_override=overrides)
+    axes = dict(mesh.axes)
+    for dim, name in enumerate(sizes):
+        is_for_zero = name == "dp" and "cp" not in sizes
+        axes[name] = _axis(_lines(grid, dim), is_for_zero, device_mesh.get_group(name))
+    dp_cp, cp_tp = axes["dp"], axes["tp"]
+    if "cp" in sizes:
+        dp_cp = _axis(_lines(grid.flatten(0, 1), 0), is_for_zero=True)
+        cp_tp = _axis(grid.flatten(1, 2))
+    world_host = dist.group.WORLD if _carries_cpu() else _my_group(grid.view(1, -1), "gloo")
+    return Mesh(axes, dp_cp, cp_tp, world_host, device_mesh)
+
+
+def _connect_divisions(mesh: Mesh, group_size: int, ep: int) -> Mesh:
+    lines = _lines(torch.arange(mesh.size).view(-1, mesh["tp"].size), 0)  # those of dp_cp
+    if ep == 1:
+        return _in_groups(mesh, lines, group_size)
+    by_expert = lines.unflatten(1, (-1, ep))
+    holders = _lines(by_expert, 1)
+    of_experts = replace(mesh, dp_cp=_axis(holders, is_for_zero=True))
+    of_experts = _in_groups(of_experts, holders, max(group_size // ep, 1))
+    return replace(_in_groups(mesh, lines, group_size), ep=_axis(_lines(by_expert, 2)), of_experts=of_experts)
+
+
+def _in_groups(mesh: Mesh, lines: torch.Tensor, group_size: int) -> Mesh:
+    """``lines`` are those of the mesh's dp_cp."""
+    if group_size == mesh.dp_cp.size:
+        return mesh
+    grid = lines.unflatten(1, (-1, group_size))
+    return replace(mesh, within_group=_axis(_lines(grid, 2), is_for_zero=True), across_groups=_axis(_lines(grid, 1)))
+
+
+def _lines(grid: torch.Tensor, dim: int) -> torch.Tensor:
+    """A row for each set of ranks that differ only along this dimension."""
+    return grid.movedim(dim, -1).reshape(-1, grid.shape[dim])
+
+
+def _axis(lines: torch.Tensor, is_for_zero: bool = False, group: dist.ProcessGroup | None = None) -> Axis:
+    """This rank's line, with its process groups. ZeRO reduces gradients on a second one while it gathers weights."""
+    size = lines.shape[1]
+    group = group or _my_group(lines, _device_backend())
+    host_group = group if _carries_cpu() else _my_group(lines, "gloo")
+    second_group = _my_group(lines, _device_backend()) if is_for_zero and size > 1 else None
+    return Axis(size, dist.get_rank(group), group, host_group, second_group)
 
 
 def _my_group(lines: torch.Tensor, backend: str | None) -> dist.ProcessGroup:

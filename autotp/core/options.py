@@ -93,8 +93,10 @@ class Offload:
 @dataclass(frozen=True)
 class Options:
     """Args:
-    tp: How many ranks share each layer. It must divide the world size; the quotient is dp.
+    tp: How many ranks share each layer. ``tp * cp`` must divide the world size; the quotient is dp.
         ``"auto"`` takes the one that the cost model expects to be fastest, among those that fit.
+    cp: How many tp groups share each sequence. They take the same batch, and each computes a part of its tokens.
+    ep: How many ranks divide the experts between them. It must divide ``dp * cp``.
     zero: What to shard over dp: 1 optimizer state, 2 also gradients, 3 also weights. Or a :class:`Zero`.
     dtype: The compute type; parameters become float32 masters. Or a :class:`Precision`.
     offload: ``"cpu"`` keeps masters and optimizer state in host memory. Or an :class:`Offload`.
@@ -114,6 +116,8 @@ class Options:
     # Every entry point builds one of these, and a new option is a new field. The docstring is shown in their help.
     tp: int | Literal["auto"] = 1
     _: KW_ONLY
+    cp: int = 1
+    ep: int = 1
     zero: int | Zero = 0
     dtype: torch.dtype | Precision | None = None
     offload: str | Offload | None = None
@@ -130,6 +134,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.tp != "auto":
             require_count("tp", self.tp)
+        require_count("cp", self.cp)
+        require_count("ep", self.ep)
         if self.chunks is not None:
             require_count("chunks", self.chunks)
         is_share = type(self.recompute) in (int, float) and 0 <= self.recompute <= 1  # type: ignore[operator]

@@ -18,7 +18,7 @@ from autotp.passes import torch_internals as internals
 from autotp.planner.quantized.linear import require_unquantized
 from autotp.runtime.access import get_full_param
 from autotp.runtime.context import require_context
-from autotp.runtime.weight_properties import call_with_weight
+from autotp.runtime.weight_properties import call_with_weight, with_change
 
 
 def adapt(model: nn.Module) -> None:
@@ -46,10 +46,8 @@ def without_parametrizing(stock: Callable[..., Any]) -> Callable[..., Any]:
         is_ours = hasattr(base, "_autotp_context") or name in vars(base)  # the planner's copy has the latter
         if not is_ours or self.disable_adapters or self.merged or kwargs.get("adapter_names"):
             return stock(self, *args, **kwargs)
-        weight = getattr(base, name)
-        for adapter in self.active_adapters:
-            if adapter in self.lora_A:
-                weight = weight + self.get_delta_weight(adapter)
+        changes = [self.get_delta_weight(adapter) for adapter in self.active_adapters if adapter in self.lora_A]
+        weight = with_change(base, name, changes)
         return call_with_weight(base, name, weight, lambda: self.base_layer(*args, **kwargs))
 
     return forward

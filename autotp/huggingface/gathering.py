@@ -73,7 +73,7 @@ def _fetch(number: int, local: Tensor, mesh: Mesh) -> Tensor:
     layout = layout_on(mesh, local)
     whole = tensor_files.scratch(layout.shape, local.dtype)
     for rank in range(mesh.size):
-        layout_of_rank = dataclasses.replace(layout, mesh=Mesh.seen_by(rank, **mesh.sizes))
+        layout_of_rank = dataclasses.replace(layout, mesh=mesh.at(rank))
         for owned in owned_boxes(layout_of_rank):
             if rank == 0:
                 values = owned.extract(local).cpu()

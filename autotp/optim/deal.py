@@ -35,7 +35,7 @@ class Deal:
         self._layouts = layouts
         self._mesh = mesh = layouts[0].mesh
         self._shards = layouts[0].shards
-        tp, dp = mesh["tp"].size, mesh["dp"].size
+        tp, dp = mesh["tp"].size, mesh.dp_cp.size
         self.owned = [index for index, owner in enumerate(owners) if owner == mesh.rank]
 
         self._pieces: list[_Piece] = []
@@ -51,7 +51,7 @@ class Deal:
 
         def sends_to(rank: int) -> bool:
             """The ranks that hold one copy between them serve the owners that are among them."""
-            return rank // tp // self._shards == mesh["dp"].rank // self._shards
+            return rank // tp // self._shards == mesh.dp_cp.rank // self._shards
 
         self._held_for = [0] * mesh.size  # the elements that this rank holds of each owner's tensors
         for layout, owner in zip(layouts, owners, strict=True):
@@ -79,7 +79,7 @@ class Deal:
 
     def hand_back(self, wholes: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
         """Write the owners' whole tensors into every rank's shards. Every rank must call this."""
-        rows = shards[0].new_empty(self._mesh["dp"].size // self._shards, self._shards, self._width)
+        rows = shards[0].new_empty(self._mesh.dp_cp.size // self._shards, self._shards, self._width)
         for position, layout, columns in self._pieces:
             piece = wholes[position]
             if layout.placement.cut:
@@ -100,3 +100,24 @@ class Deal:
         received = sent.new_empty(sum(received_from))
         dist.all_to_all_single(received, sent, received_from, sent_to, self._mesh.world_host if sent.is_cpu else None)
         return received
+
+
+class ExpertDeal:
+    """As ``Deal``, for weights whose experts ep divides. Each travels by itself, and passes through every rank."""
+
+    def __init__(self, layouts: Sequence[Layout], owners: Sequence[int]) -> None:
+        self._layouts = layouts
+        self._owners = owners
+        self._mesh = layouts[0].mesh
+        self.owned = [index for index, owner in enumerate(owners) if owner == self._mesh.rank]
+
+    def collect(self, shards: Sequence[Tensor]) -> list[Tensor]:
+        wholes = (layout.whole_from(shard) for layout, shard in zip(self._layouts, shards, strict=True))
+        return [whole.contiguous() for index, whole in enumerate(wholes) if index in self.owned]
+
+    def hand_back(self, wholes: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
+        own = dict(zip(self.owned, wholes, strict=True))
+        for index, (layout, shard) in enumerate(zip(self._layouts, shards, strict=True)):
+            whole = own[index].contiguous() if index in own else shard.new_empty(layout.shape)
+            dist.broadcast(whole, self._owners[index], self._mesh.world_host if whole.is_cpu else None)
+            shard.copy_(layout.local_of(whole))

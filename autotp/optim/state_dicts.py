@@ -61,11 +61,14 @@ def _place(optimizer: Optimizer) -> str:
     layouts = list(filter(None, map(layout_of, parameters_of(optimizer))))
     mesh = layouts[0].mesh
     is_owned = isinstance(optimizer.state, OwnedState)
-    is_split_over = {
-        "tp": is_owned or any(layout.placement.cut for layout in layouts),
-        "dp": is_owned or any(layout.shards > 1 for layout in layouts),
-    }
-    places = [f"{name} rank {mesh[name].rank} of {mesh[name].size}" for name in mesh.axes if is_split_over[name]]
+    axes = {}
+    if is_owned or any(layout.shards > 1 for layout in layouts):
+        axes["dp"] = mesh.dp_cp
+    if is_owned or any(layout.placement.cut for layout in layouts):
+        axes["tp"] = mesh["tp"]
+    if mesh.ep.size > 1:
+        axes["ep"] = mesh.ep
+    places = [f"{name} rank {axis.rank} of {axis.size}" for name, axis in axes.items()]
     if mesh.across_groups.size > 1:
         places.append(f"in groups of {mesh.sharding.size}")
     return ", ".join(places)

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autotp.core.layout import layout_of
+from autotp.core.layout import ExpertLayout, layout_of
 from autotp.core.mesh import shared_errors
 from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
 
-from .deal import Deal
+from .deal import Deal, ExpertDeal
 from .owners import OwnedState, adopt, layout_in, owned_state, size_of
 from .stand_in import StandIn, parameters_of
 from .trial import NoCollectives, coupling_refused
@@ -33,7 +33,7 @@ BUCKET_ELEMENTS = 2**24  # that an owner holds whole at a time, unless one tenso
 
 class _Bucket(NamedTuple):
     parameters: list[Tensor]
-    deal: Deal
+    deal: Deal | ExpertDeal
 
 
 @dataclass
@@ -131,14 +131,16 @@ def _plan_buckets(parameters: Sequence[Tensor], state: OwnedState) -> list[_Buck
     kinds: dict[Any, dict[int, list[Tensor]]] = defaultdict(functools.partial(defaultdict, list))
     for parameter in sorted(parameters, key=size_of, reverse=True):
         layout = layout_in(parameter)
-        kind = (layout.mesh, layout.shards, parameter.dtype, parameter.device)
+        kind = (type(layout), layout.mesh, layout.shards, parameter.dtype, parameter.device)
         kinds[kind][state.owners[parameter]].append(parameter)
     planned = []
     for by_owner in kinds.values():
         queues = [buckets(by_owner[owner], size_of, BUCKET_ELEMENTS) for owner in sorted(by_owner)]
         for turns in itertools.zip_longest(*queues, fillvalue=[]):
             members = list(itertools.chain.from_iterable(turns))
-            deal = Deal([layout_in(member) for member in members], [state.owners[member] for member in members])
+            layouts = [layout_in(member) for member in members]
+            deal_class = ExpertDeal if isinstance(layouts[0], ExpertLayout) else Deal
+            deal = deal_class(layouts, [state.owners[member] for member in members])
             planned.append(_Bucket(members, deal))
     return planned
 

@@ -2,7 +2,8 @@
 
 A call passes through these functions in turn: ``_forward`` stands in for the module's own, ``_call`` tells calls from
 outside the model from nested ones, ``_run_outermost`` does what is needed once a forward, ``_run`` lends the weights,
-and ``_run_region`` chooses between a compiled graph and the module's own code.
+``_run_parallel`` brings the tokens to their ranks, and ``_run_region`` chooses between a compiled graph and the
+module's own code.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ from autotp.zero.weight import Unit
 from . import kv_cache
 from .choices import AgreeOnChoices
 from .context import Context
+from .experts.modules import AROUND, HeldExperts
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
 from .logits import Logits, postponed_logits
@@ -38,7 +40,9 @@ from .outside.whole_tensor import WholeTensor, plain
 from .outside.wrappers import transform_refused
 from .own_parameters import OwnParameters
 from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
-from .split_tensor import SplitTensor, map_tensors, unwrap, wrap
+from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
+from .stripes.entering import StripeSquares, call_on_stripe, lengths_of
+from .stripes.tensor import Striped
 
 Keywords = dict[str, Any]
 
@@ -53,6 +57,8 @@ class _State:
     own_forward: Callable[..., Any] | None  # a forward that was set on the instance
     has_config: bool
     region: Region | None = None
+    experts: HeldExperts | None = None  # under ep or cp, if the module holds a stack of them
+    takes_tokens: bool = False  # under cp, whether its first argument is given to it striped
     unit: Unit = ()  # the weights that ZeRO lends to each call
     cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
     outermost: bool = False  # its last call came from outside the model
@@ -65,6 +71,8 @@ class _Thread(threading.local):
 
     in_forward = False
     has_logits = False  # whether this forward has postponed a head's product
+    has_all_tokens = False  # under cp: it is inside a call that must not be striped
+    lengths: set[int] | None = None  # under cp, those of the batch's sequences, while it is outside the blocks
 
 
 _thread = _Thread()
@@ -75,7 +83,9 @@ def in_forward() -> bool:
     return _thread.in_forward
 
 
-def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context) -> None:
+def intercept_calls(
+    model: nn.Module, regions: list[nn.Module], context: Context, experts: Mapping[nn.Module, HeldExperts]
+) -> None:
     """Replace the forward of the model, and of each module in it that has parameters."""
     regions_by_kind: dict[Hashable, Region] = {}
     for module in model.modules():
@@ -83,6 +93,7 @@ def intercept_calls(model: nn.Module, regions: list[nn.Module], context: Context
         own_forward = vars(module).get("forward")
         state = _State(context, regions_by_kind, is_root, own_forward, hasattr(module, "config"))
         state.parameters = OwnParameters.of(module)
+        state.experts = experts.get(module)
         vars(module)["_autotp"] = state
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
         has_parameters = next(module.parameters(), None) is not None
@@ -121,8 +132,11 @@ def wrapped_forwards(module: nn.Module) -> list[Callable[..., Any]]:
     return state.adopted
 
 
-def _make_regions(modules: Iterable[nn.Module]) -> None:
-    """Give each module its unit of weights, and a region if compiling it can gain anything."""
+def _make_regions(modules: Iterable[nn.Module], are_parts: bool = False) -> None:
+    """Give each module its unit of weights, and a region if compiling it can gain anything.
+
+    Tokens reach experts between graphs. So a module around experts runs its own code, and its parts become regions.
+    """
     for module in modules:
         state: _State = vars(module)["_autotp"]
         if coordinator := state.context.coordinator:
@@ -130,10 +144,16 @@ def _make_regions(modules: Iterable[nn.Module]) -> None:
         layouts = [layout_of(parameter) for parameter in module.parameters()]
         if state.region is not None or not layouts:
             continue
+        has_cp = state.context.mesh["cp"].size > 1
+        state.takes_tokens = has_cp and not state.experts and not hasattr(module, "kernel_size")
+        if not state.experts and any(vars(inner)["_autotp"].experts for inner in module.modules()):
+            _make_regions(parts_of(module), are_parts=True)
+            continue
         has_children = next(module.children(), None) is not None
-        fuses = has_children or len(layouts) > 2  # a lone layer, with a weight and a bias, has nothing to fuse
+        is_lone_layer = not (has_children or len(layouts) > 2 or state.experts)  # with a weight and a bias
+        fuses = not is_lone_layer or (are_parts and not isinstance(module, nn.Linear))
         is_cut = any(layout and layout.placement.cut for layout in layouts)
-        if fuses or is_cut:
+        if fuses or is_cut or has_cp:
             region = Region(type(module).__name__, state.context, fuses)
             state.region = state.regions.setdefault(kind_of(module), region)
 
@@ -155,6 +175,8 @@ def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Run the forward that the module had before it was sharded."""
+    if AROUND in kwargs:
+        return kwargs[AROUND](lambda *inner: _original(module, inner, {}), *args)
     own = module._autotp.own_forward
     return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
@@ -190,23 +212,27 @@ def _in_forward() -> Iterator[None]:
     finally:
         _thread.in_forward = False
         _thread.has_logits = False
+        _thread.lengths = None
         torch.backends.mha.set_fastpath_enabled(had_fastpath)
 
 
 def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """The caller's code was being watched for choices. autotp's own and compiled graphs need not be."""
-    watching = internals.leave_function_mode(AgreeOnChoices)
+    modes = [internals.leave_function_mode(AgreeOnChoices), internals.leave_function_mode(StripeSquares)]
     try:
         return _run(module, state, args, kwargs)
     finally:
-        if watching:
-            watching.__enter__()
+        for mode in filter(None, reversed(modes)):
+            mode.__enter__()
 
 
 def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    if state.context.mesh["tp"].size == 1:
-        return _original(module, args, kwargs)
-    with AgreeOnChoices(state.context.tp_group, state.context.device):
+    context = state.context
+    with contextlib.ExitStack() as modes:
+        if _thread.lengths:
+            modes.enter_context(StripeSquares(_thread.lengths, context))
+        if context.mesh["tp"].size > 1:
+            modes.enter_context(AgreeOnChoices(context.tp_group, context.device))
         return _original(module, args, kwargs)
 
 
@@ -229,11 +255,13 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
         args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs), Tensor)
     context.device = device
     batch = Batch()
-    if context.mesh["tp"].size > 1:
+    if context.mesh.cp_tp.size > 1:
         cache = kv_cache.find_cache([*args, *kwargs.values()])
         batch = Batch.of(args, kwargs, cache=cache)
-        if cache is not None:
+        if cache is not None and context.mesh["tp"].size > 1:
             kv_cache.split_static_layers(cache)
+        if cache is None and context.mesh["cp"].size > 1:
+            _thread.lengths = lengths_of(args, kwargs, context)
     run = functools.partial(_run, module, state)
     if context.replayer:
         run = functools.partial(context.replayer, run)
@@ -290,9 +318,27 @@ def _prepare_output(leaving: Callable[[Tensor], Tensor], output: Tensor) -> Tens
 def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     coordinator = state.context.coordinator
     if not (coordinator and state.unit):
-        return _run_region(module, state, args, kwargs)
+        return _run_parallel(module, state, args, kwargs)
     with coordinator.lender.lending(state.unit):
+        return _run_parallel(module, state, args, kwargs)
+
+
+def _run_parallel(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    if not (state.experts or state.takes_tokens):
         return _run_region(module, state, args, kwargs)
+    run = functools.partial(_run_region, module, state)
+    outer = _thread.lengths, _thread.has_all_tokens
+    _thread.lengths = None  # a checkpoint that runs this again would not know them
+    try:
+        if state.experts:
+            _thread.has_all_tokens = True
+            return state.experts(run, args, kwargs)
+        if kv_cache.find_cache([*args, *kwargs.values()]) is not None:  # a cache holds the keys of all tokens
+            _thread.has_all_tokens = True
+            args, kwargs = map_tensors(gathered, (args, kwargs), Striped)
+        return run(args, kwargs) if _thread.has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
+    finally:
+        _thread.lengths, _thread.has_all_tokens = outer
 
 
 def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -320,7 +366,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
     except CaptureFailed as failure:
         cause = str(failure)
     # The module cannot be one graph, so its own code runs, and its parts become regions.
-    _make_regions(parts_of(module))
+    _make_regions(parts_of(module), are_parts=state.context.mesh["cp"].size > 1)
     try:
         outputs = _run_uncompiled(module, state, args, kwargs)
     except Exception:

@@ -21,6 +21,8 @@ from autotp.core.mesh import Mesh
 from autotp.core.options import Options
 from autotp.core.places import Line
 from autotp.core.replicas import AfterBackward
+from autotp.passes.context.choosing import Setting
+from autotp.passes.context.stripes import Stripe
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
@@ -71,28 +73,33 @@ class Context:
         return self.mesh["tp"].for_passes
 
     @property
+    def cp_group(self) -> Group:
+        return self.mesh["cp"].for_passes
+
+    def cp_setting(self, tokens: Sequence[Stripe] = ()) -> Setting:
+        return Setting(self.mesh["cp"].size, self.mesh["tp"].size, self.options.exact_rng, tokens)
+
+    @property
     def settings(self) -> Settings:
         return Settings(self.mesh["tp"].size, self.options.exact_rng)
 
     @contextlib.contextmanager
     def in_step(self, device: torch.device, batch: Batch) -> Iterator[None]:
-        """Surround a forward: a tp group checks that it has one batch, and takes its first rank's generator state.
+        """Surround a forward: a tp x cp group checks that it has one batch, and takes its first rank's generators.
 
         Each dp rank gets a stream of its own. The group keeps the shared state afterwards, so ranks that go on to
         draw data or tokens draw the same.
         """
-        generators = [torch.default_generator]
-        if device.type == "cuda":
-            generators.append(torch.cuda.default_generators[device.index or 0])
+        generators = _generators_of(device)
         topology = self.mesh.topology
-        tp_hosts = self.mesh["tp"].host_group
-        if topology.tp > 1 and tp_hosts:
-            _agree_on_batch_and_generators(batch, generators, tp_hosts)
+        hosts = self.mesh.cp_tp.host_group
+        if self.mesh.cp_tp.size > 1 and hosts:
+            _agree_on_batch_and_generators(batch, generators, hosts)
             self.batch_check.compare(batch)
         if topology.dp == 1:
             yield
         else:
-            with _own_random_stream(generators, topology.dp_rank):
+            with own_random_stream(device, topology.dp_rank):
                 yield
 
 
@@ -117,14 +124,22 @@ def _agree_on_batch_and_generators(
     _set_states(generators, [state.clone() for state in first_states])
 
 
+def _generators_of(device: torch.device) -> list[torch.Generator]:
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index or 0])
+    return generators
+
+
 @contextlib.contextmanager
-def _own_random_stream(generators: Sequence[torch.Generator], dp_rank: int) -> Iterator[None]:
-    """Seed the generators for this dp rank. If nothing is drawn inside, they end where they were before."""
+def own_random_stream(device: torch.device, rank: int) -> Iterator[None]:
+    """Seed the generators for this rank of an axis. If nothing is drawn inside, they end where they were before."""
+    generators = _generators_of(device)
     before = _states_of(generators)
     seed = int(torch.randint(2**62, ()))
     advanced = _states_of(generators)
     for generator in generators:
-        generator.manual_seed(seed + dp_rank)
+        generator.manual_seed(seed + rank)
     seeded = _states_of(generators)
     try:
         yield

@@ -25,10 +25,10 @@ def adapt_generation(model: nn.Module, context: Context) -> None:
 
 
 def _generate(model: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-    """Gather the weights once if they fit. Otherwise each forward is collective, and no rank may finish early."""
+    """Gather the weights once if they fit. Otherwise, and under ep, no rank may finish before the others."""
     assert context.coordinator is not None
     with context.coordinator.keeping_copies(_spare_bytes()) as keeps:
-        if not keeps and context.mesh["dp"].size > 1:
+        if (not keeps or context.mesh.ep.size > 1) and context.mesh["dp"].size > 1:
             # ``Seq2SeqTrainer`` and others pass False, since they know only of DeepSpeed and FSDP.
             kwargs = kwargs | {"synced_gpus": True}
         return type(model).generate(model, *args, **kwargs)

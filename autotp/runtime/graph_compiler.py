@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,17 +13,23 @@ from torch import Tensor, fx
 from autotp.core.places import traced_line
 from autotp.passes import chunked, collectives
 from autotp.passes import torch_internals as internals
+from autotp.passes.attention_rules import ATTENTION
 from autotp.passes.boundary import SHARD, UNSHARD, encode
+from autotp.passes.call import name_of
 from autotp.passes.choices import agree_on_choices
+from autotp.passes.context import graphs as striped_graphs
+from autotp.passes.context.ops import OVER_CP, STRIPE, UNSTRIPE, as_collective
+from autotp.passes.context.propagate import Striping
 from autotp.passes.narrow_products import merge_narrow_products
 from autotp.passes.overlap import overlap
 from autotp.passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
-from autotp.passes.placement import Placement, place
+from autotp.passes.placement import WHOLE, Placement, place
 from autotp.passes.propagate import Propagation, label_of, value_of
 from autotp.passes.recompute import divide_keeping
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
+from autotp.zero.lending import is_lending_node
 
 from . import slow_paths
 from .async_tp import token_group, uses_async_tp
@@ -107,7 +113,7 @@ def _require_pure_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         )
     graphs = [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]
     for graph in graphs:
-        for node in graph.find_nodes(op="call_function", target=UNSHARD):
+        for node in [node for node in graph.nodes if node.target in (UNSHARD, UNSTRIPE)]:
             is_written = internals.version_of(node.meta["example_value"]) > 0
             hides_writes = any(map(internals.reads_data_attribute, node.users))  # ``.data`` has a version of its own
             if is_written or hides_writes:  # the write would land in a temporary, not in the piece
@@ -171,9 +177,10 @@ class _Compiler:
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], stop_at_split_outputs: bool) -> Compiled:
         """Compile, or with ``stop_at_split_outputs`` raise ``_Found`` if an output would have to be gathered."""
+        weights = _lent_weights(module, inputs)
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
-            joint = self._lower(joint, stop_at_split_outputs)
+            joint = self._lower(self._stripe(joint, weights), stop_at_split_outputs)
             released = {index for index, value in enumerate(inputs) if getattr(value, "_autotp_released", False)}
             released_nodes = [node for index, node in internals.user_inputs(joint).items() if index in released]
             save_only_weights(joint.graph, released_nodes)
@@ -185,7 +192,7 @@ class _Compiler:
             return divide_keeping(share, joint, lambda graph: divide(graph, joint_inputs, **kwargs))
 
         def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
-            return self._generate(self._lower(graph, stop_at_split_outputs), example, "inference")
+            return self._generate(self._lower(self._stripe(graph, ()), stop_at_split_outputs), example, "inference")
 
         with internals.autograd_settings():
             return internals.aot_autograd(
@@ -195,6 +202,18 @@ class _Compiler:
                 inference_compiler=inference,
                 keep_inference_input_mutations=not torch.is_grad_enabled(),  # Inductor then writes a cache in place
             )(module, inputs)
+
+    def _stripe(self, module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
+        """Rewrite a graph of all tokens into that of this rank's stripe. ``weights`` are positions of inputs."""
+        if not any(node.target in (STRIPE, UNSTRIPE) for node in module.graph.nodes):
+            return module
+        module.graph.eliminate_dead_code()
+        gradients = [node for index, node in internals.input_gradients(module).items() if index in weights]
+        striping = Striping(module.graph, self.context.cp_setting(), gradients)
+        for node in striping.ops.operands:
+            if name_of(node) in ATTENTION and node not in striping.choices and striping.meets_stripe(node):
+                self.context.slow_paths.warn_of_gather(label_of(node), slow_paths.ATTENDS_TO_ALL, node)
+        return striped_graphs.lower(module, striping, self.context.cp_group)
 
     def _lower(self, module: fx.GraphModule, stop_at_split_outputs: bool) -> fx.GraphModule:
         """Rewrite a graph of whole tensors into the graph that this rank runs."""
@@ -209,7 +228,7 @@ class _Compiler:
             why = slow_paths.NEEDS_WHOLE if has_rule else slow_paths.NO_RULE
             self.context.slow_paths.warn_of_gather(label_of(node), why, node)
         decompositions = self.inductor.decompositions() if self.inductor else {}
-        lowered = lower(module, propagation, self.group, decompositions)
+        lowered = lower(module, propagation, self.group, {**decompositions, OVER_CP: as_collective})
         if self.async_tp:
             mark_for_async_tp(lowered.graph, self.group.size)
         return lowered
@@ -230,10 +249,41 @@ class _Compiler:
         if self.inductor:
             _name_kernels(module)
             with internals.only_compilation():
-                return internals.on_plain_tensors(self.inductor.compile(module, inputs, stage))
-        simplify_views(module)
-        reduce_in_place(module)
-        return internals.on_plain_tensors(internals.boxed(module))
+                compiled = self.inductor.compile(module, inputs, stage)
+        else:
+            simplify_views(module)
+            reduce_in_place(module)
+            compiled = internals.boxed(module)
+        is_split = stage == "backward" and self.context.mesh.cp_tp.size > 1
+        return internals.on_plain_tensors(_taking_split_gradients(compiled) if is_split else compiled)
+
+
+def _taking_split_gradients(backward: Compiled) -> Compiled:
+    """Uncompiled code that uses a whole output beside split tensors gives it a split tensor for a gradient."""
+
+    def run(inputs: list[Any]) -> Any:
+        inputs[:] = [_as_plain(x) if isinstance(x, SplitTensor) else x for x in inputs]
+        return backward(inputs)
+
+    return run
+
+
+def _as_plain(tensor: SplitTensor) -> Tensor:
+    """With the same strides, which a kernel may have been compiled for."""
+    whole = tensor.placed(WHOLE)
+    if whole.stride() == tensor.stride():
+        return whole
+    return whole.new_empty_strided(tensor.shape, tensor.stride()).copy_(whole)
+
+
+def _lent_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
+    """The positions of the inputs that are ZeRO's compute copies in every call, since they are read from its slots."""
+    pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    return {
+        index
+        for index, (node, value) in pairs
+        if "autotp_slots" in node.name and is_lending_node(getattr(value, "grad_fn", None))
+    }
 
 
 def _split_outputs(module: fx.GraphModule, propagation: Propagation) -> dict[int, Placement]:

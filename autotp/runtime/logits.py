@@ -39,7 +39,7 @@ def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
         return None
     if not torch.is_grad_enabled() and not _is_worth_a_copy_of_the_weight(linear, x, vocabulary):
         return None
-    x = whole(x.read() if isinstance(x, Postponed) else x)
+    x = x.read() if isinstance(x, Postponed) else x
     product = product_of(linear, x, vocabulary)
     if product is None:
         return None
@@ -77,10 +77,10 @@ class Logits(Postponed):
         """The logits of a product. ``tokens`` is the shape in which its rows came."""
         x = product.x
         like = torch.empty(*tokens, product.vocabulary.size, dtype=x.dtype, device="meta")
-        form = Form(like, x.device, x.dtype, rows=Spans.span(0, x.shape[0]))
+        form = Form(like, x.device, x.dtype, rows=Spans.span(0, product.tokens.count))
         family = Family()
         recipe = family.add(lambda: product.make(like.shape))
-        logits = HeadPromise.apply(x, product.weight, product.bias, product.vocabulary, Logits, like)
+        logits = HeadPromise.apply(x, product.weight, product.bias, product, Logits, like)
         return logits._describe(product, family, recipe, form)
 
     def _describe(self, product: Product, family: Family, recipe: Recipe, form: Form) -> Logits:

@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
+from autotp.passes.context.ops import UNSTRIPE
+from autotp.passes.context.stripes import Stripe
 
 from . import kv_cache
 from .split_tensor import SplitTensor, unwrap
+from .stripes.tensor import Striped, own_stripe, stripe_of
 from .token_slices import TokenSlice
 
 
@@ -25,6 +29,30 @@ class _Piece:
 
     piece: Tensor
     where: str  # its placement, encoded
+
+
+@dataclass
+class _Stripe:
+    """A striped argument as Dynamo sees it. Tokens that share their dimension have been given one of their own."""
+
+    local: Any  # packed in turn, since tp may split it
+    ruler: Tensor  # of shape (length, rows, 0). It carries those sizes into the graph, where they may be symbolic
+    dim: int
+    shares_dim: bool
+
+    @staticmethod
+    def of(tensor: Striped, stripe: Stripe) -> _Stripe:
+        local = own_stripe(tensor, stripe, tensor.context)
+        shares_dim = local.shape[stripe.dim] != stripe.rows
+        if shares_dim:
+            local = local.unflatten(stripe.dim, (-1, stripe.rows, stripe.inner))
+        ruler = torch.empty(stripe.length, stripe.rows, 0, device=local.device)
+        return _Stripe(pack(local), ruler, stripe.dim + shares_dim, shares_dim)
+
+    def whole(self, local: Tensor) -> Tensor:
+        internals.assume(local.shape[self.dim] == self.ruler.shape[1])
+        whole = UNSTRIPE(local, self.ruler, self.dim, 1)
+        return whole.flatten(self.dim - 1, self.dim + 1) if self.shares_dim else whole
 
 
 @dataclass
@@ -63,6 +91,9 @@ def pack(value: Any) -> Any:
         return tuple(map(pack, value))
     if not isinstance(value, SplitTensor):
         return value
+    if isinstance(value, Striped):
+        stripe = stripe_of(value)
+        return _Stripe.of(value, stripe) if stripe else unwrap(value)
     if token_slice := TokenSlice.of(value):
         return token_slice
     piece = unwrap(value)
@@ -86,6 +117,8 @@ def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
     if isinstance(value, _Layer):
         caches.append(kv_cache.LayerCache(unpack(value.states, caches), value.grows, value.room))
         return caches[-1]
+    if isinstance(value, _Stripe):
+        return value.whole(unpack(value.local, caches))
     if isinstance(value, TokenSlice):
         return value.gathered()
     if isinstance(value, _Piece):

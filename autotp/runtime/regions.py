@@ -22,6 +22,7 @@ from . import graph_breaks, kv_cache
 from .context import Context
 from .graph_compiler import Compiled, compile_graph, wants_inductor
 from .region_arguments import pack, pack_cache_layer, unpack
+from .stripes.crossing import stripe_outputs
 from .token_slices import slice_output
 
 _RECOMPILE_LIMIT = 256  # some blocks specialise on their own index
@@ -149,11 +150,13 @@ class Region:
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         self.compilations += 1
         inductor = self.fuses and wants_inductor(self.context, inputs)
-        if not (self.context.options.sequence_parallel and torch.is_grad_enabled()):
+        slices = self.context.options.sequence_parallel and torch.is_grad_enabled()
+        if not slices and self.context.mesh["cp"].size == 1:
             return compile_graph(module, inputs, self.context, inductor=inductor)
-        finish = slice_output(module, self.context)
+        finish_stripes = stripe_outputs(module, inputs, self.context)
+        finish_slices = slice_output(module, self.context) if slices else list
         compiled = compile_graph(module, inputs, self.context, inductor=inductor)
-        return lambda *args: finish(compiled(*args))
+        return lambda *args: finish_stripes(finish_slices(compiled(*args)), args)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any, index: Any) -> Any:
         """Run a module of this kind. ``index`` is its layer of the ``cache``, if there is one among the arguments."""

@@ -95,6 +95,8 @@ def _has_device_collectives(context: Context) -> bool:
 def _can_replay(cache: Any, context: Context) -> bool:
     if not can_record(context) or (context.coordinator and not context.coordinator.keeps_copies):
         return False
+    if context.mesh.ep.size > 1:  # the host reads how many tokens go to each rank
+        return False
     layers = getattr(cache, "layers", ())
     is_static = bool(layers) and all(kv_cache.is_static(layer) and not kv_cache.is_empty(layer) for layer in layers)
     return is_static and not cache.offloading

@@ -30,6 +30,10 @@ NEEDS_WHOLE = Gather(
 WRITES_IN_PLACE = Gather(_NOT_ON_PIECES, "Use the form of the op that returns a new tensor")
 SHAPE_FROM_DATA = Gather(_NOT_ON_PIECES, "Use torch.where or masked_fill in place of indexing with a mask")
 READS_VALUES = Gather(_NOT_ON_PIECES, "Reduce to one number first, as in (a == b).all()")
+ATTENDS_TO_ALL = Gather(
+    "cannot run on a stripe of the tokens",
+    "Choose a tp and a cp whose product divides the key heads, or use scaled_dot_product_attention without dropout",
+)
 NOT_AN_OP = Gather(
     NO_RULE.problem, "Wrap the call in torch.library.custom_op, and give that op a rule with autotp.register_rule"
 )

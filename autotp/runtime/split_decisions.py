@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,14 @@ class _Geometry(NamedTuple):
         return memory.as_strided(self.shape, self.strides, self.offset)
 
 
+@dataclass(eq=False)
+class Described:
+    """A call by its geometry. Equal calls are one object."""
+
+    call: Call
+    likes: list[Any]
+
+
 def decide(
     op: OpOverload,
     arguments: Arguments,
@@ -50,22 +59,29 @@ def decide(
     settings: Settings,
 ) -> Decision:
     """The decision for a call. ``operands`` are the tensors among its arguments, and it returns those in ``filled``."""
+    return _decide(describe(op, arguments, operands, filled), tuple(placements.items()), settings)
+
+
+@functools.lru_cache(maxsize=4096)
+def _decide(described: Described, placements: tuple[tuple[str, Placement], ...], settings: Settings) -> Decision:
+    rule = rule_for(described.call)
+    strategy = choose(rule, dict(placements), settings) if rule else on_whole_tensors(described.call)
+    return Decision(described.call, strategy, described.likes)
+
+
+def describe(
+    op: OpOverload, arguments: Arguments, operands: Mapping[str, Tensor], filled: tuple[str, ...] = ()
+) -> Described:
     geometries = {
         name: _Geometry(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device)
         for name, tensor in operands.items()
     }
     values = [tuple(value) if isinstance(value, list) else value for value in replaced(arguments, geometries).values()]
-    return _decide(op, filled, tuple(placements.items()), settings, *values)
+    return _describe(op, filled, *values)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _decide(
-    op: OpOverload,
-    filled: tuple[str, ...],
-    placements: tuple[tuple[str, Placement], ...],
-    settings: Settings,
-    *values: Any,
-) -> Decision:
+def _describe(op: OpOverload, filled: tuple[str, ...], *values: Any) -> Described:
     on_meta = op.namespace == "aten"  # another library's shape function may ask what its device can do
 
     def without_values(value: Any) -> Any:
@@ -79,7 +95,4 @@ def _decide(
     with contextlib.nullcontext() if on_meta else FakeTensorMode():
         args, kwargs = unnamed(op, named(op, [without_values(value) for value in values], {}))
         likes = run_for_shapes(operation, args, kwargs)
-    call = Call.of(operation, args, kwargs, likes)
-    rule = rule_for(call)
-    strategy = choose(rule, dict(placements), settings) if rule else on_whole_tensors(call)
-    return Decision(call, strategy, as_list(likes))
+    return Described(Call.of(operation, args, kwargs, likes), as_list(likes))

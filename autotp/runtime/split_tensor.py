@@ -137,7 +137,7 @@ def wrap_weight(piece: Tensor, placement: Placement, context: Context) -> SplitT
 def unwrap(tensor: SplitTensor) -> Tensor:
     """This rank's piece, as a plain tensor through which gradients flow."""
     if not torch.is_grad_enabled():
-        return tensor.piece.detach()
+        return tensor.placed(tensor.placement).detach()
     with internals.without_subclass_functions():
         return _Unwrap.apply(tensor, tensor.placement)
 

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from autotp.core.layout import layout_of
+from autotp.core.layout import ExpertLayout, layout_of
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, decode, encode
 
@@ -21,11 +21,15 @@ from .access import keep_state_dict_whole
 from .calls import in_forward
 from .context import Context, cannot_pickle, context_of
 from .data_attribute import mark_as_weight
+from .experts.modules import HeldExperts, Unreadable
 from .split_tensor import wrap_weight
 
 
-def read_weights_whole(module: nn.Module, context: Context) -> None:
-    """Give a property to each of the module's own parameters that is cut over tp or lent by ZeRO."""
+def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts | None) -> None:
+    """Give a property to each of the module's own parameters that is cut over tp or lent by ZeRO.
+
+    ``experts`` are those that the module is, or is a part of.
+    """
     coordinator = context.coordinator
     if coordinator or context.mesh["tp"].size > 1:
         vars(module)["named_parameters"] = types.MethodType(_named_parameters, module)
@@ -40,6 +44,7 @@ def read_weights_whole(module: nn.Module, context: Context) -> None:
     if not placements and not slots:
         return
     vars(module).update(_autotp_placements=placements, _autotp_slots=slots, _autotp_stand_ins={})
+    vars(module)["_autotp_experts"] = experts
     module.__class__ = _with_weight_properties(type(module), tuple(placements | slots))  # type: ignore[arg-type]
     keep_state_dict_whole(module)
 
@@ -97,6 +102,8 @@ def _read_weight(module: Any, name: str) -> Tensor:
     if not is_in_forward:
         return internals.parameter_table(module)[name]
 
+    if module._autotp_experts is not None and not module._autotp_experts.is_readable:
+        return _unreadable(internals.parameter_table(module)[name])
     if name in module._autotp_stand_ins:
         return module._autotp_stand_ins[name]
     if name in module._autotp_slots:
@@ -135,11 +142,33 @@ def weight_in_forward(parameter: Tensor) -> Tensor:
     """What forward would get for this parameter by reading its module's attribute."""
     context, layout = context_of(parameter), layout_of(parameter)
     assert context is not None and layout is not None
+    if isinstance(layout, ExpertLayout):
+        return _unreadable(parameter)
     piece = parameter
     if context.coordinator and (weight := context.coordinator.weight_of(parameter)):
         lent = context.coordinator.lender.slot_of(weight).tensor
         piece = context.coordinator.lender.borrow(weight) if lent is None else lent
     return wrap_weight(piece, layout.placement, context) if layout.placement.cut else piece
+
+
+@torch.compiler.disable(reason="under ep, the weights of experts can be read only in their own module")
+def _unreadable(parameter: Tensor) -> Tensor:
+    layout, context = layout_of(parameter), context_of(parameter)
+    assert layout is not None and context is not None
+    with internals.without_subclass_functions():
+        kind = torch.empty(0, dtype=context.options.precision.dtype or parameter.dtype, device=context.device)
+    return internals.wrapper_tensor(
+        Unreadable, layout.shape, torch.empty(layout.shape, device="meta").stride(), 0, kind
+    )
+
+
+def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:
+    """A module's weight plus tensors of its whole shape. Of experts, it is this rank's."""
+    experts: HeldExperts | None = vars(module).get("_autotp_experts")
+    if experts is None or experts.context.mesh.ep.size == 1:
+        return sum(changes, getattr(module, name))
+    with experts.reading():
+        return sum((change[experts.held.start : experts.held.stop] for change in changes), getattr(module, name))
 
 
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")

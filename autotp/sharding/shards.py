@@ -23,10 +23,12 @@ from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
-from autotp.core.layout import Layout, is_packed, layout_of, mark_as_packed
-from autotp.core.mesh import Mesh, arrange, everyone, local_device, shared_errors, with_shard_groups
+from autotp.core.layout import ExpertLayout, Layout, is_packed, layout_of, mark_as_packed
+from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors
 from autotp.core.options import Options, Zero
+from autotp.passes.placement import WHOLE
 from autotp.planner.choosing import choose_tp, device_memory
+from autotp.planner.experts import expert_weights
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
 from autotp.planner.planning import derive_plan, optional_weights
@@ -64,7 +66,7 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     if is_empty or (options.offload_settings and device.type == "cpu"):
         device = local_device()
     zero = options.zero_settings
-    mesh = with_shard_groups(arrange(tp, device), zero.group_size if zero.stage else None)
+    mesh = divided(arrange(tp, device, options.cp), zero.group_size if zero.stage else None, options.ep)
     if is_empty and sources is None:
         seeds = mesh.exchange(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seeds[0]))
@@ -183,12 +185,34 @@ def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
 def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
     layouts = {}
     optional = optional_weights(model) if zero.stage == 3 and mesh["dp"].size > 1 else set()
+    experts = _experts_to_divide(model, mesh)
     for name, parameter in model.named_parameters():
         shards = mesh.sharding.size if zero.stage and is_lent(parameter) else 1
         is_vocabulary = plan[name].style == "vocabulary"
         shape, placement = tuple(parameter.shape), plan[name].placement
         layouts[name] = Layout(name, shape, placement, mesh, shards, is_vocabulary, name in optional)
+        if name in experts:
+            assert mesh.of_experts is not None
+            shards = mesh.ep.size * (mesh.of_experts.sharding.size if zero.stage else 1)
+            is_by_width = placement.cut is not None and placement.cut.disjoint and placement.dim > 0
+            layouts[name] = ExpertLayout(name, shape, placement if is_by_width else WHOLE, mesh, shards)
     return layouts
+
+
+def _experts_to_divide(model: nn.Module, mesh: Mesh) -> Collection[str]:
+    ep = mesh.ep.size
+    if ep == 1:
+        return ()
+    weights = expert_weights(model)
+    if not weights:
+        raise UsageError(
+            f"ep={ep} found no experts. They must be one module whose weights count them in their first dimension, "
+            "called with rows and each row's experts and factors, or each expert's number of rows. Or leave ep out"
+        )
+    for name, experts in weights.items():
+        if experts.count < ep:
+            raise UsageError(f"ep={ep} is more than the {experts.count} experts of {name}")
+    return weights
 
 
 def _read_shards(

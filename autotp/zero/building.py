@@ -15,7 +15,7 @@ from autotp.passes import torch_internals as internals
 from .coordinator import Coordinator
 from .offload.host import Host
 from .offloaded_weight import OffloadedWeight
-from .weight import Weight, any_sharded
+from .weight import Weight
 
 # These take 16-bit activations with float32 weights, and not the reverse.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, internals.BatchOrInstanceNorm)
@@ -37,7 +37,7 @@ def make_host(model: nn.Module, layouts: Mapping[str, Layout], options: Options,
 
 def region_size_limit(zero: Zero, mesh: Mesh, host: Host | None) -> float | None:
     """The most elements that a region's weights may have. There is a limit only if memory is freed between regions."""
-    shards_gradients = zero.stage > 1 and mesh["dp"].size > 1
+    shards_gradients = zero.stage > 1 and mesh.dp_cp.size > 1
     if shards_gradients or _offloads_parameters(host):
         return zero.max_live_parameters
     return None
@@ -48,13 +48,14 @@ def make_coordinator(
 ) -> Coordinator | None:
     """Returns ``None`` where forward can use the parameters themselves, and autograd can fill their ``grad``."""
     zero, precision = options.zero_settings, options.precision
-    is_needed = mesh["dp"].size > 1 or precision.dtype or host or not zero.ignore_unused_parameters
+    is_needed = mesh.dp_cp.size > 1 or precision.dtype or host or not zero.ignore_unused_parameters
     if not is_needed:
         return None
     by_parameter = _make_weights(model, precision.dtype, host)
     weights = list(by_parameter.values())
-    if zero.stage == 3 and (any_sharded(weights) or _offloads_parameters(host)):
-        _keep_only_small_weights(weights, zero)
+    if zero.stage == 3:
+        releasable = [weight for weight in weights if weight.layout.shards > 1 or _offloads_parameters(host)]
+        _keep_only_small_weights(releasable, zero)
     for weight in weights:  # now, and not at the first forward, by when a script may hold ``.data``
         if weight.persistent and weight.layout.shards > 1 and not host:
             weight.take_copy(weight.destination())
@@ -94,10 +95,10 @@ def _keep_only_small_weights(weights: Sequence[Weight], zero: Zero) -> None:
     """At stage 3, a weight stays persistent only if it is small or optional, and while there is room."""
     room = zero.model_persistence_threshold
     for weight in weights:
-        if weight.layout.is_optional and weight.numel <= room:
+        if weight.layout.is_optional and weight.size <= room:
             weight.is_optional = True
-            room -= weight.numel
-        elif weight.numel <= min(zero.param_persistence_threshold, room):
-            room -= weight.numel
+            room -= weight.size
+        elif weight.size <= min(zero.param_persistence_threshold, room):
+            room -= weight.size
         else:
             weight.release_between_uses()

@@ -47,7 +47,7 @@ class Coordinator:
         self.host = host
         self._weights = {id(weight.parameter): weight for weight in weights}
         self._releases = any_released(weights)
-        self._has_tp = mesh["tp"].size > 1
+        self._shares_batch = mesh.cp_tp.size > 1
         self._phase = Phase.IDLE
         self._outside_gradients: list[tuple[Weight, Tensor]] = []
 
@@ -93,7 +93,7 @@ class Coordinator:
             self.lender.begin_forward(module, is_root, trains)
             yield
             # A training forward may have one exchange between hosts. If that is spent, the ranks meet after backward.
-            has_exchanged = has_met or self._has_tp
+            has_exchanged = has_met or self._shares_batch
             if not self._gatherer.keeps_all:
                 self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
             self.lender.end_forward(module)

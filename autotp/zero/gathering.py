@@ -12,11 +12,11 @@ import torch.distributed as dist
 from autotp.core.mesh import Mesh
 from autotp.core.options import Zero
 from autotp.passes.torch_internals import copy_all
-from autotp.passes.zero import buckets, lookahead
+from autotp.passes.zero import lookahead
 
 from .lockstep import Action, Lockstep
 from .transport import Fetch, Gather
-from .weight import Unit, Weight, any_released, any_sharded, bucket_limit, size_of
+from .weight import Unit, Weight, any_released, any_sharded, bucket_limit, in_buckets, size_of
 
 
 class _Renewal:
@@ -25,14 +25,13 @@ class _Renewal:
     The order of the buckets is fixed, so ranks may use the weights in any order.
     """
 
-    def __init__(self, weights: Sequence[Weight], limit: float, group: dist.ProcessGroup) -> None:
+    def __init__(self, weights: Sequence[Weight], limit: float) -> None:
         self._stale = set(weights)
-        self._group = group
-        self._waiting = deque(buckets(weights, size_of, limit))
+        self._waiting = deque(in_buckets(weights, limit))
         self._running = self._start_next()
 
     def _start_next(self) -> Gather | None:
-        return Gather(self._waiting.popleft(), self._group) if self._waiting else None
+        return Gather(self._waiting.popleft()) if self._waiting else None
 
     def finish(self, weights: Collection[Weight]) -> None:
         """Go on until these weights are up to date."""
@@ -54,11 +53,11 @@ class Gatherer:
     ) -> None:
         self._weights = weights
         self._zero = zero
-        self._group = mesh.sharding.group
         self._lockstep = lockstep
         self._is_sharded = any_sharded(weights)
         self._releases = any_released(weights)
         self._persistent = [weight for weight in weights if weight.persistent]
+        self._keeps_sharded = any_sharded(self._persistent)
         self._limit = bucket_limit(zero.allgather_bucket_size, units)
         self._renewal: _Renewal | None = None
         self.keeps_all = False  # whether every copy is ready, and stays so
@@ -89,7 +88,7 @@ class Gatherer:
 
     def _must_meet(self) -> bool:
         """Any one rank may have written its shard. There is no need to ask if an optimizer has changed all of them."""
-        if not (self._is_sharded and self._persistent):
+        if not self._keeps_sharded:
             return False
         return self._lockstep.has_acted_since_meeting or not all(weight.was_stepped for weight in self._persistent)
 
@@ -100,13 +99,11 @@ class Gatherer:
         for weight in stale:
             weight.prepare()
         persistent = [weight for weight in stale if weight.persistent]
-        if not self._is_sharded:
-            _cast_locally(persistent)
+        _cast_locally([weight for weight in persistent if weight.layout.shards == 1])
         for weight in stale:
             weight.note_renewal()
-        if self._is_sharded and persistent:
-            assert self._group is not None
-            self._renewal = _Renewal(persistent, self._limit, self._group)
+        if sharded := [weight for weight in persistent if weight.layout.shards > 1]:
+            self._renewal = _Renewal(sharded, self._limit)
             if self._lockstep.checks:  # these gathers are in no script, so they must come before it
                 self.finish_renewal()
 
@@ -129,7 +126,7 @@ class Gatherer:
             return
         self.refresh()
         self.finish_renewal()
-        for bucket in buckets(released, size_of, self._limit):
+        for bucket in in_buckets(released, self._limit):
             self._start(bucket)
             self._finish(bucket)
         self._lockstep.end_forward(may_put_off_meeting=False)
@@ -192,16 +189,15 @@ class Gatherer:
 
     def _start(self, weights: Iterable[Weight]) -> None:
         missing = [weight for weight in weights if not weight.persistent and weight not in self._held]
-        for bucket in buckets(missing, size_of, self._limit):
+        for bucket in in_buckets(missing, self._limit):
             self._held |= dict.fromkeys(bucket, self._start_transfer(bucket))
 
     @torch.no_grad()
     def _start_transfer(self, bucket: list[Weight]) -> Gather | Fetch:
-        if not self._is_sharded:
+        if bucket[0].layout.shards == 1:
             return Fetch(bucket)
-        assert self._group is not None
         self._lockstep.announce(Action("gather", tuple(bucket)))
-        return Gather(bucket, self._group)
+        return Gather(bucket)
 
     def _finish(self, weights: Iterable[Weight]) -> None:
         for weight in weights:

@@ -29,7 +29,7 @@ def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
 
 
 def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
-    """Add gradients of the compute copies, times ``factor``, to the parameters' ``grad``. This is for dp=1."""
+    """Add gradients of the compute copies, times ``factor``, to the parameters' ``grad``. No other rank has any."""
     in_place = [weight for weight in grads if weight.parameter.grad is not None and not weight.host]
     if in_place:
         totals = [weight.parameter.grad for weight in in_place]

@@ -78,8 +78,7 @@ class Lockstep:
         """Without ``checks`` there are only meetings. ``abandon`` is called before a disagreement is raised."""
         self.checks = checks
         self._weights = weights
-        self._mesh = mesh
-        self._dp = mesh["dp"]
+        self._dp = mesh.dp_cp
         self._abandon = abandon
         self._done: list[Action] = []  # since the last meeting
         self._script: Script | None = None  # that this rank is following; without one, every action is compared
@@ -148,14 +147,12 @@ class Lockstep:
 
     def _stand_in(self, action: Action) -> None:
         """Take part in a collective of the script, and discard the result."""
-        group = self._mesh.sharding.group
-        assert group is not None
         with torch.no_grad():
             if action.kind == "gather":
-                Gather(action.weights, group).wait()
+                Gather(action.weights).wait()
             elif action.kind == "reduce":
                 assert action.dtype is not None
-                Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0, self._mesh).wait()
+                Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0).wait()
 
     def _disagree(self, action: Action) -> NoReturn:
         """Raise on every rank. ``action`` is this rank's, at the first place where the ranks differ."""

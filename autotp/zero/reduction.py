@@ -21,14 +21,13 @@ from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
-from autotp.passes.zero import buckets
 
 from . import collectives
 from .gradients import add_gradients, add_local_gradients
 from .lockstep import Action, Lockstep
 from .offload.host import Host
 from .transport import Reduce
-from .weight import Unit, Weight, bucket_limit, size_of
+from .weight import Unit, Weight, bucket_limit, in_buckets
 
 Bucket = tuple[Weight, ...]
 
@@ -107,7 +106,7 @@ class Reducer:
     def begin_backward(self, factor: float) -> None:
         """The gradients will be multiplied by ``factor``, which undoes the loss scale."""
         self._factor = factor
-        if self._mesh["dp"].size == 1:
+        if self._mesh.dp_cp.size == 1:
             self._begin(_Mode.LOCAL)
         elif self._in_no_sync and self._zero.stage < 2:
             self._begin(_Mode.HOLDING)
@@ -120,9 +119,8 @@ class Reducer:
         self._expected.subtract(unit)
         given = {weight: grad for weight, grad in zip(unit, grads, strict=True) if grad is not None}
         self._used.update(given)
-        if self._mode is _Mode.LOCAL:
-            add_local_gradients(given, self._factor)
-            return
+        alone = {weight: given.pop(weight) for weight in list(given) if _is_held_alone(weight)}
+        add_local_gradients(alone, self._factor / self._mesh.dp_cp.size)
         for weight, grad in given.items():
             if weight in self._unsent:
                 grad = self._unsent[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
@@ -192,8 +190,9 @@ class Reducer:
         self._had_no_grad = {weight for weight in trained if weight.parameter.grad is None}
         if trained != self._trained:
             self._trained = trained
-            self._planned = _plan_buckets([weight for weight in trained if not weight.is_optional], self._limit)
-            self._planned += _plan_buckets([weight for weight in trained if weight.is_optional], self._limit)
+            sent = [weight for weight in trained if not _is_held_alone(weight)]
+            self._planned = _plan_buckets([weight for weight in sent if not weight.is_optional], self._limit)
+            self._planned += _plan_buckets([weight for weight in sent if weight.is_optional], self._limit)
         self._waiting = deque(self._planned) if mode is _Mode.REDUCING else deque()
 
     def _require_all_used(self) -> None:
@@ -246,7 +245,7 @@ class Reducer:
             if grad is not None and weight in self._overlapping:
                 shared[weight] = grad.contiguous()
         replicas.agree_on_shared_rows([(weight.layout, grad) for weight, grad in shared.items()], self._mesh)
-        self._running = Reduce(grads | shared, dtype, self._factor, self._mesh)
+        self._running = Reduce(grads | shared, dtype, self._factor)
         if not self._zero.overlap_comm:
             self._finish_running()
 
@@ -275,6 +274,11 @@ class Reducer:
             self._host.synchronize()
 
 
+def _is_held_alone(weight: Weight) -> bool:
+    """Whether no other dp rank computes with it: at dp=1, or where ep gives each rank other experts."""
+    return weight.layout.mesh.dp_cp.size == 1
+
+
 def _plan_buckets(weights: Sequence[Weight], limit: float) -> list[Bucket]:
     """Buckets in the order of backward. Weights that tp ranks share go apart, so each dp group adds them alike."""
     exclusive, shared = [], []
@@ -284,7 +288,7 @@ def _plan_buckets(weights: Sequence[Weight], limit: float) -> list[Bucket]:
             exclusive.append(weight)
         else:
             shared.append(weight)
-    planned = [*buckets(exclusive, size_of, limit), *buckets(shared, size_of, limit)]
+    planned = [*in_buckets(exclusive, limit), *in_buckets(shared, limit)]
     position = {weight: index for index, weight in enumerate(weights)}
     planned.sort(key=lambda bucket: position[bucket[-1]], reverse=True)
     return [tuple(bucket) for bucket in planned]

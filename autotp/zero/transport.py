@@ -13,10 +13,8 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from autotp.core.mesh import Mesh
 from autotp.passes import torch_internals as internals
 
 from . import collectives
@@ -32,7 +30,9 @@ Gradients = Mapping[Weight, Tensor | None]  # of whole pieces. ``None`` counts a
 class Gather:
     """Fills the weights' copies from all ranks' shards. The rows are bytes, so a bucket can mix types."""
 
-    def __init__(self, weights: Sequence[Weight], group: dist.ProcessGroup) -> None:
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        group = weights[0].layout.mesh.sharding.group
+        assert group is not None
         # The widest types come first, so that each shard is aligned.
         self.weights = sorted(weights, key=lambda weight: weight.dtype.itemsize, reverse=True)
         self._shard_bytes = [weight.layout.stride * weight.dtype.itemsize for weight in self.weights]
@@ -106,17 +106,19 @@ class Fetch:
 
 
 class Reduce:
-    """Adds the dp mean of the gradients, times ``factor``, to each parameter's ``grad``. They travel as ``dtype``."""
+    """Adds the gradients' mean over dp and cp, times ``factor``, to each ``grad``. They travel as ``dtype``."""
 
-    def __init__(self, grads: Gradients, dtype: torch.dtype, factor: float, mesh: Mesh) -> None:
+    def __init__(self, grads: Gradients, dtype: torch.dtype, factor: float) -> None:
         self._by_type: dict[torch.dtype, list[Weight]] = {}  # of the parameters
         for weight in grads:
             self._by_type.setdefault(weight.parameter.dtype, []).append(weight)
         ordered = {weight: grads[weight] for weight in itertools.chain(*self._by_type.values())}
-        is_sharded = next(iter(ordered)).layout.shards > 1
+        layout = next(iter(ordered)).layout
+        mesh, is_sharded = layout.mesh, layout.shards > 1
+        ranks = mesh["dp"].size * mesh["cp"].size  # an expert's gradients come from fewer, but hold the tokens of all
         divides_first = dtype == torch.float16  # the only type whose range a sum could leave
-        self._factor = factor if divides_first else factor / mesh["dp"].size
-        group = (mesh.sharding if is_sharded else mesh["dp"]).second_group
+        self._factor = factor if divides_first else factor / ranks
+        group = (mesh.sharding if is_sharded else mesh.dp_cp).second_group
         assert group is not None
         with internals.named_range("autotp::reduce"):
             if is_sharded:
@@ -124,7 +126,7 @@ class Reduce:
             else:
                 packed = _pack_into_one_row(ordered, dtype)
             if divides_first:
-                packed.div_(mesh["dp"].size)
+                packed.div_(ranks)
             if is_sharded and mesh.across_groups.group is not None:
                 self.wait = collectives.sum_over_groups(packed, group, mesh.across_groups.group)
             elif is_sharded:

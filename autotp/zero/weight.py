@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from autotp.core.layout import Layout
 from autotp.passes import torch_internals as internals
+from autotp.passes.zero import buckets
 
 from .offload.host import Host
 
@@ -70,8 +71,10 @@ class Weight:
     def __init__(self, parameter: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
         """``dtype`` is the compute type, or ``None`` for the parameter's own."""
         self.parameter: Any = parameter
-        self.layout = layout
-        self.numel = math.prod(layout.piece_shape)
+        self.layout = layout.for_zero
+        self.numel = math.prod(self.layout.piece_shape)
+        # What buckets are planned by. It is the same on all ranks of dp, even where their numbers of experts differ.
+        self.size = math.prod(layout.piece_shape) * self.layout.shards // layout.shards
         self.persistent = True
         self.is_optional = False  # at stage 3: persistent, so that some dp ranks may use it while others do not
         self.copy: Tensor | None = None  # this rank's whole tp piece, or ``None`` while it is released
@@ -215,7 +218,19 @@ Unit = tuple[Weight, ...]  # the weights of one region
 
 
 def size_of(weight: Weight) -> int:
-    return weight.numel
+    return weight.size
+
+
+def in_buckets(weights: Sequence[Weight], limit: float) -> list[list[Weight]]:
+    """Buckets in the order of the weights. Experts travel between other ranks than the rest, so they go apart."""
+    by_mesh: dict[object, list[Weight]] = {}
+    for weight in weights:
+        by_mesh.setdefault(weight.layout.mesh, []).append(weight)
+    found = [bucket for members in by_mesh.values() for bucket in buckets(members, size_of, limit)]
+    if len(by_mesh) > 1:
+        position = {weight: index for index, weight in enumerate(weights)}
+        found.sort(key=lambda bucket: position[bucket[0]])
+    return found
 
 
 def any_sharded(weights: Sequence[Weight]) -> bool:

@@ -30,6 +30,7 @@ __all__ = [
     "assume",
     "capture_settings",
     "end_graph",
+    "expect_any_size",
     "module_under_compile",
     "never_compiled",
     "reads_data_attribute",
@@ -52,6 +53,7 @@ _CAPTURE_SETTINGS: dict[str, Any] = {
 require(config, " ".join(["recompile_limit", "ignore_logging_functions", *_CAPTURE_SETTINGS]))
 require(InstructionTranslator, "current_tx")
 require(utils, "_get_dynamo_config_for_logging")
+expect_any_size = torch._dynamo.maybe_mark_dynamic  # have even the first graph take any size of a dimension
 assume = torch._check  # tell a trace something about its sizes that it cannot prove
 _get_data_attr = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 

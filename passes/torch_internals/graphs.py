@@ -13,7 +13,12 @@ from torch._C import DisableTorchFunctionSubclass, _DisableAutocast
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import (
+    GradAOTOutput,
+    InputMutationAOTOutput,
+    PlainAOTInput,
+    PlainAOTOutput,
+)
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._library.custom_ops import CustomOpDef
@@ -40,6 +45,7 @@ __all__ = [
     "boxed",
     "donate_no_buffers",
     "evaluate_expression",
+    "input_gradients",
     "is_composite",
     "is_tracing",
     "memory_budget",
@@ -99,6 +105,16 @@ def user_outputs(module: fx.GraphModule) -> dict[int, fx.Node]:
     return {
         role.idx: node for role, node in described if isinstance(role, PlainAOTOutput) and isinstance(node, fx.Node)
     }
+
+
+def input_gradients(module: fx.GraphModule) -> dict[int, fx.Node]:
+    """The outputs of a joint graph that are gradients of the captured code's inputs, by the input's position."""
+    output = module.graph.output_node()
+    gradients = {}
+    for role, node in zip(output.meta["desc"], pytree.tree_leaves(output.args), strict=True):
+        if isinstance(role, GradAOTOutput) and isinstance(role.grad_of, PlainAOTInput) and isinstance(node, fx.Node):
+            gradients[role.grad_of.idx] = node
+    return gradients
 
 
 def writes_to_inputs(module: fx.GraphModule) -> bool:

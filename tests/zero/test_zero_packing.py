@@ -1,5 +1,6 @@
 """Buckets of any shapes and types, with all dp ranks in one process and the collectives done by hand."""
 
+import dataclasses
 import types
 from unittest import mock
 
@@ -28,7 +29,8 @@ def numbers(shape, dtype, device):
 
 
 def weight_of(whole, dp, rank, shards, dtype):
-    layout = Layout("w", tuple(whole.shape), WHOLE, Mesh.seen_by(rank, dp=dp), shards)
+    axis = Axis(dp, rank, group=group_of(dp), second_group=group_of(dp))
+    layout = Layout("w", tuple(whole.shape), WHOLE, dataclasses.replace(Mesh.seen_by(rank, dp=dp), dp_cp=axis), shards)
     return Weight(nn.Parameter(layout.local_of(whole).clone()), layout, dtype)
 
 
@@ -54,7 +56,7 @@ def test_a_gather_gives_every_rank_the_whole_weights(device, bucket, dp):
             if not lasts:
                 weight.release_between_uses()
     with mock.patch.object(collectives, "gather_rows", gather_rows), torch.no_grad():
-        for gather in [Gather(weights, group_of(dp)) for weights in ranks]:
+        for gather in [Gather(weights) for weights in ranks]:
             gather.finish()
     for weights in ranks:
         for weight, whole in zip(weights, wholes, strict=True):
@@ -87,7 +89,7 @@ def test_a_reduction_adds_the_mean_to_each_shard(device, bucket, dp, sharded, tr
                     grads[weight] = grad if kind == "plain" else grad.permute(tuple(reversed(range(grad.ndim))))
                     total += grads[weight] / dp / 4
             with mock.patch.multiple(collectives, sum_own_row=send, sum_in_place=send):
-                started.append(Reduce(grads, travels_as, 0.25, Mesh({"dp": Axis(dp, second_group=group_of(dp))})))
+                started.append(Reduce(grads, travels_as, 0.25))
         for reduce in started:
             reduce.finish()
     for weights in ranks:

@@ -43,16 +43,14 @@ class ScriptAccelerator(GroupedAccelerator):
         if self.mixed_precision not in _COMPUTE_TYPES:
             raise UsageError(f"mixed_precision={self.mixed_precision!r} is not supported. Use bf16 or fp16")
         self._options = dataclasses.replace(options, dtype=options.dtype or _COMPUTE_TYPES[self.mixed_precision])
-        self.mesh = arrange(options.tp, self.device)
+        self.mesh = arrange(options.tp, self.device, options.cp)
         self.leave_precision_and_batches_to_autotp()
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        context = find_context(model)
-        if context is None:
+        if find_context(model) is None:
             api.compile_with(model, self._options)
-        elif context.mesh["tp"].size != self._options.tp:
-            raise UsageError(f"the model has tp={context.mesh['tp'].size}. Pass the same to autotp.accelerator")
         else:
+            api.require_same_groups(model, self._options, "autotp.accelerator")
             api.give_compute_type(model, self._options.precision)
         if self.device_placement if device_placement is None else device_placement:
             api.move_unless_offloaded(model, self.device)

@@ -85,14 +85,14 @@ class GroupedAccelerator(accelerate.Accelerator):
 
     def _once(self, objects: Any) -> Any:
         """Objects are gathered from all ranks, so only the first of each tp group gives its own."""
-        return [] if self.mesh and self.mesh["tp"].rank > 0 else objects
+        return [] if self.mesh and self.mesh.cp_tp.rank > 0 else objects
 
     def from_first_of_group(self, tensor: Tensor) -> Tensor:
         """The values that the first rank of this tp group has."""
-        if self.mesh is None or self.mesh["tp"].size == 1:
+        if self.mesh is None or self.mesh.cp_tp.size == 1:
             return tensor
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-        dist.broadcast(tensor, group=self.mesh["tp"].group_for(tensor), group_src=0)
+        dist.broadcast(tensor, group=self.mesh.cp_tp.group_for(tensor), group_src=0)
         return tensor
 
     @contextlib.contextmanager

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotp import api
-from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh, arrange
 from autotp.core.options import Options
 from autotp.optim.state_dicts import MARK, contexts_of, needs_owners
@@ -30,7 +29,7 @@ class Grouped(_DDPStrategy):
 
     @property
     def mesh(self) -> Mesh:
-        return arrange(int(self.options.tp), self.root_device)
+        return arrange(int(self.options.tp), self.root_device, self.options.cp)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -43,11 +42,10 @@ class Grouped(_DDPStrategy):
     def compile_and_move(self, module: nn.Module, has_forward: bool = True) -> None:
         """Compile what has not been. Only shards go to the device."""
         for part in _parts_to_compile(module, has_forward):
-            context = find_context(part)
-            if context is None:
+            if find_context(part) is None:
                 api.compile_with(part, self.options)
-            elif context.mesh["tp"].size != self.options.tp:
-                raise UsageError(f"the model has tp={context.mesh['tp'].size}. Pass the same to autotp.strategy")
+            else:
+                api.require_same_groups(part, self.options, "autotp.strategy")
         if self.options.offload_settings is None:
             module.to(self.root_device)
 

@@ -65,7 +65,7 @@ def in_step(accelerator: Any) -> Iterator[None]:
 
 def count_groups_as_processes(args: Any, mesh: Mesh) -> None:
     """The configs of GRPO and RLOO have multiplied by the world size, where only dp ranks see different prompts."""
-    if mesh["tp"].size == 1 or not getattr(args, "generation_batch_size", None):
+    if mesh.cp_tp.size == 1 or not getattr(args, "generation_batch_size", None):
         return
     size = args.per_device_train_batch_size * mesh["dp"].size * args.steps_per_generation
     if size % args.num_generations:
@@ -87,8 +87,8 @@ def send_whole_weights(trainer: Any, model: nn.Module, mesh: Mesh) -> None:
     generation = getattr(trainer, "vllm_generation", None)
     if generation is None:
         return
-    if generation.mode == "colocate" and mesh["tp"].size > 1:
-        raise UsageError('with tp > 1, vLLM cannot run in the same processes. Set vllm_mode="server"')
+    if generation.mode == "colocate" and mesh.cp_tp.size > 1:
+        raise UsageError('with tp or cp > 1, vLLM cannot run in the same processes. Set vllm_mode="server"')
     stock = generation._iter_named_params
 
     def whole_weights() -> Iterator[tuple[str, Tensor]]:

@@ -12,12 +12,14 @@ from torch import Tensor
 from autotp.core.layout import Layout, layout_of
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
-from autotp.runtime.outputs import unchanged
+from autotp.runtime.outputs import unchanged, whole
 from autotp.runtime.split_tensor import SplitTensor, unwrap, wrap
+from autotp.runtime.stripes.tensor import Striped, own_stripe, stripe_of
 
 from .chunks import Vocabulary
 from .ledger import Habits
 from .product import Product, autocasts
+from .tokens import StripedTokens, Tokens
 
 
 def vocabulary_of(linear: Any) -> Vocabulary | None:
@@ -74,7 +76,12 @@ def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None
     if isinstance(weight, SplitTensor):
         as_whole = functools.partial(wrap, placement=weight.placement, context=weight.context)
 
-    rows = _operand(x.reshape(-1, x.shape[-1]))
+    tokens = Tokens(x.shape[:-1].numel())
+    stripe = stripe_of(x)
+    if isinstance(x, Striped) and stripe and stripe.dim == x.ndim - 2 and stripe.inner == 1:
+        tokens = StripedTokens(tokens.count, stripe.at(0), x.context)
+        x = own_stripe(x, stripe, x.context)
+    rows = _operand(whole(x).reshape(-1, x.shape[-1]))
     weight = _operand(weight)
     bias = None if bias is None else _operand(bias)
     for operand in (rows, weight, bias):
@@ -82,7 +89,7 @@ def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None
             continue
         if not _is_ordinary(operand) or operand.dtype != rows.dtype or operand.device != x.device:
             return None
-    return Product(rows, weight, bias, vocabulary, linear._autotp_habits, as_whole)
+    return Product(rows, weight, bias, vocabulary, tokens, linear._autotp_habits, as_whole)
 
 
 def _operand(tensor: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from autotp.passes.spans import Spans
 from .chunks import Gradients, Head, Needs, Vocabulary, wide_type
 from .kernels import STATISTICS, Transform
 from .rows import put_rows, spread_rows, take_rows
+from .tokens import Tokens
 
 _NO_TARGET = -1
 
@@ -55,6 +56,7 @@ class _Entries:
     """What backward needs. It holds neither the node's inputs nor its outputs, which would outlive backward."""
 
     vocabulary: Vocabulary
+    tokens: Tokens
     transform: Transform
     habits: Habits
     on_backward: Callable[[], None]
@@ -66,29 +68,29 @@ class _Entries:
 
     def head(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Spans) -> Head:
         """The head for some of the tokens."""
-        return Head(take_rows(x.detach(), rows, 0), weight, bias, self.vocabulary, self.transform)
+        return self.tokens.head((x, weight, bias), self.vocabulary, self.transform, rows)
 
 
 class Ledger:
     """Answers requests for statistics of one product, and keeps what backward needs of them.
 
-    ``rows`` always name tokens, as rows of the head's input ``x``. A row has room for one target.
+    ``rows`` always name tokens, as rows of the head's whole input. A row has room for one target.
     """
 
     def __init__(
         self,
         operands: tuple[Tensor, Tensor, Tensor | None],
         vocabulary: Vocabulary,
+        tokens: Tokens,
         transform: Transform,
         habits: Habits,
         on_backward: Callable[[], None],
     ) -> None:
         x, weight, bias = operands
-        tokens = x.shape[0]
-        statistics = x.new_empty(STATISTICS, tokens, dtype=wide_type(x.dtype))
-        targets = x.new_full((tokens,), _NO_TARGET, dtype=torch.long)
+        statistics = x.new_empty(STATISTICS, tokens.count, dtype=wide_type(x.dtype))
+        targets = x.new_full((tokens.count,), _NO_TARGET, dtype=torch.long)
         self._operands = operands
-        self._entries = _Entries(vocabulary, transform, habits, on_backward, statistics, targets)
+        self._entries = _Entries(vocabulary, tokens, transform, habits, on_backward, statistics, targets)
         self._needs = Needs(x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
         self._zero_statistics, self._zero_loss = _Backward.apply(x, weight, bias, self._entries)
 
@@ -158,20 +160,18 @@ class _Backward(torch.autograd.Function):
         if entries.loss is not None and early is not None:
             rows = entries.loss.rows
             head = Head(x, weight, bias, entries.vocabulary, entries.transform)
-            grad_x, grad_weight, grad_bias = early.finish(head, grad_loss)
+            gradients = early.finish(head, grad_loss)
         else:
             rows = entries.measured
             head = entries.head(x, weight, bias, rows)
             grads = _add_gradient_of_loss(entries, grad_statistics, grad_loss)
-            grad_x, grad_weight, grad_bias = head.gradients(
+            gradients = head.gradients(
                 targets=take_rows(entries.targets, rows, 0),
                 log_sum_exp=take_rows(entries.statistics[0], rows, 0),
                 grads=take_rows(grads, rows, 1).contiguous(),
                 needs=Needs(*ctx.needs_input_grad[:3]),
             ).finish(head)
-        if grad_x is not None:
-            grad_x = spread_rows(grad_x, rows, 0, x.shape[0])
-        return grad_x, grad_weight, grad_bias, None
+        return *entries.tokens.gradients(gradients, rows), None
 
 
 def _take_early_gradients(entries: _Entries, loss_is_alone: bool) -> Gradients | None:

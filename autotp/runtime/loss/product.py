@@ -20,6 +20,7 @@ from autotp.passes.spans import Spans
 from .chunks import Vocabulary
 from .kernels import Transform
 from .ledger import Habits, Ledger
+from .tokens import Tokens
 
 _unmade: weakref.WeakSet[Product] = weakref.WeakSet()  # those that still read the model's own weights
 
@@ -27,7 +28,7 @@ _unmade: weakref.WeakSet[Product] = weakref.WeakSet()  # those that still read t
 class Product:
     """The product ``x @ weight.T + bias``, which is made or measured only when the script asks.
 
-    ``x`` has a row for each token. The weight and the bias are this rank's pieces, which ``as_whole`` wraps.
+    ``x`` has the rows that ``tokens`` says. The weight and the bias are this rank's pieces, which ``as_whole`` wraps.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Product:
         weight: Tensor,
         bias: Tensor | None,
         vocabulary: Vocabulary,
+        tokens: Tokens,
         habits: Habits,
         as_whole: Callable[[Tensor], Tensor],
     ) -> None:
@@ -43,6 +45,7 @@ class Product:
         self.weight = weight
         self.bias = bias
         self.vocabulary = vocabulary
+        self.tokens = tokens
         self.habits = habits
         self.as_whole = as_whole
         self.is_made = False
@@ -64,7 +67,7 @@ class Product:
         device = self.x.device
         with torch.autocast(device.type, enabled=False) if autocasts(device) else contextlib.nullcontext():
             bias = None if self.bias is None else self.as_whole(self.bias)
-            return F.linear(self.x.view(*shape[:-1], -1), self.as_whole(self.weight), bias)
+            return F.linear(self.tokens.as_whole(self.x).view(*shape[:-1], -1), self.as_whole(self.weight), bias)
 
     def ledger(self, transform: Transform, targeted: Spans) -> Ledger:
         """A ledger for this transform of the logits, which has room for the targets of these rows."""
@@ -74,7 +77,7 @@ class Product:
         if key not in self._ledgers or not self._ledgers[key].has_room(targeted):
             operands = self.x, self.weight, self.bias
             on_backward = functools.partial(_keep_weights_after_backward, weakref.ref(self))
-            self._ledgers[key] = Ledger(operands, self.vocabulary, transform, self.habits, on_backward)
+            self._ledgers[key] = Ledger(operands, self.vocabulary, self.tokens, transform, self.habits, on_backward)
         return self._ledgers[key]
 
     def keep_weights(self) -> None:

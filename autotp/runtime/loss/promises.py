@@ -15,9 +15,11 @@ from torch.autograd.function import once_differentiable
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
+from autotp.passes.spans import Spans
 from autotp.runtime.outputs import whole
 
 from .chunks import Vocabulary
+from .product import Product
 from .replay import Recipe
 
 
@@ -36,9 +38,10 @@ class HeadPromise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary, cls: type, like: Tensor
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product, cls: type, like: Tensor
     ) -> Tensor:
-        ctx.vocabulary = vocabulary
+        ctx.vocabulary = product.vocabulary
+        ctx.tokens = product.tokens
         ctx.save_for_backward(x, weight)
         return stand_in(cls, like, x.device)
 
@@ -49,12 +52,14 @@ class HeadPromise(torch.autograd.Function):
         vocabulary: Vocabulary = ctx.vocabulary
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_piece = whole(grad).reshape(-1, vocabulary.size).narrow(1, vocabulary.first, weight.shape[0])
+        grad_piece = ctx.tokens.own(grad_piece)
         grad_x = grad_piece @ weight if needs_x else None
         if grad_x is not None and vocabulary.group:
             grad_x = vocabulary.group.all_reduce(grad_x)
         grad_weight = grad_piece.T @ x if needs_weight else None
         grad_bias = grad_piece.sum(0) if needs_bias else None
-        return grad_x, grad_weight, grad_bias, None, None, None
+        all_rows = Spans.span(0, ctx.tokens.count)
+        return *ctx.tokens.gradients((grad_x, grad_weight, grad_bias), all_rows), None, None, None
 
 
 class StepPromise(torch.autograd.Function):

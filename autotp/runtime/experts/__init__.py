@@ -1,0 +1,1 @@
+"""Expert parallelism: tokens travel to the ranks that hold their experts. ``planner/experts.py`` finds the modules."""

@@ -1,0 +1,101 @@
+"""Send each token once to each rank that holds one of its experts, and add up what comes back. None is dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autotp.core.layout import experts_of
+from autotp.core.mesh import Axis
+from autotp.passes.extents import divide_rounding_up
+
+from .trips import Trip
+
+_ELSEWHERE = -(2**20)  # in place of an expert that another rank holds. It travels as a float, which holds it exactly
+
+# Takes the tokens that arrived, and for each choice among this rank's experts: its token, its expert and its factor.
+# Gives a row for each of the tokens.
+Compute = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class _Chunk:
+    """Some of this rank's tokens, with the ranks that they go to."""
+
+    tokens: Tensor
+    factors: Tensor
+    experts: Tensor  # numbered as on their own ranks
+    goes: Tensor  # by rank, token and choice
+
+    def counts(self) -> Tensor:
+        """For each rank, the tokens that it gets and the choices that fell on it."""
+        return torch.stack([self.goes.any(2).sum(1), self.goes.sum((1, 2))], 1)
+
+
+class _Journey:
+    """One chunk's way to the experts and back."""
+
+    def __init__(self, chunk: _Chunk, sent: list[int], received: list[int], choices: int, axis: Axis) -> None:
+        self._way_back = received, sent, axis
+        self._choices = choices
+        self._token_count = len(chunk.tokens)
+        self._factor_type = chunk.factors.dtype
+        ranks, self._order = torch.nonzero_static(chunk.goes.any(2), size=sum(sent)).unbind(1)
+        experts = chunk.experts[self._order].where(chunk.goes[ranks, self._order], _ELSEWHERE)
+        wide = torch.promote_types(chunk.factors.dtype, torch.float32)
+        routing = torch.cat([experts.to(wide), chunk.factors.index_select(0, self._order).to(wide)], 1)
+        self._trips = [Trip(x, sent, received, axis) for x in (routing, chunk.tokens.index_select(0, self._order))]
+
+    def work_and_turn_back(self, compute: Compute) -> None:
+        routing, tokens = (trip.arrived() for trip in self._trips)
+        experts, factors = (half.flatten() for half in routing.chunk(2, 1))
+        experts = experts.detach().long()
+        own = torch.nonzero_static(experts != _ELSEWHERE, size=self._choices)[:, 0]
+        token_of_choice = own // (routing.shape[1] // 2)
+        result = compute(tokens, token_of_choice, experts[own], factors.index_select(0, own).to(self._factor_type))
+        self._trips = [Trip(result, *self._way_back)]
+
+    def result(self) -> Tensor:
+        terms = self._trips.pop().arrived()
+        return terms.new_zeros(self._token_count, terms.shape[1]).index_add_(0, self._order, terms)
+
+
+def through_experts(
+    tokens: Tensor, chosen: Tensor, factors: Tensor, count: int, compute: Compute, axis: Axis, chunks: int
+) -> Tensor:
+    """A row for each token, from all its ``chosen`` experts among ``count``. Every rank of the ep group calls this.
+
+    One chunk travels while another is computed. The host reads the counts of all of them once.
+    """
+    experts, goes = _route(chosen.long(), count, axis)
+    parts = (tokens.tensor_split(chunks), factors.tensor_split(chunks), experts.tensor_split(chunks))
+    leaving = [_Chunk(*part) for part in zip(*parts, goes.tensor_split(chunks, 1), strict=True)]
+    sent = torch.stack([chunk.counts() for chunk in leaving], 1)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=axis.group_for(sent))
+    counts = torch.cat([sent, received], 2).permute(1, 2, 0).tolist()
+
+    journeys = []
+    for chunk, (tokens_out, _, tokens_in, choices_in) in zip(leaving, counts, strict=True):
+        journeys.append(_Journey(chunk, tokens_out, tokens_in, sum(choices_in), axis))
+    for journey in journeys:
+        journey.work_and_turn_back(compute)
+    results = [journey.result() for journey in journeys]
+    return results[0] if chunks == 1 else torch.cat(results)
+
+
+def _route(chosen: Tensor, count: int, axis: Axis) -> tuple[Tensor, Tensor]:
+    """Each choice's number on its own rank, and whether it goes to each rank.
+
+    A number past the last expert, as some models use for no expert, stays here and is again past the last.
+    """
+    is_expert = (chosen >= 0) & (chosen < count)
+    owners = (chosen * axis.size // count).where(is_expert, axis.rank)
+    on_owner = chosen - divide_rounding_up(owners * count, axis.size)
+    held_here = len(experts_of(axis.rank, axis.size, count))
+    experts = on_owner.where(is_expert, chosen.where(chosen < 0, chosen - count + held_here))
+    return experts, owners == torch.arange(axis.size, device=chosen.device)[:, None, None]

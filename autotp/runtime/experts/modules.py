@@ -1,0 +1,144 @@
+"""The call of a module of experts, under ep or cp."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotp.core.errors import UsageError
+from autotp.core.layout import experts_of
+from autotp.passes import torch_internals as internals
+from autotp.passes.context.moves import Mover
+from autotp.planner.experts import Experts
+from autotp.runtime.context import Context
+from autotp.runtime.outputs import whole
+from autotp.runtime.stripes.tensor import as_striped, own_stripe, stripe_of
+
+from .exchange import through_experts
+
+AROUND = "_autotp_around"  # a keyword for a module's call: a function that takes its forward and the arguments
+_FEWEST_ROWS = 2  # a graph for any number of rows does not take fewer
+Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class HeldExperts:
+    """The experts that this rank holds of one module. Its weights read as those alone, and only while it runs."""
+
+    def __init__(self, module: nn.Module, experts: Experts, context: Context) -> None:
+        self.module = module
+        self.experts = experts
+        self.context = context
+        self.held = experts_of(context.mesh.ep.rank, context.mesh.ep.size, experts.count)
+        self.is_readable = context.mesh.ep.size == 1
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        before, self.is_readable = self.is_readable, True
+        try:
+            yield
+        finally:
+            self.is_readable = before
+
+    def __call__(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """``run`` calls the module itself."""
+        names = self.experts.arguments
+        if len(args) + len(kwargs) != len(names) or kwargs.keys() != set(names[len(args) :]):
+            if self.context.mesh.ep.size == 1:
+                return run(args, kwargs)
+            raise UsageError(f"under ep, {type(self.module).__name__} must be called with just {', '.join(names)}")
+        args = (*args, *(kwargs[name] for name in names[len(args) :]))
+        tokens, chosen, factors = self.experts.as_routed(args)
+        stripe = stripe_of(tokens)
+        if factors is not None and stripe and stripe.dim == 0:
+            result = self._on_stripe(run, stripe, tokens, chosen, factors)
+        elif self.context.mesh.ep.size == 1:
+            return run(args, {})
+        else:
+            result = self._on_all_ranks(run, whole(tokens), whole(chosen), None if factors is None else whole(factors))
+        return result if args[0].ndim == 2 else result.view(*args[0].shape[:-1], -1)
+
+    def _on_stripe(self, run: Run, stripe: Any, *routed: Tensor) -> Tensor:
+        """Each rank has a term of the weights' gradients. ZeRO takes their mean, so inside they are scaled up."""
+        context = self.context
+        ranks = context.mesh["cp"].size
+        tokens, chosen, factors = (whole(own_stripe(x, stripe, context)) for x in routed)
+        tokens, factors = (_WithGradient.apply(x, lambda grad: grad / ranks) for x in (tokens, factors))
+        if context.mesh.ep.size > 1:
+            result = self._on_all_ranks(run, tokens, chosen, factors)
+        else:
+            routing = (chosen, factors) if self.experts.form == "routed" else (factors, chosen)
+            result = whole(run((tokens, *routing), {}))
+        mover = Mover(context.cp_group)
+        result = _WithGradient.apply(result, lambda grad: mover.without_padding(grad, stripe) * ranks)
+        return as_striped(result, stripe, context)
+
+    def _on_all_ranks(self, run: Run, tokens: Tensor, chosen: Tensor, factors: Tensor | None) -> Tensor:
+        if factors is None:
+            factors, chunks = tokens.new_ones(chosen.shape), 1
+        else:
+            hides_exchange = torch.is_grad_enabled() and not tokens.is_cpu
+            chunks = self.context.options.chunks or (2 if hides_exchange else 1)
+        compute = functools.partial(self._compute, run)
+        return through_experts(tokens, chosen, factors, self.experts.count, compute, self.context.mesh.ep, chunks)
+
+    def _compute(self, run: Run, tokens: Tensor, token_of_choice: Tensor, chosen: Tensor, factors: Tensor) -> Tensor:
+        """With hardly any tokens it runs on made-up ones too, so that backward is the same on every rank."""
+        count = len(tokens)
+        is_padded = count < _FEWEST_ROWS and not self.experts.form.startswith("even")
+        if is_padded:
+            tokens = torch.cat([tokens, tokens.new_ones(_FEWEST_ROWS, tokens.shape[1])])
+            made_up = torch.arange(count, count + _FEWEST_ROWS, device=tokens.device)
+            token_of_choice = torch.cat([token_of_choice, made_up])
+            chosen, factors = (torch.cat([x, x.new_zeros(_FEWEST_ROWS)]) for x in (chosen, factors))
+        tensors = (tokens, token_of_choice, chosen, factors)
+        for tensor in tensors:
+            internals.expect_any_size(tensor, 0)
+        with self.reading(), self.experts.counting(self.module, len(self.held)):
+            result = whole(run((self.experts, len(self.held), *tensors), {AROUND: _for_each_token}))
+        return result[:count] if is_padded else result
+
+
+def _for_each_token(
+    forward: Callable[..., Tensor],
+    experts: Experts,
+    held: int,
+    tokens: Tensor,
+    token_of_choice: Tensor,
+    *routing: Tensor,
+) -> Tensor:
+    """The sum over each token's choices. It is compiled with the module, so that tp reduces only the sums."""
+    rows = experts.call(forward, held, tokens.index_select(0, token_of_choice), *routing)
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    sums = torch.zeros(len(tokens), rows.shape[1], dtype=wide, device=rows.device)
+    return sums.index_add(0, token_of_choice, rows.to(wide)).to(rows.dtype)
+
+
+class _WithGradient(torch.autograd.Function):
+    """Leaves a tensor as it is, and changes its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.change = change
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.change(grad), None
+
+
+class Unreadable(Tensor):
+    """What the model's code gets for a weight of experts outside their module: a shape and a type, and no values."""
+
+    __torch_function__: Any = internals.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise UsageError(
+            "under ep a rank holds only some experts, so forward can read their weights only in their own module. "
+            "Move that line out of forward, into `with autotp.whole(model):`"
+        )

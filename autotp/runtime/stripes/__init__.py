@@ -1,0 +1,1 @@
+"""Context parallelism between regions and in uncompiled code. The pass itself is in ``passes/context/``."""

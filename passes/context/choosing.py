@@ -1,0 +1,156 @@
+"""Choose how one op runs in a cp group, given what each rank holds of its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..attention_rules import ATTENTION, HEADS_FIRST
+from ..call import Call, Spec
+from ..extents import quotient
+from ..placement import PARTIAL, WHOLE
+from ..rule import Factor, Reshape, Rule, Slot
+from ..strategy import is_random
+from .attention import can_stripe_queries, queries_rule
+from .stripes import Spread, Stripe
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the choice depends on besides the op."""
+
+    ranks: int
+    tp: int = 1
+    exact_rng: bool = False
+    tokens: Sequence[Stripe] = ()  # the stripes of tokens that are known to be in use
+
+
+@dataclass(frozen=True)
+class Choice:
+    """With operands spread as ``operands``, the op runs locally and its results are spread as ``results``."""
+
+    operands: Mapping[str, Spread]
+    results: Sequence[Spread]
+    factor: Factor | None = None
+    summands: Collection[str] = ()  # the operands whose padding must be zero
+
+
+def on_whole_tensors(call: Call) -> Choice:
+    return Choice(dict.fromkeys(call.operands, WHOLE), [WHOLE] * len(call.results))
+
+
+def choose(call: Call, rule: Rule | None, spreads: Mapping[str, Spread], setting: Setting) -> Choice:
+    """Keep some operand's stripe. Failing that, trade it for one that the op can take; failing that, gather."""
+    striped = {name: spread for name, spread in spreads.items() if isinstance(spread, Stripe)}
+    if rule is None or (setting.exact_rng and is_random(call)):
+        return on_whole_tensors(call)
+    if call.name in HEADS_FIRST:
+        return _for_attention(rule, spreads, setting)
+    if rule.pinned:  # it must meet what forward met, as to redraw a dropout mask
+        pinned = spreads[rule.pinned]
+        return (isinstance(pinned, Stripe) and follow(rule, rule.pinned, pinned)) or on_whole_tensors(call)
+    kept = [follow(rule, name, stripe) for name, stripe in striped.items()]
+    if any(kept):
+        return min(filter(None, kept), key=lambda choice: _price(call, choice, spreads, setting.ranks))
+    tradable = [name for name in striped if call.operands[name].dtype.is_floating_point and name not in rule.ignored]
+    if tradable:
+        largest = max(tradable, key=lambda name: call.operands[name].nbytes)
+        if choice := _trade(rule, largest, setting):
+            return choice
+    return on_whole_tensors(call)
+
+
+def _price(call: Call, choice: Choice, spreads: Mapping[str, Spread], ranks: int) -> tuple[bool, float, bool]:
+    """Last of all comes a sum that needs its operands moved too. Before that, fewest bytes, and tokens first."""
+    moved = 0.0
+    for name, wanted in choice.operands.items():
+        if spreads[name] not in (WHOLE, wanted):
+            is_traded = isinstance(spreads[name], Stripe) and isinstance(wanted, Stripe)
+            moved += call.operands[name].nbytes / (ranks if is_traded else 1)
+    is_of_tokens = any(isinstance(wanted, Stripe) and wanted.of_tokens for wanted in choice.operands.values())
+    return bool(moved) and PARTIAL in choice.results, moved, not is_of_tokens
+
+
+def _trade(rule: Rule, operand: str, setting: Setting) -> Choice | None:
+    """The first other stripe of this operand on which the op runs without a sum."""
+    for stripe in _stripes_for(rule, operand, setting):
+        choice = follow(rule, operand, stripe)
+        if choice and (PARTIAL not in choice.results or rule.call.is_backward):
+            return choice
+    return None
+
+
+def _stripes_for(rule: Rule, operand: str, setting: Setting) -> Iterator[Stripe]:
+    """Tokens first. Then other dimensions from the left, dealt in turn, so that tp's cut of them still lines up."""
+    spec = rule.call.operands[operand]
+    for dim, size in enumerate(spec.shape):
+        yield from (replace(tokens, dim=dim, inner=1) for tokens in setting.tokens if size == tokens.length)
+    for dim, size in enumerate(spec.shape):
+        factor = rule.factor_at(operand, dim)
+        repeats = (factor is not None and rule.repeats(factor)) or {operand: 1}
+        unit = max(repeats.values()) // repeats[operand]  # a key head keeps its query heads together
+        shared_by = setting.ranks * (setting.tp if rule.call.name in ATTENTION else 1)
+        if isinstance(size, int) and size % (unit * shared_by) == 0:
+            yield Stripe.even(dim, setting.ranks, unit)
+
+
+def _for_attention(rule: Rule, spreads: Mapping[str, Spread], setting: Setting) -> Choice:
+    """Trade tokens for heads, or else keep the queries' stripe and gather keys and values.
+
+    A mask has a row for each query, and is striped as they are. Backward comes to the same choice as forward did.
+    """
+    call = rule.call
+    tokens = next((each for each in setting.tokens if each.length == call["query"].shape[2]), None)
+    if call.is_backward and spreads["logsumexp"] == WHOLE:
+        return on_whole_tensors(call)
+    by_heads = _trade(rule, "query", setting)
+    by_queries = None
+    if tokens and can_stripe_queries(call):
+        by_queries = follow(queries_rule(call), "query", replace(tokens, dim=2, inner=1))
+    has_mask = "attn_mask" in call.operands or "attn_bias" in call.operands
+    first, second = (by_queries, by_heads) if has_mask else (by_heads, by_queries)
+    return first or second or on_whole_tensors(call)
+
+
+def follow(rule: Rule, slot: Slot, stripe: Stripe) -> Choice | None:
+    """The choice under which this operand or result has this stripe, if the op can run that way."""
+    call = rule.call
+    if isinstance(rule, Reshape):
+        old, new = call.first.shape, call.result.shape
+        operand, result = (stripe.reshaped(new, old), stripe) if slot == 0 else (stripe, stripe.reshaped(old, new))
+        return Choice({"self": operand}, [result]) if operand and result else None
+    factor = rule.factor_at(slot, stripe.dim)
+    repeats = None if factor is None or factor == "v" else rule.repeats(factor)  # "v" is indexed, as a table's rows are
+    if repeats is None or factor in rule.coupled or factor in rule.apart:
+        return None
+
+    spreads: dict[Slot, Spread] = {}
+    for other, repeat in repeats.items():
+        inner = quotient(stripe.inner * repeats[slot], repeat)
+        dim = rule.dim_of(other, factor)
+        if inner is None or dim is None:
+            return None
+        spreads[other] = replace(stripe, dim=dim, inner=inner)
+    operands = {name: spreads.get(name, WHOLE) for name in call.operands}
+    is_summed = factor in rule.summed
+    results = [spreads.get(index, _unstriped(spec, is_summed)) for index, spec in enumerate(call.results)]
+    if PARTIAL not in results:
+        return Choice(operands, results, factor)
+    summands = next((group for group in rule.linear if all(name in spreads for name in group)), None)
+    return None if summands is None else Choice(operands, results, factor, summands)
+
+
+def _unstriped(result: Spec | None, is_summed: bool) -> Spread:
+    return PARTIAL if is_summed and result is not None and math.prod(result.sizes) else WHOLE
+
+
+def passing_on(rule: Rule, spreads: Mapping[str, Spread]) -> Choice | None:
+    """The choice under which partial sums pass through the op unreduced, if it is linear in them."""
+    call = rule.call
+    partial = {name for name, spread in spreads.items() if spread == PARTIAL}
+    group = next((group for group in rule.linear if partial <= set(group)), None)
+    if group is None:
+        return None
+    operands = {name: PARTIAL if name in group else WHOLE for name in call.operands}
+    return Choice(operands, [PARTIAL if spec else WHOLE for spec in call.results])
