@@ -55,6 +55,7 @@ class Retracing:
             if key not in ("val", "tensor_meta"):
                 lowered.graph.output_node().meta[key] = value
         lowered.meta.update(module.meta)
+        internals.take_sizes_from_forward(lowered.graph)
         lowered.graph.eliminate_dead_code()
         lowered.recompile()
         return lowered

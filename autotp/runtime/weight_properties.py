@@ -157,9 +157,8 @@ def _unreadable(parameter: Tensor) -> Tensor:
     assert layout is not None and context is not None
     with internals.without_subclass_functions():
         kind = torch.empty(0, dtype=context.options.precision.dtype or parameter.dtype, device=context.device)
-    return internals.wrapper_tensor(
-        Unreadable, layout.shape, torch.empty(layout.shape, device="meta").stride(), 0, kind
-    )
+    strides = torch.empty(layout.shape, device="meta").stride()
+    return internals.wrapper_tensor(Unreadable, layout.shape, strides, 0, kind)
 
 
 def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:

@@ -52,7 +52,11 @@ def choose(call: Call, rule: Rule | None, spreads: Mapping[str, Spread], setting
         return (isinstance(pinned, Stripe) and follow(rule, rule.pinned, pinned)) or on_whole_tensors(call)
     kept = [follow(rule, name, stripe) for name, stripe in striped.items()]
     if any(kept):
-        return min(filter(None, kept), key=lambda choice: _price(call, choice, spreads, setting.ranks))
+        if call.name in ("mm", "addmm"):  # a layer's product, where whatever was traded may go back to tokens
+            kept += [
+                follow(rule, name, tokens) for name in striped for tokens in _as_rows(call.operands[name], setting)
+            ]
+        return min(filter(None, kept), key=lambda choice: _price(call, choice, spreads, setting))
     tradable = [name for name in striped if call.operands[name].dtype.is_floating_point and name not in rule.ignored]
     if tradable:
         largest = max(tradable, key=lambda name: call.operands[name].nbytes)
@@ -61,15 +65,24 @@ def choose(call: Call, rule: Rule | None, spreads: Mapping[str, Spread], setting
     return on_whole_tensors(call)
 
 
-def _price(call: Call, choice: Choice, spreads: Mapping[str, Spread], ranks: int) -> tuple[bool, float, bool]:
-    """Last of all comes a sum that needs its operands moved too. Before that, fewest bytes, and tokens first."""
+def _as_rows(matrix: Spec, setting: Setting) -> list[Stripe]:
+    """The stripes that a matrix has if its rows are the tokens of all sequences."""
+    stripes = (replace(tokens, dim=0, inner=1) for tokens in setting.tokens)
+    return [stripe for stripe in stripes if matrix.ndim == 2 and stripe.fits(matrix.shape[0])]
+
+
+def _price(call: Call, choice: Choice, spreads: Mapping[str, Spread], setting: Setting) -> tuple[bool, float, bool]:
+    """A sum over the ranks for each token comes last; that of a weight's gradient is free. Then fewest bytes."""
     moved = 0.0
     for name, wanted in choice.operands.items():
         if spreads[name] not in (WHOLE, wanted):
             is_traded = isinstance(spreads[name], Stripe) and isinstance(wanted, Stripe)
-            moved += call.operands[name].nbytes / (ranks if is_traded else 1)
+            moved += call.operands[name].nbytes / (setting.ranks if is_traded else 1)
     is_of_tokens = any(isinstance(wanted, Stripe) and wanted.of_tokens for wanted in choice.operands.values())
-    return bool(moved) and PARTIAL in choice.results, moved, not is_of_tokens
+    results = zip(call.results, choice.results, strict=True)
+    sizes = [size for spec, spread in results if spec and spread == PARTIAL for size in spec.shape]
+    sums_each_token = any(replace(tokens, inner=1).fits(size) for tokens in setting.tokens for size in sizes)
+    return sums_each_token and (bool(moved) or not is_of_tokens), moved, not is_of_tokens
 
 
 def _trade(rule: Rule, operand: str, setting: Setting) -> Choice | None:
@@ -154,3 +167,18 @@ def passing_on(rule: Rule, spreads: Mapping[str, Spread]) -> Choice | None:
         return None
     operands = {name: PARTIAL if name in group else WHOLE for name in call.operands}
     return Choice(operands, [PARTIAL if spec else WHOLE for spec in call.results])
+
+
+def tokens_given_up(call: Call, choice: Choice, spreads: Mapping[str, Spread], index: int) -> Stripe | None:
+    """An operand's stripe of the tokens, if the op could not keep it and the result at this position has room for it.
+
+    Attention's statistics stay as they are, for its backward.
+    """
+    result = call.results[index]
+    if result is None or (call.name in ATTENTION and not call.is_backward and index > 0):
+        return None
+    for name, spread in spreads.items():
+        was_given_up = isinstance(spread, Stripe) and spread.of_tokens and choice.operands[name] != spread
+        if was_given_up and result.shape[spread.dim : spread.dim + 1] == (call.operands[name].shape[spread.dim],):
+            return spread  # type: ignore[return-value]
+    return None

@@ -77,8 +77,13 @@ class _Lowering(Retracing):
     def _spread_as(self, value: Value, wanted: Spread | None, is_summed: bool = False) -> Tensor:
         """What this rank has of the value under ``wanted``, or with ``None`` whatever it has."""
         node, index = value
+        if node.target is torch.ops.aten.detach.default and wanted not in (None, self.striping.spread(value)):
+            # What backward has saved may have been moved in forward already.
+            return self._spread_as(self.ops.operands[node]["self"], wanted, is_summed)
         local = as_list(self.results[node])[index]
         current = self.striping.spread(value)
+        if value in self.striping.traded_back:  # it goes back only for those who want that
+            current = self.striping.choices[node].results[index]
         if wanted is None or (wanted == current and not is_summed):
             return local
         if (value, wanted, is_summed) in self.moved:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from torch import fx
 
+from ..attention_rules import ATTENTION
 from ..call import name_of
 from ..extents import extent
 from ..movement_rules import RESHAPES
@@ -14,7 +15,7 @@ from ..placement import PARTIAL, WHOLE
 from ..propagate import Ops, Value, value_of
 from ..rule import Rule
 from ..strategy import is_random
-from .choosing import Choice, Setting, choose, follow, on_whole_tensors, passing_on
+from .choosing import Choice, Setting, choose, follow, on_whole_tensors, passing_on, tokens_given_up
 from .ops import STRIPE, UNSTRIPE
 from .stripes import Spread, Stripe
 from .token_rules import token_rule
@@ -37,16 +38,20 @@ class Striping:
         self.choices: dict[fx.Node, Choice] = {}
         self.weight_gradients = set(map(value_of, weight_gradients))
         self.from_gathered: set[fx.Node] = set()  # they rearrange what was gathered, and backward repeats them
+        self.traded_back: dict[Value, Stripe] = {}  # results of attention by heads, which at once return to tokens
         self._only_for_weights = self._find_only_for_weights()
         for node in self.ops.operands:
             if choice := self._forward(node):
                 self.choices[node] = choice
+                self._trade_back(node, choice)
         for node in reversed(self.ops.operands):
             self._backward(node)
 
     def spread(self, value: Value) -> Spread:
         """What a rank has of the value when it is made."""
         node, index = value
+        if value in self.traded_back:
+            return self.traded_back[value]
         return self.choices[node].results[index] if node in self.choices else WHOLE
 
     def wanted(self, user: fx.Node, name: str) -> Spread | None:
@@ -93,6 +98,13 @@ class Striping:
         else:
             choice = (rule and self._may_pass_on(node) and passing_on(rule, spreads)) or None  # type: ignore[assignment]
         return None if choice == on_whole_tensors(self.ops.call(node)) else choice
+
+    def _trade_back(self, node: fx.Node, choice: Choice) -> None:
+        call = self.ops.call(node)
+        if call.name in ATTENTION and choice.factor == "h":
+            for value in self._results(node):
+                if tokens := tokens_given_up(call, choice, self._spreads(node), value[1]):
+                    self.traded_back[value] = tokens
 
     def _may_pass_on(self, node: fx.Node) -> bool:
         """Whether a partial sum stays unreduced: on its way to a weight, or to a smaller tensor."""

@@ -59,6 +59,7 @@ __all__ = [
     "rename_node",
     "retrace",
     "run_with_rng_state",
+    "take_sizes_from_forward",
     "untraced",
     "user_inputs",
     "user_outputs",
@@ -90,6 +91,25 @@ def add_traced(function: Callable[..., Any], inputs: Sequence[fx.Node], like: fx
             copies[node] = like.graph.node_copy(node, copies.__getitem__)
             copies[node].meta = like.meta | node.meta
     return fx.node.map_arg(traced.output_node().args[0], copies.__getitem__)
+
+
+def take_sizes_from_forward(graph: fx.Graph) -> None:
+    """A trace reads a size that it knows off any tensor that has it, even a gradient that forward does not have."""
+    inputs = graph.find_nodes(op="placeholder")
+    sizes = [node for node in inputs if isinstance(node.meta.get("val"), torch.SymInt)]
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    symbols = {node.meta["val"].node.expr: fx.Proxy(node, tracer) for node in sizes}
+    for query in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+        source, size = query.all_input_nodes[0], query.meta["val"]
+        is_of_gradient = source.op == "placeholder" and "tangents" in source.name
+        if not is_of_gradient or query.meta.get("partitioner_tag") == "is_backward":
+            continue
+        before = query.prev
+        with graph.inserting_before(query):
+            query.replace_all_uses_with(evaluate_expression(size.node.expr, symbols).node)
+        while (before := before.next) is not query:
+            args = fx.node.map_arg(before.args, lambda node: node.meta["val"])
+            before.meta.update(query.meta, val=before.target(*args))
 
 
 def user_inputs(module: fx.GraphModule) -> dict[int, fx.Node]:

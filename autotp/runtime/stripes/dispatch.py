@@ -14,7 +14,7 @@ from autotp.passes import choices
 from autotp.passes import torch_internals as internals
 from autotp.passes.attention_rules import ATTENTION
 from autotp.passes.call import as_list, replaced, unnamed
-from autotp.passes.context.choosing import Choice, Setting, choose, on_whole_tensors
+from autotp.passes.context.choosing import Choice, Setting, choose, on_whole_tensors, tokens_given_up
 from autotp.passes.context.local import run_local
 from autotp.passes.context.moves import Mover
 from autotp.passes.context.stripes import Spread, Stripe
@@ -91,8 +91,9 @@ class StripedDispatch(Dispatch):
             return self.operands["self"]
         if self._must_agree(arguments, local):
             result = choices.agreed_result(arguments, result, context.tp_group)
-        results = zip(as_list(result), choice.results, described.likes, strict=True)
-        outputs = [self._striped_output(*each, choice, spreads) for each in results]
+        back_to = [tokens_given_up(call, choice, spreads, index) for index in range(len(call.results))]
+        results = zip(as_list(result), choice.results, back_to, described.likes, strict=True)
+        outputs = [self._striped_output(*each) for each in results]
         return type(result)(outputs) if isinstance(result, (list, tuple)) else outputs[0]
 
     def _must_agree(self, arguments: dict[str, Any], local: Mapping[str, Tensor]) -> bool:
@@ -101,7 +102,7 @@ class StripedDispatch(Dispatch):
             return False
         return all(map(internals.has_own_memory, local.values()))
 
-    def _striped_output(self, x: Any, spread: Spread, like: Any, choice: Choice, spreads: Mapping[str, Spread]) -> Any:
+    def _striped_output(self, x: Any, spread: Spread, tokens: Stripe | None, like: Any) -> Any:
         """What the caller gets for one result. A sum is reduced at once, and tokens that were traded come back."""
         if not isinstance(x, Tensor) or spread == WHOLE:
             return x
@@ -112,19 +113,10 @@ class StripedDispatch(Dispatch):
             return view
         target = WHOLE if spread == PARTIAL else spread
         if not (isinstance(spread, Stripe) and spread.of_tokens):
-            target = self._tokens_given_up(like, choice, spreads) or target
+            target = tokens or target
         x = Mover(self.context.cp_group).move(x, spread, target)
         if target == WHOLE:
             return x
         order = dim_order(like)  # so that a view that is valid for the whole is valid for the stripe
         x = x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
         return self.result_class.from_stripe(x, target, self.context, like)
-
-    def _tokens_given_up(self, like: Tensor, choice: Choice, spreads: Mapping[str, Spread]) -> Stripe | None:
-        """An operand's stripe of the tokens, if the op could not keep it and this result has room for it."""
-        for name, spread in spreads.items():
-            if isinstance(spread, Stripe) and spread.of_tokens and choice.operands[name] != spread:
-                size = self.operands[name].shape[spread.dim]
-                if like.shape[spread.dim : spread.dim + 1] == (size,):
-                    return spread
-        return None
