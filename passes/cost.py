@@ -21,6 +21,7 @@ from .redistribute import Route, payloads
 from .reduction_rules import EXTREMES
 
 _COPIES = ("clone", "_unsafe_view")
+_MASKS = ("attn_mask", "attn_bias")  # a trace cannot see that the batch needs none, and all blocks share one
 _CHEAP = ("_to_copy", "cat", "mean", "sum", "var", "var_mean", "native_layer_norm", "repeat")
 
 
@@ -41,7 +42,7 @@ def largest_share(placement: Placement) -> Fraction:
     return Fraction(max(piece.count for piece in along.pieces), along.size)
 
 
-def _bytes(propagation: Propagation, value: Value, share: Fraction) -> Amount:
+def bytes_of(propagation: Propagation, value: Value, share: Fraction) -> Amount:
     node, index = value
     spec = propagation.ops.call(node).results[index] if node in propagation.ops.operands else None
     like = spec or node.meta["val"]
@@ -53,7 +54,7 @@ def transfers(propagation: Propagation) -> Iterator[tuple[Route, Amount]]:
     for value, users in propagation.ops.users.items():
         for wanted in dict.fromkeys(propagation.wanted(user, name) for user, name in users):
             for route, share in payloads(propagation.placement(value), wanted, propagation.ranks):
-                yield route, _bytes(propagation, value, share)
+                yield route, bytes_of(propagation, value, share)
     for node, strategy in propagation.strategies.items():
         if strategy.coupled:
             yield from _statistics(node, propagation.ops.call(node))
@@ -82,7 +83,7 @@ def _is_cheap(node: fx.Node) -> bool:
     return torch.Tag.pointwise in node.target.tags or internals.packet_name(node.target) in _CHEAP
 
 
-def _origin(propagation: Propagation, value: Value) -> Value:
+def origin(propagation: Propagation, value: Value) -> Value:
     """The value whose memory this one shares, or would share once its copies are fused away."""
     while True:
         node, _ = value
@@ -97,7 +98,8 @@ def kept(propagation: Propagation, forward: Collection[fx.Node]) -> dict[Value, 
 
     def needs_of(node: fx.Node) -> list[tuple[Value, bool]]:
         """The node's operands, each with whether it is for a product."""
-        return [(_origin(propagation, value), _is_product(node)) for value in propagation.ops.operands[node].values()]
+        operands = propagation.ops.operands[node].items()
+        return [(origin(propagation, value), _is_product(node)) for name, value in operands if name not in _MASKS]
 
     waiting = []
     for node in propagation.ops.operands:
@@ -115,7 +117,7 @@ def kept(propagation: Propagation, forward: Collection[fx.Node]) -> dict[Value, 
         if _is_cheap(source) and not is_for_product:
             waiting += needs_of(source)
         else:
-            found[value] = _bytes(propagation, value, largest_share(propagation.placement(value)))
+            found[value] = bytes_of(propagation, value, largest_share(propagation.placement(value)))
     return found
 
 

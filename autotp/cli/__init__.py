@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +16,9 @@ import torch
 import typer
 
 from autotp.core.errors import NonFiniteError, UsageError
-from autotp.core.options import OPTION_NAMES
+from autotp.core.options import OPTION_NAMES, Zero
+from autotp.planner.choosing import Job
+from autotp.planner.cluster import Cluster
 
 from . import bench, check, checkpoints, launch, models, plans, train
 from .recipe import Recipe
@@ -33,10 +36,12 @@ Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint of autotp or Deep
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A saved plan to use in place of the derived one.")]
 Inductor = Annotated[bool | None, typer.Option(help="Generate fused kernels. By default, wherever Inductor can run.")]
 Length = Annotated[int, typer.Option(min=2, help="Tokens in a row.")]
-Dp = Annotated[int | None, typer.Option(min=1, help="How many tp groups see different data. By default, 1.")]
+Dp = Annotated[int | None, typer.Option(min=1, help="How many tp groups see different data. By default, 1, or --ep.")]
 Stage = Annotated[int | None, typer.Option(min=0, max=3, help="The ZeRO stage. By default, 0.")]
 Dtype = Annotated[str | None, typer.Option(help="The compute type: fp32 (the default), bf16 or fp16.")]
 Tp = Annotated[int | None, typer.Option(min=1, help="How many ranks share each layer. By default, 1.")]
+Cp = Annotated[int, typer.Option(min=1, help="How many tp groups share each sequence.")]
+Ep = Annotated[int, typer.Option(min=1, help="How many ranks divide the experts between them.")]
 OffloadTo = Annotated[str | None, typer.Option(help="Keep masters and optimizer state in: cpu or nvme.")]
 ParametersTo = Annotated[str | None, typer.Option(help="At stage 3, keep weights in: cpu or nvme.")]
 NvmePath = Annotated[Path | None, typer.Option(help="A folder for the files of nvme offload.")]
@@ -68,13 +73,18 @@ def _dtype(name: str | None) -> torch.dtype | None:
     return _DTYPES[name.lower()]
 
 
+def _share(recompute: str | None) -> Any:
+    with contextlib.suppress(TypeError, ValueError):  # ``Options`` says what is wrong with any other text
+        return float(recompute)  # type: ignore[arg-type]
+    return recompute
+
+
 def _recipe(flags: dict[str, Any], default_rows: int) -> Recipe:
     """From a command's arguments by name. One that is named as a field of ``Options`` needs no other mention."""
     own = {field.name: flags[field.name] for field in dataclasses.fields(Recipe) if field.name in flags}
     own["dtype"] = _dtype(flags["dtype"])
     others = {name: flags[name] for name in OPTION_NAMES if name in flags and name not in own}
-    with contextlib.suppress(TypeError, ValueError):  # ``Options`` says what is wrong with any other text
-        others["recompute"] = float(flags["recompute"])
+    others["recompute"] = _share(flags["recompute"])
     return Recipe(**own, default_rows=default_rows, other_options=others)
 
 
@@ -117,6 +127,8 @@ def train_command(
     gradient_checkpointing: Checkpointing = False,
     recompute: Recompute = None,
     group_size: GroupSize = None,
+    cp: Cp = 1,
+    ep: Ep = 1,
     lora: Lora = None,
     four_bit: FourBit = False,
     loss_on: Annotated[
@@ -132,7 +144,7 @@ def train_command(
     recipe = _recipe(locals(), default_rows=4)
     job = train.Job(model, recipe, data, log, seq_len, seed, out, save_every, keep, resume, field)
     job = dataclasses.replace(job, loss_on=loss_on, eval_data=eval_data, held_out=held_out, eval_every=eval_every)
-    launch.run(job, recipe.settings(dp or 1).tp, dp)
+    launch.run(job, recipe.ranks_a_batch(dp or 1), dp, recipe.default_dp())
 
 
 @app.command("bench")
@@ -169,6 +181,8 @@ def bench_command(
     gradient_checkpointing: Checkpointing = False,
     recompute: Recompute = None,
     group_size: GroupSize = None,
+    cp: Cp = 1,
+    ep: Ep = 1,
     lora: Lora = None,
     four_bit: FourBit = False,
     data: Unused = None,
@@ -188,11 +202,11 @@ def bench_command(
     """
     recipe = _recipe(locals(), default_rows=1)
     job = bench.Bench(model, recipe, seq_len, seed, one_rank, compare, trace, log)
-    tp = recipe.settings(dp or 1).tp
+    ranks_a_batch = recipe.ranks_a_batch(dp or 1)
     if one_rank:
-        launch.run_one_rank(job, tp * (dp or 1))
+        launch.run_one_rank(job, ranks_a_batch * (dp or recipe.default_dp()))
     else:
-        launch.run(job, tp, dp)
+        launch.run(job, ranks_a_batch, dp, recipe.default_dp())
 
 
 @app.command("plan")
@@ -208,15 +222,35 @@ def plan_command(
     dtype: Annotated[str, typer.Option(help="The compute type: fp32, bf16 or fp16.")] = "bf16",
     out: Annotated[Path | None, typer.Option(help="Save the plan as JSON.")] = None,
     html: Annotated[Path | None, typer.Option(help="Draw a block and the memory on a web page.")] = None,
+    cp: Annotated[int | None, typer.Option(min=1, help="Try only this cp.")] = None,
+    ep: Annotated[int | None, typer.Option(min=1, help="Try only this ep.")] = None,
+    global_batch: Annotated[
+        int | None, typer.Option(min=1, help="Rows in a step. By default, one micro-batch on each dp rank.")
+    ] = None,
+    lora: Lora = None,
+    devices_a_host: Annotated[int, typer.Option(min=1, help="Devices that share fast links.")] = 8,
+    link: Annotated[str, typer.Option(help="What a device sends in a second within its host.")] = "200GB",
+    network: Annotated[str, typer.Option(help="What a device sends in a second to other hosts.")] = "40GB",
+    tflops: Annotated[float, typer.Option(min=0.001, help="The TFLOP/s that a device reaches.")] = 500,
 ) -> None:
     """Show how a model would be split, and what would fit. Only its config is read."""
-    plans.show(model, tp, plans.Cluster(devices, memory, batch_size, seq, _dtype(dtype)), out, html)
+    if devices is None:
+        tp = tp or 2
+    fixed = {name: size for name, size in (("tp", tp), ("cp", cp), ("ep", ep)) if size}
+    texts = {"--memory": memory, "--link": link, "--network": network}
+    capacity, within, between = (plans.parse_bytes(flag, text) for flag, text in texts.items())
+    count = devices or (tp or 1) * math.lcm(cp or 1, ep or 1)
+    cluster = Cluster(count, capacity, devices_a_host, tflops * 1e12, within, between)
+    request = plans.Request(model, _dtype(dtype), lora, Job(batch_size, seq, global_batch, fixed), cluster, memory)
+    plans.show(request, devices is not None, out, html)
 
 
 @app.command("check")
 def check_command(
     model: Model,
-    tp: Annotated[int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with --dp, 1.")] = None,
+    tp: Annotated[
+        int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with --dp, --cp or --ep, 1.")
+    ] = None,
     dp: Dp = None,
     zero: Stage = None,
     dtype: Dtype = None,
@@ -225,12 +259,17 @@ def check_command(
     tolerance: Annotated[float | None, typer.Option(min=0, help="The largest relative error that passes.")] = None,
     plan: PlanFile = None,
     inductor: Inductor = None,
+    cp: Cp = 1,
+    ep: Ep = 1,
+    group_size: GroupSize = None,
+    recompute: Recompute = None,
 ) -> None:
     """Compare the loss and every gradient with one process. Exits with 1 on a mismatch."""
     if tp is None:
-        tp = 1 if dp else 2
-    options = {"zero": zero or 0, "dtype": _dtype(dtype), "plan": plan, "inductor": inductor, "tolerance": tolerance}
-    launch.run(check.Check(model, tp, options, batch_size, seq_len), tp, dp)
+        tp = 1 if dp or cp > 1 or ep > 1 else 2
+    options = {"cp": cp, "ep": ep, "zero": Zero(zero or 0, group_size=group_size), "recompute": _share(recompute)}
+    options |= {"dtype": _dtype(dtype), "plan": plan, "inductor": inductor, "tolerance": tolerance}
+    launch.run(check.Check(model, tp, options, batch_size, seq_len), tp * cp, dp, ep // math.gcd(ep, cp))
 
 
 @app.command("export")

@@ -23,8 +23,9 @@ from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine, make_engine
 from autotp.huggingface import finding
 from autotp.huggingface.quantizing import quantize_while_reading
-from autotp.planner.choosing import Setting
-from autotp.planner.costs import Costs
+from autotp.planner.cluster import Cluster
+from autotp.planner.cost_terms import Setting
+from autotp.planner.costs import Costs, cost_of
 from autotp.runtime.context import require_context
 
 from . import launch, measuring, models, timeline
@@ -80,8 +81,9 @@ class Bench:
 
         where = api.topology(engine)
         dtype = str(settings.precision.dtype or torch.float32).removeprefix("torch.")
+        others = "".join(f", {name}={size}" for name, size in (("cp", where.cp), ("ep", where.ep)) if size > 1)
         launch.say(
-            f"{self.model} at tp={where.tp}, dp={where.dp}, stage {settings.zero.stage}, {dtype}: "
+            f"{self.model} at tp={where.tp}{others}, dp={where.dp}, stage {settings.zero.stage}, {dtype}: "
             f"{engine.train_batch_size()} x {ids.shape[1]:,} tokens a step\n"
             f"{'Rank 0 alone' if self.one_rank else 'Each rank'} on {measuring.device_name(device)}, random weights\n"
         )
@@ -132,13 +134,15 @@ class Bench:
         forwards = engine.gradient_accumulation_steps()
         stage = settings.zero.stage
         costs = Costs(finding.empty_model(config, models.causal_class(config)).train(), settings.precision.dtype)
-        flops = costs.under(1).cost(False).at(*shape).flops * forwards / where.tp
+        flops = costs.profile(1).at(*shape).flops * forwards / (where.tp * where.cp)
         peak, source = measuring.peak_flops(device, settings.precision.dtype or torch.float32)
         record = {"mfu": flops / result.step_seconds / peak, "peak_flops": peak, "peak_flops_source": source}
         if self.one_rank:
-            cost = costs.under(where.tp).cost(False).at(shape[0], shape[1], where.dp, stage)
-            setting = Setting(where.tp, where.dp, stage, False, cost)
-            record["estimated_communication_seconds"] = setting.communication_seconds * forwards
+            profile = costs.profile(where.tp).at(*shape)
+            setting = Setting(where.tp, where.dp, stage, where.cp, where.ep, settings.zero.group_size)
+            cluster = Cluster(everyone().size, memory=0)
+            seconds = cluster.communication_seconds(profile, setting, cost_of(profile, setting), forwards)
+            record["estimated_communication_seconds"] = seconds
         return record
 
     def _breakdown(self, step: measuring.Step, result: Result, device: torch.device) -> dict[str, float]:

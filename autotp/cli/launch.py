@@ -36,10 +36,10 @@ class Job(Protocol):
         """One rank's work. Returns the exit status."""
 
 
-def run(job: Job, tp: int, dp: int | None) -> None:
-    processes = tp * (dp or 1)
+def run(job: Job, ranks_a_batch: int, dp: int | None, default_dp: int) -> None:
+    processes = ranks_a_batch * (dp or default_dp)
     if "RANK" in os.environ and dp and processes != int(os.environ["WORLD_SIZE"]):
-        raise UsageError(f"tp={tp} and dp={dp} need {processes} ranks, and {os.environ['WORLD_SIZE']} were started")
+        raise UsageError(f"tp, cp and dp={dp} need {processes} ranks, and {os.environ['WORLD_SIZE']} were started")
     if "RANK" in os.environ or processes == 1:
         sys.exit(_run_rank(job))
     job.validate()

@@ -8,29 +8,42 @@ from typing import Any
 
 import jinja2
 
-from autotp.planner.choosing import Setting
-from autotp.planner.costs import BATCH, LENGTH, TP, Estimate
+from autotp.planner import traffic
+from autotp.planner.choosing import Candidate
+from autotp.planner.costs import BATCH, LENGTH, TP
+from autotp.planner.step_sizes import StepSizes
 
 _DRAWN = 64  # spans of a rank in one weight
 Station = tuple[float, dict[str, Any]]  # something to draw, after its place in the order of forward
 
 
-def render(estimate: Estimate, cluster: Any, caption: str, settings: list[Setting]) -> str:
+def render(
+    estimate: StepSizes,
+    request: Any,
+    caption: str,
+    candidates: list[Candidate],
+    rows: list[dict[str, str]],
+    conclusion: list[str],
+) -> str:
+    """``rows`` are those of the printed table, and ``conclusion`` the lines below it."""
+    job, capacity = request.job, request.cluster.memory
+    length = job.length // candidates[0].setting.cp
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     block = max(estimate.step.trace.blocks, key=lambda each: len(each.twins), default=None)
-    stations = _weight_stations(estimate, block) + _collective_stations(estimate, block, cluster)
+    stations = _weight_stations(estimate, block) + _collective_stations(estimate, block, job.rows, length)
     return jinja2.Template(template, autoescape=True).render(
         plan=estimate.plan,
         block=block,
         stations=[station for _, station in sorted(stations, key=lambda each: each[0])],
         caption=caption,
-        settings=settings,
-        capacity=cluster.capacity,
-        scale=max(cluster.capacity, *(each.cost.memory for each in settings)),
+        rows=list(zip(rows, (each.cost for each in candidates), strict=True)),
+        conclusion=conclusion,
+        capacity=capacity,
+        scale=max(capacity, *(each.cost.memory for each in candidates)),
     )
 
 
-def _weight_stations(estimate: Estimate, block: Any) -> list[Station]:
+def _weight_stations(estimate: StepSizes, block: Any) -> list[Station]:
     step, stations = estimate.step, []
     prefix = f"{block.name}." if block else ""
     for node, name in step.weights.items():
@@ -40,12 +53,12 @@ def _weight_stations(estimate: Estimate, block: Any) -> list[Station]:
     return stations
 
 
-def _collective_stations(estimate: Estimate, block: Any, cluster: Any) -> list[Station]:
+def _collective_stations(estimate: StepSizes, block: Any, batch: int, length: int) -> list[Station]:
     """A collective of forward is drawn just after its op, and one of backward just before."""
     step, stations = estimate.step, []
-    for node, route, sent in estimate.transfers():
+    for node, route, sent in traffic.over_tp(estimate):
         if step.trace.block_of(node) is block:
-            size = int(sent.subs({BATCH: cluster.batch, LENGTH: cluster.length, TP: estimate.tp}))
+            size = int(sent.subs({BATCH: batch, LENGTH: length, TP: estimate.tp}))
             forward = node in step.forward
             place = node.meta["seq_nr"] + (0.5 if forward else -1.5)
             stations.append((place, {"route": route.replace("_", "-"), "forward": forward, "size": size}))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pydantic
 import torch
@@ -12,79 +14,144 @@ import torch
 from autotp.checkpoint import files
 from autotp.core.errors import UsageError
 from autotp.huggingface import finding
-from autotp.planner import choosing
-from autotp.planner.choosing import Setting
+from autotp.planner import advice, choosing
+from autotp.planner.choosing import Candidate, Job
+from autotp.planner.cluster import HEADROOM, Cluster
 from autotp.planner.costs import Costs
 from autotp.planner.planning import plan
 from autotp.planner.plans import table
 
 from . import page
+from .recipe import require_peft, with_lora
 
 _SHOWN = 10
+_ADVISED_RANK = 16
+
+
+def parse_bytes(flag: str, text: str) -> int:
+    try:
+        size = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except pydantic.ValidationError:
+        size = 0
+    if size < 10**6:
+        raise UsageError(f"{flag} must be a size with its unit, such as 80GB or 24GiB, not {text!r}")
+    return size
 
 
 @dataclass
-class Cluster:
-    devices: int | None
-    memory: str
-    batch: int
-    length: int
+class Request:
+    model: str
     dtype: torch.dtype | None
-    capacity: int = field(init=False)  # ``memory`` in bytes
+    lora: int | None
+    job: Job
+    cluster: Cluster
+    memory: str  # as it was typed
 
-    def __post_init__(self) -> None:
-        try:
-            size = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(self.memory))
-        except pydantic.ValidationError:
-            size = 0
-        if size < 10**6:
-            raise UsageError(f"--memory must be a size with its unit, such as 80GB or 24GiB, not {self.memory!r}")
-        self.capacity = size
+    def empty_model(self, lora: int | None) -> Any:
+        model = finding.empty_model(finding.load_config(self.model))
+        if lora is None:
+            return model
+        with torch.device("meta"):
+            return with_lora(model, lora)
 
 
-def show(name: str, tp: int | None, cluster: Cluster, out: Path | None, html: Path | None) -> None:
-    model = finding.empty_model(finding.load_config(name))
-    if cluster.devices is None:
-        tp = tp or 2
-    elif tp and cluster.devices % tp:
-        raise UsageError(f"--tp {tp} does not divide --devices {cluster.devices}")
-    fits = True
-    if cluster.devices or html:
-        tp, fits = _show_settings(Costs(model, cluster.dtype), tp, cluster, html)
-    derived = plan(model, tp or 2)
-    print(derived)
+def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | None) -> None:
+    """Print the plan, after the settings if they are asked for. It is then the plan of the first of those."""
+    if request.lora:
+        require_peft()
+    model = request.empty_model(request.lora)
+    tp, fits = request.job.fixed.get("tp"), True
+    if ranks_settings or html:
+        tp, fits = _show_settings(Costs(model, request.dtype), request, html)
+    derived = plan(model, tp)
+    print(derived if tp > 1 else f"{derived.model} at tp=1: no weight is split")
     if out:
         with files.blaming("write", out):
             derived.save(out)
-    if cluster.devices and not fits:
+    if ranks_settings and not fits:
         sys.exit(1)
 
 
-def _show_settings(costs: Costs, tp: int | None, cluster: Cluster, html: Path | None) -> tuple[int, bool]:
-    """Returns the best tp that has a plan to show, and whether any setting fits."""
-    devices = cluster.devices or tp or 2
-    ranked = choosing.settings(costs, devices, cluster.batch, cluster.length, (0, 2, 3), (False, True), tp)
-    fitting = [setting for setting in ranked if setting.cost.memory <= choosing.HEADROOM * cluster.capacity]
-    caption = f"{devices} devices of {cluster.memory}, {cluster.batch} x {cluster.length:,} tokens in a micro-batch"
+def _show_settings(costs: Costs, request: Request, html: Path | None) -> tuple[int, bool]:
+    """Returns the tp of the first setting, and whether that fits."""
+    job, cluster = request.job, request.cluster
+    _require_possible(costs, job, cluster)
+    ranked = choosing.candidates(costs, cluster, job)
+    if not ranked:
+        raise UsageError(
+            f"no dp on {cluster.devices} devices makes --global-batch {job.global_rows} of micro-batches with "
+            f"{job.rows} rows. Choose a multiple of --batch-size, or other sizes for the axes"
+        )
+    fitting = choosing.fitting(ranked, cluster)
+    caption = f"{cluster.devices} devices of {request.memory}, {job.rows} x {job.length:,} tokens in a micro-batch"
+    if job.global_rows:
+        caption += f", {job.global_rows} rows in a step"
     if fitting:
-        shown = fitting[:_SHOWN]
+        shown = _best_of_each_mesh(fitting)
         caption += ". Predicted, fastest first"
+        conclusion = _call(shown[0], request)
     else:
-        shown = sorted(ranked, key=lambda setting: setting.cost.memory)[:3]
-        caption += f". Nothing fits in {choosing.HEADROOM:.0%} of that"
-    best = next((setting.tp for setting in shown if setting.tp > 1), 1)
-    print(caption, *_table(shown), "", sep="\n")
+        shown = _best_of_each_mesh(sorted(ranked, key=lambda each: each.cost.memory))[:3]
+        caption += f". Nothing fits in {HEADROOM:.0%} of that"
+        conclusion = _advice(costs, request, shown[0])
+    rows = [_row(each) for each in shown]
+    print(caption, *table([tuple(rows[0]), *(tuple(row.values()) for row in rows)]), "", *conclusion, "", sep="\n")
+    tp = shown[0].setting.tp
     if html:
         with files.blaming("write", html):
-            html.write_text(page.render(costs.under(best), cluster, caption, shown), encoding="utf-8")
-    return best, bool(fitting)
+            html.write_text(page.render(costs.under(tp), request, caption, shown, rows, conclusion), encoding="utf-8")
+    return tp, bool(fitting)
 
 
-def _table(settings: list[Setting]) -> list[str]:
-    rows: list[tuple[str, ...]] = [("tp", "dp", "zero", "checkpointing", "GB a rank", "GB sent a step", "speed")]
-    for setting in settings:
-        mesh = (str(setting.tp), str(setting.dp), str(setting.stage))
-        sizes = (f"{setting.cost.memory / 1e9:,.1f}", f"{setting.cost.traffic / 1e9:,.1f}")
-        speed = f"{settings[0].seconds / setting.seconds:.2f}"
-        rows.append((*mesh, "yes" if setting.checkpointing else "no", *sizes, speed))
-    return table(rows)
+def _require_possible(costs: Costs, job: Job, cluster: Cluster) -> None:
+    tp, cp, ep = (job.fixed.get(axis, 1) for axis in ("tp", "cp", "ep"))
+    for name, size in (("cp", cp), ("ep", ep)):
+        if cluster.devices % (tp * size):
+            asked = f"--tp {tp}" if size == 1 else f"--tp {tp} x --{name} {size}"
+            raise UsageError(f"{asked} does not divide --devices {cluster.devices}")
+    if ep > max(costs.profile(tp).experts, 1):
+        raise UsageError(f"--ep {ep} is more than the model's {costs.profile(tp).experts} experts")
+
+
+def _best_of_each_mesh(ranked: list[Candidate]) -> list[Candidate]:
+    """Settings that differ only in a detail would fill the table."""
+    best: dict[Any, Candidate] = {}
+    for each in ranked:
+        best.setdefault((each.setting.tp, each.setting.cp, each.setting.ep, each.setting.stage), each)
+    return list(best.values())[:_SHOWN]
+
+
+def _row(candidate: Candidate) -> dict[str, str]:
+    """By column. Memory is in GB a rank."""
+    setting, cost = candidate.setting, candidate.cost
+    row = {name: str(getattr(setting, name)) for name in ("tp", "cp", "dp", "ep")}
+    row["zero"] = f"{setting.stage} in {setting.group_size}s" if setting.group_size else str(setting.stage)
+    row["sequence"] = "yes" if setting.sequence_parallel else "no"
+    row["recompute"] = str(setting.recompute or "no")
+    row["offload"] = f"{cost.offloaded / 1e9:,.1f}" if setting.offload else "no"
+    row |= {kind: f"{getattr(cost, kind) / 1e9:,.1f}" for kind in advice.KINDS}
+    return row | {"GB a rank": f"{cost.memory / 1e9:,.1f}", "tokens/s": f"{candidate.tokens_a_second:,.0f}"}
+
+
+def _call(best: Candidate, request: Request) -> list[str]:
+    setting = best.setting
+    lines = ["model.gradient_checkpointing_enable()"] if setting.recompute == "blocks" else []
+    lines.append(f"autotp.compile(model, {choosing.as_arguments(setting)}, dtype={request.dtype})")
+    if best.micro_batches > 1:
+        lines.append(f"# {best.micro_batches} micro-batches in a step, on each of {setting.dp} dp ranks")
+    return lines
+
+
+def _advice(costs: Costs, request: Request, smallest: Candidate) -> list[str]:
+    def adapted() -> Costs | None:
+        if request.lora or importlib.util.find_spec("peft") is None:
+            return None
+        return Costs(request.empty_model(_ADVISED_RANK), request.dtype)
+
+    kind = advice.largest_kind(smallest.cost)
+    size, total = getattr(smallest.cost, kind) / 1e9, smallest.cost.memory / 1e9
+    return [
+        f"The smallest setting needs {total:,.1f} GB a rank, of which {size:,.1f} GB are {kind}.",
+        "Any one of these would fit:",
+        *(f"  {change}" for change in advice.changes(costs, request.cluster, request.job, smallest, adapted)),
+    ]

@@ -19,6 +19,18 @@ from autotp.frontends.deepspeed.engine import Engine
 _SCHEDULES = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
 
+def require_peft() -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise UsageError("--lora needs PEFT. Run: pip install peft")
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    import peft  # it is optional
+
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, settings)
+
+
 @dataclass
 class Recipe:
     """Most fields are flags that the config could also set. ``None`` means that a flag was not given."""
@@ -46,8 +58,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.schedule not in (None, *_SCHEDULES):
             raise UsageError(f"--schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
-        if self.lora and importlib.util.find_spec("peft") is None:
-            raise UsageError("--lora needs PEFT. Run: pip install peft")
+        if self.lora:
+            require_peft()
         if self.four_bit and not (self.lora and importlib.util.find_spec("bitsandbytes")):
             raise UsageError("--4bit needs --lora, and the package bitsandbytes")
 
@@ -61,8 +73,16 @@ class Recipe:
         return settings
 
     def for_world(self, ranks: int) -> Config:
-        dp = max(ranks // self.settings(1).tp, 1)
+        dp = max(ranks // self.ranks_a_batch(1), 1)
         return Config(self.config or {}, self._fallback(dp))
+
+    def ranks_a_batch(self, dp: int) -> int:
+        """How many ranks take the same batch."""
+        return self.settings(dp).tp * self.other_options["cp"]
+
+    def default_dp(self) -> int:
+        """The least dp that has room for ep."""
+        return self.other_options["ep"] // math.gcd(self.other_options["ep"], self.other_options["cp"])
 
     def options(self, settings: Config) -> Options:
         return Options(
@@ -84,14 +104,7 @@ class Recipe:
             if not model.supports_gradient_checkpointing:
                 raise UsageError(f"{type(model).__name__} does not support --gradient-checkpointing")
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if self.lora is None:
-            return model
-        import peft  # it is optional
-
-        settings = peft.LoraConfig(
-            r=self.lora, lora_alpha=2 * self.lora, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
-        return peft.get_peft_model(model, settings)
+        return model if self.lora is None else with_lora(model, self.lora)
 
     def require_rows(self, engine: Engine) -> None:
         if self.batch_size not in (None, engine.train_batch_size()):

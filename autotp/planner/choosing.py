@@ -1,106 +1,179 @@
-"""Rank the ways to train a model on a number of devices."""
+"""Rank the ways to train a model on a cluster."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from autotp.core.errors import UsageError
-from autotp.core.options import Options
+from autotp.core.options import Offload, Options
 
-from .costs import Cost, Costs
-
-# Nominal figures for hosts of eight H100s. Only their ratios decide the order.
-_GPUS_A_HOST = 8
-_FLOPS = 500e12  # of a GPU, in a second
-_LINK_BANDWIDTH = 200e9  # bytes a second between the GPUs of a host
-_NETWORK_BANDWIDTH = 40e9  # bytes a second of one network link
+from .cluster import Cluster
+from .cost_terms import Cost, Setting
+from .costs import Costs, cost_of
+from .profile import Profile
 
 _LARGEST_TP = 32
+_FEWEST_TOKENS = 256  # of a row on one cp rank. With fewer, its kernels would be slower than the cost model thinks
 _LENGTH = 2048  # of the one row that tp="auto" assumes
-HEADROOM = 0.9  # of the memory; the rest is for the allocator and the libraries
 
 
 @dataclass(frozen=True)
-class Setting:
-    """One way to train, and what it costs in numbers."""
+class Job:
+    """What is to be trained. ``fixed`` holds the fields of ``Setting`` that are not to be searched."""
 
-    tp: int
-    dp: int
-    stage: int
-    checkpointing: bool
+    rows: int  # in a micro-batch of one dp rank
+    length: int
+    global_rows: int | None = None  # in a step. ``None``: one micro-batch on each dp rank
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    setting: Setting
     cost: Cost
-
-    @property
-    def seconds(self) -> float:
-        """The time for each micro-batch when all devices work, if nothing overlapped."""
-        return (self.cost.flops / _FLOPS + self.communication_seconds) / self.dp
-
-    @property
-    def communication_seconds(self) -> float:
-        tp_seconds = (self.cost.tp_traffic + self.cost.replica_traffic) / _bandwidth(self.tp, stride=1)
-        dp_seconds = self.cost.dp_traffic / _bandwidth(self.dp, stride=self.tp)
-        return tp_seconds + dp_seconds
+    micro_batches: int
+    tokens_a_second: float
 
 
-def _bandwidth(ranks: int, stride: int) -> float:
-    """The bytes a second of a group whose ranks lie ``stride`` apart. Each rank on a host brings a network link."""
-    if ranks * stride <= _GPUS_A_HOST:
-        return _LINK_BANDWIDTH
-    ranks_on_a_host = max(_GPUS_A_HOST // stride, 1)
-    return min(_LINK_BANDWIDTH, _NETWORK_BANDWIDTH * ranks_on_a_host)
-
-
-def settings(
-    costs: Costs,
-    devices: int,
-    batch: int,
-    length: int,
-    stages: Sequence[int],
-    checkpointing: Sequence[bool],
-    only_tp: int | None = None,
-) -> list[Setting]:
+def candidates(costs: Costs, cluster: Cluster, job: Job) -> list[Candidate]:
     """Every way to use the devices: the fastest first, and among equals the smallest."""
-    divisors = [tp for tp in range(1, min(devices, _LARGEST_TP) + 1) if devices % tp == 0]
-    tps = [only_tp] if only_tp else divisors
+    tps = [tp for tp in _divisors(cluster.devices) if tp <= _LARGEST_TP]
+    can_checkpoint = any(getattr(module, "supports_gradient_checkpointing", False) for module in costs.model.modules())
     found = []
-    for tp in tps:
-        estimate = costs.under(tp)
-        dp = devices // tp
-        distinct_stages = stages if dp > 1 else stages[:1]  # with one dp rank they are all the same
-        for recomputes in checkpointing:
-            cost = estimate.cost(recomputes)
-            for stage in distinct_stages:
-                found.append(Setting(tp, dp, stage, recomputes, cost.at(batch, length, dp, stage)))
-    return sorted(found, key=lambda setting: (setting.seconds, setting.cost.memory))
+    for tp in [job.fixed["tp"]] if "tp" in job.fixed else tps:
+        profile = costs.profile(tp).at(job.rows, job.length)
+        for setting in _settings(profile, cluster, job, can_checkpoint):
+            rows_at_once = job.rows * setting.dp
+            micro_batches, left_over = divmod(job.global_rows or rows_at_once, rows_at_once)
+            if micro_batches and not left_over:
+                cost = cost_of(profile, setting)
+                seconds = cluster.step_seconds(profile, setting, cost, micro_batches)
+                tokens = micro_batches * rows_at_once * job.length
+                found.append(Candidate(setting, cost, micro_batches, tokens / max(seconds, 1e-12)))
+    return sorted(found, key=lambda each: (-float(f"{each.tokens_a_second:.6g}"), each.cost.memory))
 
 
-def choose_tp(model: nn.Module, options: Options, ranks: int, memory: int) -> int:
-    """The fastest tp for that many ranks, among those that fit ``memory`` bytes a rank."""
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _settings(profile: Profile, cluster: Cluster, job: Job, can_checkpoint: bool) -> Iterator[Setting]:
+    tp = profile.tp
+    ranks = cluster.devices // tp
+    on_a_host = cluster.devices_a_host // tp
+
+    def options(name: str, searched: Sequence[Any]) -> Sequence[Any]:
+        return [job.fixed[name]] if name in job.fixed else searched
+
+    for cp, ep, stage, sequence_parallel, recompute, offload in itertools.product(
+        options("cp", [cp for cp in _divisors(ranks) if cp == 1 or job.length >= cp * _FEWEST_TOKENS]),
+        options("ep", [ep for ep in _divisors(ranks) if ep <= max(profile.experts, 1)]),
+        options("stage", (0, 2, 3) if ranks > 1 else (0, 3)),  # stage 1 costs what stage 2 does
+        options("sequence_parallel", (False, True) if tp > 1 else (False,)),
+        options("recompute", (None, 0.5, "all", "blocks") if can_checkpoint else (None, 0.5, "all")),
+        options("offload", (False, True)),
+    ):
+        can_group = stage and 1 < on_a_host < ranks and ranks % on_a_host == 0
+        for group_size in options("group_size", (None, on_a_host) if can_group else (None,)):
+            size = min(group_size or ranks, ranks)
+            if not (ranks % cp or ranks % ep or ranks % size or (size % ep and ep % size)):
+                setting = Setting(tp, ranks // cp, stage, cp, ep, group_size, sequence_parallel, recompute, offload)
+                for parameters in options("offloads_parameters", (False, True) if offload and stage == 3 else (False,)):
+                    if parameters or stage == 0 or ranks > 1 or "stage" in job.fixed:
+                        yield dataclasses.replace(setting, offloads_parameters=parameters)
+
+
+def fitting(ranked: Sequence[Candidate], cluster: Cluster) -> list[Candidate]:
+    """Those that fit. Offload is a last resort, since its speed depends most on what the cost model does not know."""
+    found = [each for each in ranked if cluster.fits(each.cost)]
+    return [each for each in found if not each.setting.offload] or found
+
+
+def choose_options(model: nn.Module, options: Options, ranks: int, memory: int) -> Options:
+    """For ``tp="auto"``: the fastest tp that fits ``memory`` bytes a rank with the other options as they are.
+
+    If none does, the options that were left at their defaults are searched too.
+    """
     config = getattr(model, "config", None)
     length = min(getattr(config, "max_position_embeddings", None) or _LENGTH, _LENGTH)
-    recomputes = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
+    lengths = [x.shape[1] for x in _example_tensors(options.example_inputs) if x.ndim > 1]
+    checkpoints = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
+    zero = options.zero_settings
+    given = {
+        "cp": options.cp,
+        "ep": options.ep,
+        "stage": zero.stage,
+        "group_size": zero.group_size,
+        "sequence_parallel": options.sequence_parallel,
+        "recompute": "blocks" if checkpoints else options.recompute,
+        "offload": options.offload is not None,
+        "offloads_parameters": bool(options.offload_settings and options.offload_settings.parameters),
+    }
+    defaults = vars(Setting(stage=0))
+    asked_for = {name: value for name, value in given.items() if value != defaults[name]}
     costs = Costs(model, options.precision.dtype, options.example_inputs)
-    ranked = settings(costs, ranks, 1, length, [options.zero_settings.stage], [recomputes])
-    needs = [_bytes_on_device(setting.cost, offloads=options.offload is not None) for setting in ranked]
-    for setting, need in zip(ranked, needs, strict=True):
-        if need <= HEADROOM * memory:
-            return setting.tp
+    cluster = Cluster(ranks, memory)
+    ranked: list[Candidate] = []
+    for fixed in (given, asked_for):
+        ranked = candidates(costs, cluster, Job(1, max(lengths, default=length), fixed=fixed))
+        ranked = [each for each in ranked if checkpoints or each.setting.recompute != "blocks"]
+        if best := next((each.setting for each in fitting(ranked, cluster)), None):
+            if fixed is asked_for:
+                warnings.warn(f'autotp: to make the model fit, tp="auto" took {as_arguments(best)}', stacklevel=2)
+            return _with_setting(options, best)
+    if not ranked:
+        raise UsageError(f'tp="auto" found no tp that goes with cp={options.cp} and ep={options.ep} on {ranks} ranks')
     raise UsageError(
-        f'tp="auto" found no tp that fits: a rank needs at least {min(needs) / 1e9:,.1f} GB '
-        f"and has {memory / 1e9:,.1f}. Use a higher zero=, gradient checkpointing, offload= or more ranks"
+        f'tp="auto" found no tp that fits: a rank needs at least {min(each.cost.memory for each in ranked) / 1e9:,.1f} '
+        f"GB and has {memory / 1e9:,.1f}. `autotp plan --devices {ranks}` says what would"
     )
 
 
-def _bytes_on_device(cost: Cost, offloads: bool) -> int:
-    if not offloads:
-        return cost.memory
-    offloaded = cost.state * 16 // 18  # of a parameter's 18 bytes, the 2 of its compute copy stay
-    return cost.memory - offloaded
+def _example_tensors(inputs: Any) -> list[torch.Tensor]:
+    values = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else [inputs]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _with_setting(options: Options, setting: Setting) -> Options:
+    offload = options.offload_settings or (Offload() if setting.offload else None)
+    if offload and setting.offloads_parameters and not offload.parameters:
+        offload = dataclasses.replace(offload, parameters="cpu")
+    return dataclasses.replace(
+        options,
+        tp=setting.tp,
+        cp=setting.cp,
+        ep=setting.ep,
+        zero=dataclasses.replace(options.zero_settings, stage=setting.stage, group_size=setting.group_size),
+        sequence_parallel=setting.sequence_parallel,
+        recompute=options.recompute if setting.recompute == "blocks" else setting.recompute,
+        offload=offload,
+    )
+
+
+def as_arguments(setting: Setting) -> str:
+    """The setting as ``compile`` takes it. A model's own checkpointing is turned on by a call of its own."""
+    arguments = [f"tp={setting.tp}"]
+    arguments += [f"{name}={size}" for name, size in (("cp", setting.cp), ("ep", setting.ep)) if size > 1]
+    if setting.group_size:
+        arguments.append(f"zero=autotp.Zero({setting.stage}, group_size={setting.group_size})")
+    elif setting.stage:
+        arguments.append(f"zero={setting.stage}")
+    if setting.sequence_parallel:
+        arguments.append("sequence_parallel=True")
+    if setting.recompute not in (None, "blocks"):
+        arguments.append('recompute="all"' if setting.recompute == "all" else f"recompute={setting.recompute}")
+    if setting.offload:
+        arguments.append('offload=autotp.Offload(parameters="cpu")' if setting.offloads_parameters else 'offload="cpu"')
+    return ", ".join(arguments)
 
 
 def device_memory() -> int:

@@ -1,10 +1,10 @@
-"""The terms in which costs are stated: sympy expressions in the batch, the length, the mesh and the stage."""
+"""The terms in which costs are stated: numbers, or sympy expressions in the batch, length, mesh and stage."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 
@@ -12,8 +12,35 @@ Expression = Any  # of sympy, or a plain number
 
 BATCH, LENGTH, TP, DP = sympy.symbols("batch length tp dp", positive=True, integer=True)
 STAGE = sympy.Symbol("stage", nonnegative=True, integer=True)
-SHARDS = sympy.Piecewise((1, STAGE < 1), (DP, True))  # of each piece's master, gradient and moments
 FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way to train. ``recompute="blocks"`` stands for the model's own gradient checkpointing."""
+
+    tp: int = 1
+    dp: Expression = DP
+    stage: Expression = STAGE
+    cp: int = 1
+    ep: int = 1
+    group_size: int | None = None
+    sequence_parallel: bool = False
+    recompute: float | Literal["all", "blocks"] | None = None
+    offload: bool = False
+    offloads_parameters: bool = False
+
+    def holders(self, of_experts: bool) -> Expression:
+        """How many ranks compute with the same piece of a weight."""
+        ranks = self.dp * self.cp
+        return divide(ranks, self.ep) if of_experts else ranks
+
+    def shards(self, of_experts: bool) -> Expression:
+        """Over how many of them ZeRO shards it."""
+        ranks = self.holders(of_experts)
+        if self.group_size:
+            ranks = least(ranks, max(self.group_size // self.ep, 1) if of_experts else self.group_size)
+        return when(self.stage < 1, 1, ranks)
 
 
 @dataclass(frozen=True)
@@ -32,14 +59,24 @@ class Cost:
     dp_traffic: Expression
     flops: Expression
     replica_traffic: Expression = 0  # over tp, and the same for any batch
+    cp_traffic: Expression = 0
+    ep_traffic: Expression = 0
+    gradients: Expression = 0  # a part of the state
+    moments: Expression = 0  # another
+    offloaded: Expression = 0  # in the host's memory, and so not a part of it
 
     @property
     def memory(self) -> Expression:
         return self.state + self.activations + self.workspace
 
     @property
+    def weights(self) -> Expression:
+        """The rest of the state: masters and compute copies."""
+        return self.state - self.gradients - self.moments
+
+    @property
     def traffic(self) -> Expression:
-        return self.tp_traffic + self.dp_traffic + self.replica_traffic
+        return self.tp_traffic + self.dp_traffic + self.replica_traffic + self.cp_traffic + self.ep_traffic
 
     def at(self, batch: int, length: int, dp: int = 1, stage: int = 0) -> Cost:
         """The same cost with numbers in place of the symbols."""
@@ -55,3 +92,30 @@ def typical_value(expression: Expression) -> float:
 
 def largest(expressions: Iterable[Expression]) -> Expression:
     return max(expressions, key=typical_value, default=0)
+
+
+# The formulas are written once, with these. On plain numbers they are quick enough to try thousands of settings.
+
+
+def _is_symbolic(*values: Expression) -> bool:
+    return any(isinstance(value, sympy.Basic) for value in values)
+
+
+def when(condition: Any, then: Expression, otherwise: Expression) -> Expression:
+    if _is_symbolic(condition):
+        return sympy.Piecewise((then, condition), (otherwise, True))
+    return then if condition else otherwise
+
+
+def most(*values: Expression) -> Expression:
+    return sympy.Max(*values, evaluate=False) if _is_symbolic(*values) else max(values)
+
+
+def least(*values: Expression) -> Expression:
+    return sympy.Min(*values, evaluate=False) if _is_symbolic(*values) else min(values)
+
+
+def divide(numerator: Expression, denominator: Expression) -> Expression:
+    """Whole numbers stay whole where they can."""
+    is_whole = isinstance(numerator, int) and isinstance(denominator, int) and numerator % denominator == 0
+    return numerator // denominator if is_whole else numerator / denominator

@@ -1,19 +1,25 @@
-"""The cost model: a rank's memory, traffic and operations as sympy expressions."""
+"""The cost model: a rank's memory, traffic and operations."""
 
 from __future__ import annotations
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
-from torch import fx, nn
+from torch import nn
 
-from autotp.core.options import require_count
-from autotp.passes.cost import multiplications
+from autotp.core.options import Offload, Options, Zero
 
-from . import memory, traffic
-from .cost_terms import BATCH, LENGTH, TP, Cost, Expression
+from . import memory
+from .cost_terms import BATCH, LENGTH, TP, Cost, Expression, Setting, when
 from .example_inputs import Inputs
+from .profile import Profile
 from .step_sizes import SizedTrace, StepSizes
 
-__all__ = ["BATCH", "LENGTH", "TP", "Cost", "Costs", "Estimate", "cost"]
+__all__ = ["BATCH", "LENGTH", "TP", "Cost", "Costs", "cost", "cost_of"]
+
+_REPEATED_FOR_HALF = 0.25  # of a block's forward, which ``recompute=0.5`` runs again
+_REGATHERED = 1.25  # sequence parallelism gathers again in backward what it did not keep
 
 
 def cost(
@@ -23,45 +29,101 @@ def cost(
     dtype: torch.dtype | None = None,
     checkpointing: bool = False,
     example_inputs: Inputs | None = None,
+    cp: int = 1,
+    ep: int = 1,
+    group_size: int | None = None,
+    sequence_parallel: bool = False,
+    recompute: Any = None,
+    offload: str | Offload | None = None,
 ) -> Cost:
-    """Predict what ``compile(model, tp, dtype=dtype)`` needs. The model may be on the meta device.
+    """Predict what ``compile`` needs with these options. The model may be on the meta device.
 
     With ``example_inputs``, the batch is that one, whatever ``batch`` and ``length`` are.
     """
-    require_count("tp", tp)
-    return Costs(model, dtype, example_inputs).under(tp).cost(checkpointing)
+    checked = Options(tp, cp=cp, ep=ep, zero=Zero(3, group_size=group_size), recompute=recompute, offload=offload)
+    setting = Setting(
+        tp,
+        cp=cp,
+        ep=ep,
+        group_size=group_size,
+        sequence_parallel=sequence_parallel,
+        recompute="blocks" if checkpointing else recompute,
+        offload=offload is not None,
+        offloads_parameters=bool(checked.offload_settings and checked.offload_settings.parameters),
+    )
+    return cost_of(Costs(model, dtype, example_inputs).profile(tp), setting)
 
 
 class Costs(SizedTrace):
     """One trace of a model, from which its costs at any tp follow."""
 
-    def under(self, tp: int) -> Estimate:
-        return Estimate(self, tp)
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None, example_inputs: Inputs | None = None) -> None:
+        super().__init__(model, dtype, example_inputs)
+        self.under = functools.cache(lambda tp: StepSizes(self, tp))
+        self.profile = functools.cache(lambda tp: Profile.of(self.under(tp)))
 
 
-class Estimate(StepSizes):
-    """The costs of a model under its plan for one tp."""
+def cost_of(profile: Profile, setting: Setting) -> Cost:
+    """The profile and the setting may both be symbolic, or both be plain numbers."""
+    cp = setting.cp
+    state = memory.state(profile, setting)
+    activations, workspace = memory.activations_and_workspace(profile, setting)
+    tp_traffic = profile.tp_traffic + (profile.repeated_tp_traffic if setting.recompute == "blocks" else 0)
+    by_zero = [zero_traffic(profile, setting, of_experts) for of_experts in (False, True)]
+    passes = 3 if setting.recompute == "blocks" else 2  # through a block's exchanges
+    received = sum(block.count * memory.received_tokens(block, setting) for block in profile.blocks)
+    return Cost(
+        planned_tp=profile.tp,
+        state=state.weights + state.gradients + state.moments,
+        activations=activations,
+        workspace=workspace,
+        tp_traffic=tp_traffic * (_REGATHERED if setting.sequence_parallel else 1) / cp,
+        dp_traffic=sum(sum(each) for each in by_zero),
+        flops=(profile.flops + _repeated_share(setting) * profile.repeated_flops) / cp,
+        replica_traffic=profile.whole_gradients / setting.shards(False) + profile.shared_rows,
+        cp_traffic=_cp_traffic(profile, setting, passes),
+        ep_traffic=2 * passes * received * (setting.ep - 1) / setting.ep / cp,
+        gradients=state.gradients,
+        moments=state.moments,
+        offloaded=state.offloaded,
+    )
 
-    def cost(self, checkpointing: bool) -> Cost:
-        recomputed = self.step.recomputed() if checkpointing else set()
 
-        def times(node: fx.Node) -> int:
-            return 2 * self.step.times(node) if node in recomputed else self.step.times(node)
+def _repeated_share(setting: Setting) -> float:
+    """How much of the blocks' forward runs again. What is dearest is kept longest."""
+    if setting.recompute is None:
+        return 0
+    if isinstance(setting.recompute, str):
+        return 1
+    dropped = 1 - setting.recompute
+    return max(2 * dropped * _REPEATED_FOR_HALF, 1 - 2 * setting.recompute * (1 - _REPEATED_FOR_HALF))
 
-        products = multiplications(self.step.propagation)
-        flops = sum(2 * self.amount(product) * times(product.node) for product in products)
-        activations, workspace = memory.activations_and_workspace(self, checkpointing)
-        return Cost(
-            planned_tp=self.tp,
-            state=memory.state(self),
-            activations=activations,
-            workspace=workspace,
-            tp_traffic=sum(sent * times(node) for node, _, sent in self.transfers()),
-            dp_traffic=traffic.over_dp(self),
-            flops=flops * self.tp / TP,
-            replica_traffic=traffic.between_replicas(self),
-        )
 
-    def transfers(self) -> list[tuple[fx.Node, str, Expression]]:
-        """Each collective over tp, with the bytes that a rank sends in a ring."""
-        return traffic.over_tp(self)
+class ZeroTraffic(NamedTuple):
+    each_batch: Expression  # within the ranks that share one copy
+    across_groups: Expression  # likewise for each micro-batch
+    each_step: Expression
+
+
+def zero_traffic(profile: Profile, setting: Setting, of_experts: bool) -> ZeroTraffic:
+    """What reduces the gradients and gathers the weights."""
+    weights = profile.weights[of_experts]
+    divisor = setting.ep if of_experts else 1
+    holders, shards = setting.holders(of_experts), setting.shards(of_experts)
+    gradients = weights.trained / divisor
+    in_ring = (shards - 1) / shards
+    all_reduce = 2 * gradients * (holders - shards) / holders / shards
+    each_batch = in_ring * (gradients + when(setting.stage > 2, weights.gathered / divisor, 0))
+    each_step = when(setting.stage < 1, all_reduce, when(setting.stage < 3, in_ring * gradients, 0))
+    return ZeroTraffic(each_batch, when(setting.stage < 1, 0, all_reduce), each_step)
+
+
+def _cp_traffic(profile: Profile, setting: Setting, passes: int) -> Expression:
+    cp = setting.cp
+    total = 0
+    for block in profile.blocks:
+        if memory.trades_heads(block, setting):
+            total += block.count * passes * (2 * block.queries + block.keys) / cp
+        else:  # backward gathers once more, and sums the gradients
+            total += block.count * (passes + 1) * block.keys
+    return total * (cp - 1) / cp

@@ -2,122 +2,146 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Any
+from typing import NamedTuple
 
-import sympy
-import torch
-from sympy import Max, Min, Piecewise
-
-from .cost_terms import DP, FLOAT32_BYTES, SHARDS, STAGE, Expression, largest, typical_value
+from .cost_terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, when
 from .loss_sizes import CHUNK_BYTES, NARROW_SUMS
-from .step_sizes import Head, StepSizes
+from .profile import BlockSizes, Both, HeadSizes, Profile
 
 _UNFUSED_BYTES_A_LOGIT = 12  # three tensors in float32 on the way through a loss
+_PARTS_AROUND_EXPERTS = 4  # the regions that keep an input, in a block that is cut at its experts
+_KEPT_BEYOND_SHARE = 1.08  # as ``passes/recompute.py`` allows
 
 
-def state(sizes: StepSizes) -> Expression:
+class State(NamedTuple):
+    weights: Expression
+    gradients: Expression
+    moments: Expression
+    offloaded: Expression
+
+
+def state(profile: Profile, setting: Setting) -> State:
     """The bytes of weights, gradients and moments, as in the table in docs/zero.md."""
-    sharded = compute_copies = also_masters = sympy.Integer(0)
-    for name, elements in sizes.piece_elements.items():
-        is_trained = name in sizes.trained
-        copy_itemsize = sizes.itemsize(name)
-        master_itemsize = FLOAT32_BYTES if sizes.traced.dtype and is_trained else copy_itemsize
-        compute_copies += elements * copy_itemsize
-        if is_trained:
-            sharded += 3 * elements * master_itemsize  # the gradient and two moments
-        if master_itemsize == copy_itemsize:
-            also_masters += elements * copy_itemsize
+    total = State(0, 0, 0, 0)
+    for of_experts, weights in zip((False, True), profile.weights, strict=True):
+        divisor = setting.ep if of_experts else 1
+        shards = setting.shards(of_experts)
+        gradients = weights.gradients / shards
+        if setting.offload:
+            on_host = (weights.masters + weights.own_masters) / shards + 3 * gradients
+            copies = when(setting.stage > 2, weights.copies / shards, weights.copies)
+            part = State(0, 0, 0, on_host + copies) if setting.offloads_parameters else State(copies, 0, 0, on_host)
         else:
-            sharded += elements * master_itemsize
-    # At stage 3 a compute copy lasts only as a shard, and only if it is its own master.
-    weights = Piecewise((also_masters / DP, (STAGE > 2) & (DP > 1)), (compute_copies, True))
-    return sharded / SHARDS + weights
+            # At stage 3 a compute copy lasts only as a shard, and only if it is its own master.
+            copies = when((setting.stage > 2) & (shards > 1), weights.own_masters / shards, weights.copies)
+            part = State(copies + weights.masters / shards, gradients, 2 * gradients, 0)
+        total = State(*(before + divide(more, divisor) for before, more in zip(total, part, strict=True)))
+    return total
 
 
-def activations_and_workspace(sizes: StepSizes, checkpointing: bool) -> tuple[Expression, Expression]:
-    """The bytes that forward keeps for backward, and the most that the step needs beside them and the state."""
-    by_block: Counter[Any] = Counter()
-    for (node, _), amount in sizes.kept.items():
-        is_activation = node not in sizes.step.weights and node.op != "placeholder"
-        if is_activation and not sizes.is_in_loss(node):
-            by_block[sizes.step.trace.block_of(node)] += sizes.held_bytes(amount)
-    activations = by_block.pop(None, 0)  # of what is outside the blocks
-    largest_block = largest(by_block.values())
-
-    for block, kept in by_block.items():
-        if checkpointing:
-            kept = sizes.traced.elements(block.input.shape) * block.input.itemsize
-        activations += (1 + len(block.twins)) * kept
-    if checkpointing:
-        activations += largest_block  # the one that is being recomputed
-        return activations, _workspace(sizes, activations, freed=0)
-    return activations, _workspace(sizes, activations, freed=largest_block)
+def trades_heads(block: BlockSizes, setting: Setting) -> bool:
+    """Whether attention trades tokens for heads under cp. Otherwise it gathers keys and values."""
+    return block.key_heads % setting.cp == 0
 
 
-def _workspace(sizes: StepSizes, activations: Expression, freed: Expression) -> Expression:
-    """The worst of three moments: the loss, a late block's backward, and the embedding's.
+def received_tokens(block: BlockSizes, setting: Setting) -> Expression:
+    """The bytes that ep brings to a rank, before cp: a token goes once to each rank that has one of its experts."""
+    if setting.ep == 1 or block.routed == 0:
+        return 0
+    choices = float(block.routed / block.input)
+    return block.input * setting.ep * (1 - (1 - 1 / setting.ep) ** choices)
 
-    A block's backward releases ``freed``, before its bucket is under way beside the next block's.
+
+def _kept_in_full(block: BlockSizes, setting: Setting) -> Expression:
+    traded = block.queries if setting.cp > 1 and trades_heads(block, setting) else 0  # attention's result, twice
+    return block.kept_split + _whole(block.kept_whole, block, setting) + traded
+
+
+def _whole(size: Expression, block: BlockSizes, setting: Setting) -> Expression:
+    """A rank's part of activations that tp does not split."""
+    return size / setting.tp if setting.sequence_parallel and not _is_in_parts(block, setting) else size
+
+
+def _is_in_parts(block: BlockSizes, setting: Setting) -> bool:
+    return block.routed != 0 and (setting.ep > 1 or setting.cp > 1)
+
+
+def _kept(block: BlockSizes, setting: Setting) -> Expression:
+    """What one block keeps for backward, before cp. The compiler never repeats a collective."""
+    if setting.recompute is None:
+        return _kept_in_full(block, setting)
+    if setting.recompute == "blocks":
+        return _whole(block.input, block, setting)
+    fewest = _whole(block.input + block.reduced, block, setting)
+    if _is_in_parts(block, setting):
+        fewest = _PARTS_AROUND_EXPERTS * block.input + received_tokens(block, setting)
+    if setting.cp > 1 and trades_heads(block, setting):
+        fewest += 2 * block.queries + block.keys
+    share = 0 if setting.recompute == "all" else min(_KEPT_BEYOND_SHARE * float(setting.recompute), 1)
+    return most(fewest, share * _kept_in_full(block, setting))
+
+
+def activations_and_workspace(profile: Profile, setting: Setting) -> tuple[Expression, Expression]:
+    """The bytes that forward keeps for backward, and the most that the step needs beside them and the state.
+
+    The latter is the worst of three moments: the loss, a late block's backward, and the embedding's.
     """
-    last_block, outside_blocks = _last_block_and_rest(sizes)
-    block_of = sizes.step.trace.block_of
-    largest_activation = largest(sizes.held_bytes(kept) for (node, _), kept in sizes.kept.items() if block_of(node))
-    moments = [_backward(sizes, last_block, freed) + 2 * largest_activation]
-    if outside_blocks:
-        table = max(outside_blocks, key=lambda name: typical_value(sizes.weight_bytes([name])))
-        moments.append(_backward(sizes, [table]) - activations)
-    if sizes.head:
-        moments += [_loss(sizes, sizes.head), _backward(sizes, [sizes.head.weight])]
-    return Max(0, *moments, evaluate=False)
+    cp = setting.cp
+    in_full = most(0, *(_kept_in_full(block, setting) for block in profile.blocks)) / cp
+    activations = (profile.kept_outside + sum(block.count * _kept(block, setting) for block in profile.blocks)) / cp
+    freed = in_full  # by a block's backward, before its bucket is under way beside the next block's
+    if setting.recompute is not None:
+        activations += in_full  # the one that is being recomputed
+        freed = 0
+    passing = 2 * profile.largest_activation / cp + most(0, *(_exchanged(block, setting) for block in profile.blocks))
+    moments = [_backward(profile.last_block, setting, freed) + passing]
+    if profile.table:
+        moments.append(_backward(profile.table, setting) - activations)
+    if profile.head and profile.head_weight:
+        moments += [_loss(profile.head, cp), _backward(profile.head_weight, setting)]
+    return activations, most(0, *moments)
 
 
-def _last_block_and_rest(sizes: StepSizes) -> tuple[list[str], list[str]]:
-    """The weights of the last traced block, and those of no block. A model without blocks counts as one."""
-    trace = sizes.step.trace
-    if not trace.blocks:
-        return list(sizes.plan), []
-    prefixes = tuple(f"{block.name}." for block in trace.blocks)
-    last_block = [name for name in sizes.plan if name.startswith(prefixes[-1])]
-    outside_blocks = [name for name in sizes.plan if not name.startswith(prefixes) and name not in trace.skipped]
-    return last_block, outside_blocks
+def _exchanged(block: BlockSizes, setting: Setting) -> Expression:
+    """What a block's backward holds for cp and ep: all keys and values with their gradients, or buffers."""
+    for_ep = 2 * received_tokens(block, setting) / setting.cp
+    if setting.cp == 1 or trades_heads(block, setting):
+        return for_ep
+    return most(for_ep, 3 * block.keys)
 
 
-def _backward(sizes: StepSizes, names: list[str], freed: Expression = 0) -> Expression:
+def _backward(both: Both, setting: Setting, freed: Expression = 0) -> Expression:
     """What the backward of some weights needs.
 
     That is their gradients, one of them widened to float32, and over dp the buckets under way and the gathered weights.
     """
-    trained = [name for name in names if name in sizes.trained]
-    gradients = sizes.weight_bytes(trained)
-    without_dp = gradients
-    if sizes.traced.dtype:
-        without_dp += FLOAT32_BYTES * largest(sizes.piece_elements[name] for name in trained)
-    with_buckets = Max(gradients, gradients * (3 + sympy.Integer(2) / DP) - freed, evaluate=False)
-    with_gathers = with_buckets + 2 * sizes.weight_bytes(names)
-    return Piecewise((without_dp, DP < 2), (with_buckets, STAGE < 3), (with_gathers, True))
+    gradients = buckets = others = 0
+    for of_experts, weights in zip((False, True), both, strict=True):
+        divisor = setting.ep if of_experts else 1
+        holders = setting.holders(of_experts)
+        is_gathered = (setting.stage > 2) & (setting.shards(of_experts) > 1)
+        gradients += divide(weights.trained, divisor)
+        buckets += when(holders < 2, 0, weights.trained * (2 + 2 / holders) / divisor)
+        others += when(holders < 2, weights.widest, when(is_gathered, 2 * weights.copies, 0)) / divisor
+    return gradients + most(0, buckets - freed) + others
 
 
-def _loss(sizes: StepSizes, head: Head) -> Expression:
+def _loss(head: HeadSizes, cp: int) -> Expression:
     """What the loss needs: all logits, or if it is fused one chunk of them and the gradient of the head's weight."""
-    vocabulary, width = sizes.plan[head.weight].shape[:2]
-    tokens = sizes.traced.elements(head.node.meta["val"].shape[:-1])
+    tokens = head.tokens / cp
     if not head.is_fused:
-        return tokens * vocabulary * _UNFUSED_BYTES_A_LOGIT
-
-    weight_elements = sizes.piece_elements[head.weight]
-    itemsize = sizes.itemsize(head.weight)
-    row_bytes = weight_elements / width * itemsize
+        return tokens * head.vocabulary * _UNFUSED_BYTES_A_LOGIT
+    row_bytes = head.elements / head.width * head.itemsize
     # As ``chunk_rows`` in runtime/loss/chunks.py.
-    rows = Min(tokens, Max(CHUNK_BYTES / row_bytes, width // 4, Min(tokens / NARROW_SUMS, width)))
+    rows = least(tokens, most(CHUNK_BYTES / row_bytes, head.width // 4, least(tokens / NARROW_SUMS, head.width)))
     chunk = rows * row_bytes
-    if head.weight not in sizes.trained:
+    if not head.is_trained:
         return chunk
-
-    if itemsize == FLOAT32_BYTES:
-        gradient_itemsize = itemsize
-    elif sizes.traced.dtype == torch.float16:
-        gradient_itemsize = FLOAT32_BYTES + itemsize
+    with_float32 = FLOAT32_BYTES + head.itemsize
+    if head.itemsize == FLOAT32_BYTES:
+        gradient_itemsize = head.itemsize
     else:
-        gradient_itemsize = Piecewise((itemsize, tokens <= NARROW_SUMS * rows), (FLOAT32_BYTES + itemsize, True))
-    return chunk + weight_elements * gradient_itemsize
+        gradient_itemsize = (
+            with_float32 if head.is_float16 else when(tokens <= NARROW_SUMS * rows, head.itemsize, with_float32)
+        )
+    return chunk + head.elements * gradient_itemsize

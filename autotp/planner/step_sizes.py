@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,9 +16,11 @@ from autotp.passes import cost as graph_cost
 from autotp.passes import torch_internals as internals
 from autotp.passes.cost import Amount, largest_share
 from autotp.passes.find_splits import PRODUCTS
+from autotp.passes.placement import Placement
 
 from .cost_terms import BATCH, LENGTH, TP, Expression
 from .example_inputs import Inputs
+from .experts import expert_weights
 from .planning import plan_from, require_unsharded
 from .plans import Entry
 from .steps import Step
@@ -40,6 +44,7 @@ class SizedTrace:
         tokens = _prime_that_divides_none(sizes, at_least=rows + 18)
         self._symbols = {rows: BATCH, tokens: LENGTH} if example_inputs is None else {}
         self.trace = trace(model, example_inputs, sizes=(rows, tokens), dtype=dtype)
+        self.experts = expert_weights(model)
 
     def elements(self, shape: Iterable[int]) -> Expression:
         """The number of elements of a traced shape, in terms of the batch and the length."""
@@ -76,10 +81,12 @@ class StepSizes:
         self.traced = traced
         self.tp = tp
         self.plan = plan_from(traced.trace, traced.model, tp)
-        self.step = Step.of(traced.trace, self.plan)
         self.parameters = dict(traced.model.named_parameters())
         self.trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self.piece_elements = {name: self._piece_elements(entry) for name, entry in self.plan.items()}
+        self.step = Step.of(traced.trace, self.plan, frozen=self.parameters.keys() - self.trained)
+        self.piece_elements = {
+            name: _piece_elements(math.prod(entry.shape), entry.placement, tp) for name, entry in self.plan.items()
+        }
         self.kept = graph_cost.kept(self.step.propagation, self.step.forward)  # what backward reads of forward
         self.head = self._find_head()
 
@@ -89,9 +96,11 @@ class StepSizes:
 
     def held_bytes(self, amount: Amount) -> Expression:
         """What a rank holds of an activation. A split one scales with tp."""
-        strategy = self.step.propagation.strategies.get(amount.node)
-        is_split = strategy is not None and any(result.cut for result in strategy.results)
-        return self.amount(amount) * (self.tp / TP) if is_split else self.amount(amount)
+        return self.amount(amount) * (self.tp / TP) if self.is_split(amount.node) else self.amount(amount)
+
+    def is_split(self, node: fx.Node) -> bool:
+        strategy = self.step.propagation.strategies.get(node)
+        return strategy is not None and any(result.cut for result in strategy.results)
 
     def itemsize(self, name: str) -> int:
         """The bytes of one element of a weight's compute copy."""
@@ -99,15 +108,18 @@ class StepSizes:
 
     def weight_bytes(self, names: Iterable[str]) -> Expression:
         """The bytes of these weights' compute copies."""
-        return sympy.Add(*(self.piece_elements[name] * self.itemsize(name) for name in names))
+        return self.total((name, self.itemsize(name)) for name in names)
+
+    def total(self, itemsizes: Iterable[tuple[str, int]]) -> Expression:
+        """The bytes of these weights' pieces, each with so many bytes an element."""
+        counts: Counter[Expression] = Counter()
+        for name, itemsize in itemsizes:
+            counts[self.piece_elements[name]] += itemsize
+        return sympy.Add(*(elements * count for elements, count in counts.items()))
 
     def is_in_loss(self, node: fx.Node) -> bool:
         """Whether a node belongs to the forward or backward of what follows the head."""
         return self.head is not None and node.meta.get("seq_nr", -1) > self.head.node.meta["seq_nr"]
-
-    def _piece_elements(self, entry: Entry) -> Expression:
-        elements = math.prod(entry.shape) * sympy.Rational(largest_share(entry.placement))
-        return elements * (self.tp / TP) if entry.placement.cut else elements
 
     def _find_head(self) -> Head | None:
         step = self.step
@@ -124,6 +136,12 @@ class StepSizes:
             return None
         weight = step.weights[operand]
         return Head(products[-1], weight, _can_be_fused(self.plan[weight]))
+
+
+@functools.lru_cache(maxsize=256)
+def _piece_elements(elements: int, placement: Placement, tp: int) -> Expression:
+    held = elements * sympy.Rational(largest_share(placement))
+    return held * (tp / TP) if placement.cut else held
 
 
 def _can_be_fused(head: Entry) -> bool:

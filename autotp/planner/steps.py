@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +29,10 @@ class Step:
     weights: dict[fx.Node, str]  # the nodes that give whole weights, with their names
 
     @staticmethod
-    def of(trace: Trace, plan: Plan) -> Step:
+    def of(trace: Trace, plan: Plan, frozen: Collection[str] = ()) -> Step:
         """Copy the trace's graph, with weights that come in as pieces and gradients that leave as pieces."""
         losses, gradients = trace.backward
+        gradients = {name: node for name, node in gradients.items() if name not in frozen}
         graph = fx.Graph()
         group = Group("", 0, plan.tp)
 

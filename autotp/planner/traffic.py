@@ -1,4 +1,4 @@
-"""The cost model's account of the bytes that a rank sends, if every collective is a ring."""
+"""What a traced step sends over tp, if every collective is a ring, and which weights it gathers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import fx
 from autotp.core.replicas import find_shared_rows
 from autotp.passes import cost as graph_cost
 
-from .cost_terms import DP, FLOAT32_BYTES, SHARDS, STAGE, TP, Expression
+from .cost_terms import FLOAT32_BYTES, TP, Expression
 from .step_sizes import StepSizes
 
 _SENT_FOR_EACH_BYTE = {"all_reduce": 2 * (TP - 1) / TP, "all_gather": TP - 1}
@@ -27,29 +27,22 @@ def over_tp(sizes: StepSizes) -> list[tuple[fx.Node, str, Expression]]:
     return [(amount.node, route, _SENT_FOR_EACH_BYTE[route] * sizes.amount(amount)) for route, amount in transfers]
 
 
-def between_replicas(sizes: StepSizes) -> Expression:
-    """What makes the gradients of whole weights, and of rows that two ranks hold, equal."""
-    total = sympy.Integer(0)
-    if sizes.tp == 1:
-        return total
-    for name, parameter in sizes.parameters.items():
-        if not parameter.requires_grad:
-            continue
-        entry = sizes.plan[name]
+def between_replicas(sizes: StepSizes) -> tuple[Expression, Expression]:
+    """What makes the gradients equal: of whole weights, before ZeRO shards them, and of rows that two ranks hold."""
+    whole = shared = 0
+    for name in sizes.trained if sizes.tp > 1 else ():
+        entry, parameter = sizes.plan[name], sizes.parameters[name]
         itemsize = FLOAT32_BYTES if sizes.traced.dtype else parameter.itemsize
         if entry.placement.cut is None:
-            total += parameter.numel() * itemsize / SHARDS
+            whole += parameter.numel() * itemsize
         elif not entry.placement.cut.disjoint:
-            shared_rows = find_shared_rows(entry.placement, tuple(entry.shape), 0)
-            total += shared_rows.numel * itemsize * _SENT_FOR_EACH_BYTE["all_reduce"]
-    return total
+            shared += find_shared_rows(entry.placement, tuple(entry.shape), 0).numel * itemsize
+    return sympy.Integer(whole), shared * _SENT_FOR_EACH_BYTE["all_reduce"]
 
 
-def over_dp(sizes: StepSizes) -> Expression:
-    """What reduces the gradients and gathers the weights."""
-    gradients = sizes.weight_bytes(sizes.trained)
-    at_stage_3 = gradients + sizes.weight_bytes(_gathered_in_forward(sizes) + _gathered_in_backward(sizes))
-    return (DP - 1) / DP * sympy.Piecewise((2 * gradients, STAGE < 3), (at_stage_3, True))
+def gathered_weights(sizes: StepSizes) -> list[str]:
+    """Those that a step gathers at stage 3, as often as it does."""
+    return _gathered_in_forward(sizes) + _gathered_in_backward(sizes)
 
 
 def _gathered_in_forward(sizes: StepSizes) -> list[str]:

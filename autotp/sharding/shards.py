@@ -27,7 +27,7 @@ from autotp.core.layout import ExpertLayout, Layout, is_packed, layout_of, mark_
 from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors
 from autotp.core.options import Options, Zero
 from autotp.passes.placement import WHOLE
-from autotp.planner.choosing import choose_tp, device_memory
+from autotp.planner.choosing import choose_options, device_memory
 from autotp.planner.experts import expert_weights
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
@@ -60,7 +60,9 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     may_have_adapters = sys.modules.get("peft") or (sources and importlib.util.find_spec("peft"))
     if may_have_adapters:
         watch_peft(shard_again)
-    tp = _choose_tp(model, options) if options.tp == "auto" else options.tp
+    if options.tp == "auto":
+        options = _chosen(model, options)
+    tp = int(options.tp)
     is_empty = any(parameter.is_meta for parameter in model.parameters())
     device = device_of(list(model.parameters()))
     if is_empty or (options.offload_settings and device.type == "cpu"):
@@ -163,12 +165,12 @@ def _describe(model: nn.Module) -> dict[str, Any]:
     return description
 
 
-def _choose_tp(model: nn.Module, options: Options) -> int:
+def _chosen(model: nn.Module, options: Options) -> Options:
     mesh = everyone()
     if mesh.size == 1:
-        return 1
+        return dataclasses.replace(options, tp=1)
     least_memory = min(map(int, mesh.exchange(str(device_memory()))))
-    return choose_tp(model, options, mesh.size, least_memory)
+    return choose_options(model, options, mesh.size, least_memory)
 
 
 def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,8 +61,20 @@ class _Journey:
         self._trips = [Trip(result, *self._way_back)]
 
     def result(self) -> Tensor:
-        terms = self._trips.pop().arrived()
-        return terms.new_zeros(self._token_count, terms.shape[1]).index_add_(0, self._order, terms)
+        return _AddUp.apply(self._trips.pop().arrived(), self._order, self._token_count)
+
+
+class _AddUp(torch.autograd.Function):
+    """The sum of each token's terms. ``index_add`` would keep the terms for backward, which does not read them."""
+
+    @staticmethod
+    def forward(ctx: Any, terms: Tensor, token_of_term: Tensor, tokens: int) -> Tensor:
+        ctx.save_for_backward(token_of_term)
+        return terms.new_zeros(tokens, terms.shape[1]).index_add_(0, token_of_term, terms)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
 def through_experts(

@@ -1,0 +1,49 @@
+"""When nothing fits: what is too large, and the least of each change that would make it fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+
+from .choosing import Candidate, Job, candidates
+from .cluster import HEADROOM, Cluster
+from .cost_terms import Cost
+from .costs import Costs
+
+KINDS = ("weights", "gradients", "moments", "activations", "workspace")
+_MOST_DEVICES = 4096
+
+
+def largest_kind(cost: Cost) -> str:
+    return max(KINDS, key=lambda kind: getattr(cost, kind))
+
+
+def changes(
+    costs: Costs, cluster: Cluster, job: Job, smallest: Candidate, with_lora: Callable[[], Costs | None]
+) -> list[str]:
+    """Each is enough by itself, and is given as a flag of ``autotp plan``."""
+
+    def fits(costs: Costs, cluster: Cluster, job: Job) -> bool:
+        return any(cluster.fits(each.cost) for each in candidates(costs, cluster, job))
+
+    def first(flag: str, values: Iterable[int], works: Callable[[int], bool]) -> list[str]:
+        value = next(filter(works, values), None)
+        return [] if value is None else [f"{flag} {value}"]
+
+    def halves(number: int) -> list[int]:
+        return [number >> shift for shift in range(1, number.bit_length())]
+
+    more = [cluster.devices << shift for shift in range(1, (_MOST_DEVICES // cluster.devices).bit_length())]
+    found = first("--devices", more, lambda count: fits(costs, dataclasses.replace(cluster, devices=count), job))
+    if fits(costs, cluster, dataclasses.replace(job, rows=1, length=1)):  # or else the state alone is too large
+        for flag, name in (("--batch-size", "rows"), ("--seq", "length")):
+            sizes = halves(getattr(job, name))
+            found += first(
+                flag, sizes, lambda size, name=name: fits(costs, cluster, dataclasses.replace(job, **{name: size}))
+            )  # type: ignore[misc]
+    if job.fixed and fits(costs, cluster, dataclasses.replace(job, fixed={})):
+        found.append("leaving out " + " and ".join(f"--{name}" for name in job.fixed))
+    if (adapted := with_lora()) and fits(adapted, cluster, job):
+        found.append("--lora 16")
+    return [*found, f"--memory {math.ceil(smallest.cost.memory / HEADROOM / 1e9)}GB"]
