@@ -1,13 +1,17 @@
 """A Llama split by hand, in the ways that autotp is measured against."""
 
 import os
+import tempfile
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, parallel
+from transformers.distributed import DistributedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 SPLIT_SIZES = ("intermediate_size", "moe_intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 
@@ -47,6 +51,41 @@ def with_fsdp2(model, device_type):
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     return model
+
+
+def with_ulysses(model, compiles):
+    """DeepSpeed's Ulysses over all ranks. Take its loss with ``ulysses_step``."""
+    from deepspeed import comm
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+    name = "ulysses"
+    if name not in ALL_ATTENTION_FUNCTIONS:  # it takes the place of an implementation, in every model
+        comm.init_distributed()
+        ALL_ATTENTION_FUNCTIONS[name] = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        model.config._attn_implementation = name
+        UlyssesSPAttentionHF.register_with_transformers(model, name, dist.get_world_size(), micro_batch_size=1)
+        ALL_ATTENTION_FUNCTIONS[name] = torch.compiler.disable(ALL_ATTENTION_FUNCTIONS[name])
+    model.config._attn_implementation = name
+    return compile_blocks(model) if compiles else model
+
+
+def ulysses_step(model, ids):
+    """Forward and backward of this rank's part of the tokens. The loss is that of this part."""
+    labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    ids, labels, positions = (x.chunk(dist.get_world_size(), 1)[dist.get_rank()] for x in (ids, labels, positions))
+    loss = model(input_ids=ids, position_ids=positions, labels=labels, shift_labels=labels).loss
+    loss.backward()
+    return loss
+
+
+def as_transformers_splits(model, **sizes):
+    """It loads only from files."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        save_file(model.state_dict(), f"{folder}/model.safetensors")
+        config = DistributedConfig(**sizes)
+        return type(model).from_pretrained(folder, dtype=model.dtype, distributed_config=config).train()
 
 
 def give_deepspeed_shared_memory():

@@ -40,6 +40,16 @@ def tensor_parallel(results):
     return markdown([*heads, "Peak activations, MB"] if has_memory else heads, rows)
 
 
+def axes(results):
+    peer = results.fastest("DeepSpeed", "transformers")
+    rows = [[name, _time(results, name), f"{results.speedup(name, peer):.2f}x"] for name in results.figures]
+    return markdown(["", "ms (quartiles)", "Against the fastest peer"], rows)
+
+
+def stripes(results):
+    return _plain(results, "Setting", {"Peak MB a rank": ".0f", "Of cp=1": ".2f"})
+
+
 def zero(results):
     peers = results.fastest("DeepSpeed ZeRO-3"), results.fastest("FSDP2")
     rows = []

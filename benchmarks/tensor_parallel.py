@@ -5,14 +5,11 @@ python benchmarks/tensor_parallel.py [--tp 2] [--dtype bfloat16] [--vocab 32000]
 
 import argparse
 import ctypes
-import tempfile
 
 import harness
 import peers as by_hand
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
-from transformers.distributed import DistributedConfig
 
 import autotp
 
@@ -58,11 +55,7 @@ def collectives_alone(model, tokens):
 
 
 def transformers_tp(model, tp):
-    with tempfile.TemporaryDirectory() as folder:
-        model.config.save_pretrained(folder)
-        save_file(model.state_dict(), f"{folder}/model.safetensors")
-        config = DistributedConfig(tp_size=tp)
-        return type(model).from_pretrained(folder, dtype=model.dtype, distributed_config=config).train()
+    return by_hand.as_transformers_splits(model, tp_size=tp)
 
 
 def deepspeed_tp(model, tp, rows):

@@ -23,7 +23,7 @@ from autotp.passes.context.propagate import Striping
 from autotp.passes.narrow_products import merge_narrow_products
 from autotp.passes.overlap import overlap
 from autotp.passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
-from autotp.passes.placement import WHOLE, Placement, place
+from autotp.passes.placement import Placement, place
 from autotp.passes.propagate import Propagation, label_of, value_of
 from autotp.passes.recompute import divide_keeping
 from autotp.passes.tensor_parallel import lower
@@ -254,26 +254,7 @@ class _Compiler:
             simplify_views(module)
             reduce_in_place(module)
             compiled = internals.boxed(module)
-        is_split = stage == "backward" and self.context.mesh.cp_tp.size > 1
-        return internals.on_plain_tensors(_taking_split_gradients(compiled) if is_split else compiled)
-
-
-def _taking_split_gradients(backward: Compiled) -> Compiled:
-    """Uncompiled code that uses a whole output beside split tensors gives it a split tensor for a gradient."""
-
-    def run(inputs: list[Any]) -> Any:
-        inputs[:] = [_as_plain(x) if isinstance(x, SplitTensor) else x for x in inputs]
-        return backward(inputs)
-
-    return run
-
-
-def _as_plain(tensor: SplitTensor) -> Tensor:
-    """With the same strides, which a kernel may have been compiled for."""
-    whole = tensor.placed(WHOLE)
-    if whole.stride() == tensor.stride():
-        return whole
-    return whole.new_empty_strided(tensor.shape, tensor.stride()).copy_(whole)
+        return internals.on_plain_tensors(compiled)
 
 
 def _lent_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:

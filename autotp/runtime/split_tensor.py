@@ -61,6 +61,10 @@ class SplitTensor(PieceHolder):
     def as_plain(self) -> Tensor:
         return gathered(self)
 
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, expected_type: Any = None) -> Tensor:
+        """torch asks for this where uncompiled code has given a graph's whole output a split tensor for a gradient."""
+        return gathered(self)
+
     # The methods below read memory without going through an op.
 
     def __repr__(self) -> str:  # type: ignore[override]

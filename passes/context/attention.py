@@ -114,8 +114,7 @@ def _empty_results(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     return out, query.new_empty(batch, heads, rows, dtype=torch.promote_types(query.dtype, torch.float32))
 
 
-@torch.library.custom_op("autotp_graph::causal_attention", mutates_args=())
-def causal_attention(
+def in_blocks(
     query: Tensor, key: Tensor, value: Tensor, kernel: str, scale: float | None, rank: int, ranks: int
 ) -> tuple[Tensor, Tensor]:
     """The output and its log-sum-exp. It is one op so that all ranks have the same graph."""
@@ -135,13 +134,15 @@ def causal_attention(
     return out, statistics
 
 
+causal_attention = torch.library.custom_op("autotp_graph::causal_attention", in_blocks, mutates_args=())
+
+
 @causal_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _empty_results(query, value)
 
 
-@torch.library.custom_op("autotp_graph::causal_attention_backward", mutates_args=())
-def causal_attention_backward(
+def in_blocks_backward(
     grad_out: Tensor,
     query: Tensor,
     key: Tensor,
@@ -172,6 +173,11 @@ def causal_attention_backward(
             grad_key[:, :, keys] += grads[1]
             grad_value[:, :, keys] += grads[2]
     return grad_query, grad_key, grad_value
+
+
+causal_attention_backward = torch.library.custom_op(
+    "autotp_graph::causal_attention_backward", in_blocks_backward, mutates_args=()
+)
 
 
 @causal_attention_backward.register_fake

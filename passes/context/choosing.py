@@ -122,7 +122,8 @@ def _for_attention(rule: Rule, spreads: Mapping[str, Spread], setting: Setting) 
     if tokens and can_stripe_queries(call):
         by_queries = follow(queries_rule(call), "query", replace(tokens, dim=2, inner=1))
     has_mask = "attn_mask" in call.operands or "attn_bias" in call.operands
-    first, second = (by_queries, by_heads) if has_mask else (by_heads, by_queries)
+    trades_keys = by_heads is not None and by_heads.operands["key"] != WHOLE  # a lone key head is gathered anyway
+    first, second = (by_heads, by_queries) if trades_keys and not has_mask else (by_queries, by_heads)
     return first or second or on_whole_tensors(call)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autotp.core.layout import Layout
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
 
@@ -30,7 +30,7 @@ class Memory:
 
     @staticmethod
     def of_result(value: Tensor, source: Part) -> Memory:
-        layout = dataclasses.replace(source.layout, shape=tuple(value.shape), placement=WHOLE, shards=1)
+        layout = Layout(source.layout.name, tuple(value.shape), WHOLE, source.layout.mesh)
         return Memory(value.contiguous(), Part(layout, source.context), is_result=True)
 
     def gather(self) -> Tensor:
