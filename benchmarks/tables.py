@@ -46,6 +46,14 @@ def axes(results):
     return markdown(["", "ms (quartiles)", "Against the fastest peer"], rows)
 
 
+def scale(results):
+    return _plain(results, "Ranks", {"Host connections": ".1f", "Files opened to load": "d", "KB read": ",.0f"})
+
+
+def kills(results):
+    return _plain(results, "Storage", dict.fromkeys(["Kills", "Saves", "Lost", "Left after the next"], "d"))
+
+
 def stripes(results):
     return _plain(results, "Setting", {"Peak MB a rank": ".0f", "Of cp=1": ".2f"})
 

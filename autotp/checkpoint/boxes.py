@@ -100,15 +100,20 @@ class OwnedBox(NamedTuple):
         return held_values[self.held.selector(self.box)]
 
 
-def held_boxes(layout: Layout, limit: float = math.inf) -> Iterator[tuple[Box, slice]]:
-    """The boxes that a rank holds, each with its place in the flattened local tensor."""
+def piece_box(layout: Layout) -> Box:
+    """A tp rank's piece."""
     piece = Box.whole(layout.shape)
     placement = layout.placement
     if placement.cut:
         spans_by_rank = placement.cut.over(layout.shape[placement.dim])
         piece = piece.along(placement.dim, spans_by_rank[layout.mesh["tp"].rank])
+    return piece
+
+
+def held_boxes(layout: Layout, limit: float = math.inf) -> Iterator[tuple[Box, slice]]:
+    """The boxes that a rank holds, each with its place in the flattened local tensor."""
     shard = layout.span()
-    return piece.cover(shard.start, shard.stop, limit)
+    return piece_box(layout).cover(shard.start, shard.stop, limit)
 
 
 def owned_boxes(layout: Layout, limit: float = MAX_ELEMENTS) -> Iterator[OwnedBox]:

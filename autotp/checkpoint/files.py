@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-from collections.abc import Iterator
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
+from autotp.core.board import patience
 from autotp.core.errors import UsageError, first_line
+
+Result = TypeVar("Result")
+# How the mounts of object stores refuse what they cannot do.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EINVAL, errno.EXDEV)
 
 
 @contextlib.contextmanager
@@ -28,15 +38,63 @@ def draft_of(path: Path) -> Path:
 
 
 def replace(path: Path, text: str) -> None:
-    """Write a small file so that, whenever the machine stops, it has either its old or its new text."""
+    """Write a small file so that, whenever the machine stops, it or its draft has either the old or the new text."""
     draft = draft_of(path)
     with blaming("write", path):
+        draft.unlink(missing_ok=True)
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        move(draft, path)
         flush_folder(path.parent)
+
+
+def move(draft: Path, path: Path) -> None:
+    """Rename a file. An object store cannot, so there it is copied, and the draft stays until the copy is whole."""
+    try:
+        os.replace(draft, path)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        path.unlink(missing_ok=True)
+        with draft.open("rb") as source, path.open("wb") as target:
+            shutil.copyfileobj(source, target)
+            target.flush()
+            os.fsync(target.fileno())
+        draft.unlink()
+
+
+def can_rewrite(folder: Path) -> bool:
+    """Whether a file here can be written in another order than from its start to its end."""
+    probe = folder / f".probe-{secrets.token_hex(8)}"
+    try:
+        with probe.open("wb") as file:
+            file.write(b"ab")
+            file.flush()
+            file.seek(0)
+            file.write(b"c")
+        return probe.read_bytes() == b"cb"
+    except OSError:
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+
+
+def soon(attempt: Callable[[], Result], folder: Path) -> Result:
+    """Try until what another host wrote shows here. Listing the folder makes NFS ask its server again."""
+    deadline = time.monotonic() + patience()
+    while True:
+        try:
+            return attempt()
+        except UsageError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.2)
+        for each in (folder.parent, folder):
+            with contextlib.suppress(OSError):
+                os.listdir(each)
 
 
 def flush_folder(folder: Path) -> None:
@@ -44,5 +102,8 @@ def flush_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)

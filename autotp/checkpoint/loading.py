@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
-from autotp.core.mesh import shared_errors
+from autotp.core.mesh import Mesh, shared_errors
 from autotp.runtime.access import settled_state
 from autotp.runtime.context import coordinator_of
 
@@ -43,7 +45,7 @@ def find(path: Path) -> Path:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / folder.MANIFEST).exists() or deepspeed.is_checkpoint(path)
+    return folder.has_manifest(path) or deepspeed.is_checkpoint(path)
 
 
 def open_checkpoint(path: Path) -> Contents:
@@ -51,14 +53,33 @@ def open_checkpoint(path: Path) -> Contents:
     return open_found(find(path))
 
 
-def open_found(path: Path) -> Contents:
-    """Open a folder that :func:`find` returned."""
-    if (path / folder.MANIFEST).exists():
-        return rank_file.read(path)
+def open_found(path: Path, mesh: Mesh | None = None) -> Contents:
+    """Open a folder that :func:`find` returned. The ranks of a ``mesh`` share the work of checking it."""
+    if folder.has_manifest(path):
+        return rank_file.read(path, mesh)
     with files.blaming("read", path):
         if deepspeed.is_checkpoint(path):
             return deepspeed.read(path)
     raise UsageError(f"{path} holds no complete checkpoint: it has no {folder.MANIFEST}, and none of DeepSpeed's files")
+
+
+def wait_until_visible(path: Path, mesh: Mesh) -> None:
+    """Wait until this rank finds the same one of autotp's checkpoints as rank 0 does. Every rank must call this."""
+
+    def saved_at() -> str:
+        with contextlib.suppress(UsageError), warnings.catch_warnings(action="ignore"):  # opening it says them
+            return str(folder.read_manifest(find(path)).saved_at)
+        return ""
+
+    def require_same() -> None:
+        if saved_at() != expected:
+            raise UsageError(f"{path} does not hold the checkpoint here that it holds for rank 0. Do hosts share it?")
+
+    if mesh.size > 1:
+        expected = mesh.text_of_rank_0(saved_at() if mesh.rank == 0 else "")
+        with shared_errors(mesh):
+            if expected and mesh.rank > 0:
+                files.soon(require_same, path)
 
 
 def restore(
@@ -77,6 +98,7 @@ def restore(
     model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
     mesh.meet("autotp.load")
+    wait_until_visible(Path(path), mesh)
     with shared_errors():
         contents = open_contents(Path(path), model)
         try:

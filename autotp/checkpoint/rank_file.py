@@ -9,8 +9,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import math
+import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +21,14 @@ from torch import Tensor
 from autotp.core import values
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout
-from autotp.core.mesh import Topology
+from autotp.core.mesh import Mesh, Topology
 from autotp.passes.spans import Spans
 from autotp.passes.torch_internals import pytree
 from autotp.zero.offload.swap import unmap_pages
 
 from . import files, folder, tensor_files
 from .boxes import Box, OwnedBox, boxes_of_whole, owned_boxes
+from .holders import SavedLayout, ranks_with
 from .stored import Contents, Part, Stored
 
 
@@ -42,6 +45,8 @@ class RankFile:
         type_name = tensor_files.type_name(local.dtype, name)
         if layout is None or self.rank == 0:
             self._index["tensors"][name] = [type_name, layout.shape if layout else tuple(local.shape)]
+        if layout and self.rank == 0:
+            self._index.setdefault("layouts", {})[name] = SavedLayout.of(layout)
         boxes = owned_boxes(layout) if layout else boxes_of_whole(local.shape)
         for number, owned in enumerate(boxes):
             key = f"{name}#{number}"
@@ -127,53 +132,72 @@ def decode_box(encoded: list[Any], max_spans: int) -> Box:
     return Box(tuple(indices))
 
 
-class _Reader:
-    """The headers of all ranks' files. No tensor is read before it is asked for."""
+@dataclass
+class _Header:
+    index: dict[str, Any]
+    parts: dict[str, list[Part]]  # by tensor
 
-    def __init__(self, path: Path) -> None:
+
+class _Reader:
+    """A file is opened only once something in it is asked for. Each rank of a mesh checks a share of all files."""
+
+    def __init__(self, path: Path, mesh: Mesh | None) -> None:
         self.path = path
         self.manifest = folder.read_manifest(path)
-        folder.require_files(path, self.manifest)
-        self.tensors: dict[str, Stored] = {}
-        self._parts: dict[str, list[Part]] = defaultdict(list)  # a tensor's list grows as later files are added
-        self._encoded_values: list[dict[str, Any]] = []  # by rank
-        for file in self.manifest.files:
-            with files.blaming("read", path / file.name):
-                self._add_file(file)
-        for name, tensor in self.tensors.items():
-            if sum(box.numel for box, _ in tensor.parts) != math.prod(tensor.shape):
-                raise UsageError(f"{path} does not hold all of {name}: the ranks that saved it disagreed")
+        self._headers: dict[int, _Header] = {}
+        self._tensors: dict[str, Stored] = {}
+        self._ranks = range(len(self.manifest.files))
+        for rank in self._ranks[mesh.rank :: mesh.size] if mesh else self._ranks:
+            self._header(rank)
 
-    def _add_file(self, file: folder.File) -> None:
-        path = self.path / file.name
-        header = tensor_files.read_header(path)
-        if hashlib.sha256(header).hexdigest() != file.header_sha256:
-            raise UsageError(f"{path} is damaged, or belongs to another save: its header does not match")
-        locations, metadata = tensor_files.parse_header(header)
-        index = json.loads(metadata["autotp"])
-        self._encoded_values.append(index["values"])
-        for name, (type_name, shape) in index["tensors"].items():
-            self.tensors[name] = Stored(tuple(shape), tensor_files.TYPES[type_name], self._parts[name])
-        for key, location in locations.items():
-            name = key.rpartition("#")[0]
-            box = decode_box(index["blocks"][key], max_spans=file.bytes)
-            self._parts[name].append((box, functools.partial(_read_box, path, name, location, box)))
+    def _header(self, rank: int) -> _Header:
+        if rank not in self._headers:
+            file = self.manifest.files[rank]
+            folder.require_files(self.path, [file])
+            with files.blaming("read", self.path / file.name):
+                self._headers[rank] = _read_header(self.path / file.name, file)
+        return self._headers[rank]
+
+    def tensor(self, name: str) -> Stored:
+        if name not in self._tensors:
+            of_one_rank = re.fullmatch(r"values/(\d+)/\d+", name)
+            rank = int(of_one_rank[1]) if of_one_rank else 0
+            type_name, shape = self._header(rank).index["tensors"][name]
+            find_parts = functools.partial(self._parts, name, tuple(shape), rank if of_one_rank else None)
+            self._tensors[name] = Stored(tuple(shape), tensor_files.TYPES[type_name], (), find_parts=find_parts)
+        return self._tensors[name]
+
+    def all_tensors(self) -> list[Stored]:
+        return [self.tensor(name) for rank in self._ranks for name in self._header(rank).index["tensors"]]
+
+    def _parts(self, name: str, shape: tuple[int, ...], writer: int | None, boxes: Sequence[Box]) -> list[Part]:
+        """Without the tensor's layout, which the first files of this format lack, any rank may have a part."""
+        ranks: Iterable[int] = self._ranks if writer is None else [writer]
+        if saved := self._header(0).index.get("layouts", {}).get(name):
+            how = shape, SavedLayout(*saved), self.manifest.tp, len(self._ranks)
+            with files.blaming("read", self.path):
+                ranks = sorted({rank for box in boxes for rank in ranks_with(box, *how)})
+        parts = [part for rank in ranks for part in self._header(rank).parts.get(name, ())]
+        if sum((part & box).numel for part, _ in parts for box in boxes) != sum(box.numel for box in boxes):
+            raise UsageError(f"{self.path} does not hold all of {name}: the ranks that saved it disagreed")
+        return parts
 
     def value(self, rank: int, key: str) -> Any:
         with files.blaming("read", self.path / self.manifest.files[rank].name):
-            return values.decode(self._encoded_values[rank][key], lambda name: self.tensors[name].whole())
+            return values.decode(self._header(rank).index["values"][key], lambda name: self.tensor(name).whole())
 
     def shared_values(self) -> dict[str, Any]:
         """What rank 0 wrote for all. Tensors in the optimizer's state are left unread, since a rank needs only some."""
 
         def find(name: str) -> Any:
-            return self.tensors[name] if self.tensors[name].shape else self.tensors[name].whole()
+            return self.tensor(name) if self.tensor(name).shape else self.tensor(name).whole()
 
         def read(value: Any) -> Any:
             return pytree.tree_map_only(Stored, Stored.whole, value)
 
         with files.blaming("read", self.path / self.manifest.files[0].name):
-            shared = values.decode(self._encoded_values[0]["shared"], lambda name: self.tensors[name].whole(), find)
+            encoded = self._header(0).index["values"]["shared"]
+            shared = values.decode(encoded, lambda name: self.tensor(name).whole(), find)
         state = shared["optimizer"].pop("state") if shared["optimizer"] else None
         shared = read(shared)
         if shared["optimizer"]:
@@ -190,12 +214,26 @@ class _Reader:
         rank = topology.dp_rank % saved.dp * saved.cp * saved.tp
         if is_same_mesh:
             rank += topology.cp_rank * topology.tp + topology.tp_rank
-        own = self._encoded_values[rank] if is_same_mesh else {}
+        own = self._header(rank).index["values"] if is_same_mesh else {}
         return {
             "extra": self.value(rank if "extra" in own else 0, "extra"),
             "buffers": self.value(rank, "buffers") if "buffers" in own else {},
             "rng": self.value(rank, "rng"),
         }
+
+
+def _read_header(path: Path, file: folder.File) -> _Header:
+    header = tensor_files.read_header(path)
+    if hashlib.sha256(header).hexdigest() != file.header_sha256:
+        raise UsageError(f"{path} is damaged, or belongs to another save: its header does not match")
+    locations, metadata = tensor_files.parse_header(header)
+    index = json.loads(metadata["autotp"])
+    parts: dict[str, list[Part]] = defaultdict(list)
+    for key, location in locations.items():
+        name = key.rpartition("#")[0]
+        box = decode_box(index["blocks"][key], max_spans=file.bytes)
+        parts[name].append((box, functools.partial(_read_box, path, name, location, box)))
+    return _Header(index, parts)
 
 
 def _read_box(path: Path, name: str, location: tensor_files.Location, box: Box) -> Tensor:
@@ -205,9 +243,9 @@ def _read_box(path: Path, name: str, location: tensor_files.Location, box: Box) 
     return tensor
 
 
-def read(path: Path) -> Contents:
+def read(path: Path, mesh: Mesh | None = None) -> Contents:
     """Open one of autotp's checkpoints."""
-    reader = _Reader(path)
+    reader = _Reader(path, mesh)
     manifest = reader.manifest
     shared = reader.shared_values()
     first_names = shared.pop("weights")
@@ -215,10 +253,10 @@ def read(path: Path) -> Contents:
     cp = f", cp={manifest.cp}" if manifest.cp > 1 else ""
     contents = Contents(
         kind=f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp}{cp} and dp={manifest.dp}",
-        weights={name: reader.tensors[f"weights/{first}"] for name, first in first_names.items()},
+        weights={name: reader.tensor(f"weights/{first}") for name, first in first_names.items()},
         values=shared,
         of_rank=reader.values_of_rank,
-        all_tensors=list(reader.tensors.values()),
+        all_tensors=reader.all_tensors,
     )
     if optimizer:
         contents.optimizer = optimizer["class"]
@@ -226,5 +264,5 @@ def read(path: Path) -> Contents:
         contents.state = optimizer["state"]
         contents.common_state = optimizer.get("common", {})
         for name, keys in optimizer["elementwise"].items():
-            contents.state[name] |= {key: reader.tensors[f"state/{key}/{name}"] for key in keys}
+            contents.state[name] |= {key: reader.tensor(f"state/{key}/{name}") for key in keys}
     return contents

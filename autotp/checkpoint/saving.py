@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 import sys
 import time
@@ -62,8 +63,8 @@ def save(
         _require_valid_keep(keep, target)
         own_values = {"extra": extra, "buffers": model_state.saved_buffers(model)}
         digests = {key: _digest(key, value) for key, value in own_values.items()}
-    digests_of_first_rank = json.loads(mesh.exchange(json.dumps(digests))[0])
-    data_folder = mesh.exchange(folder.new_data_folder_name())[0]
+    digests_of_first_rank = json.loads(mesh.text_of_rank_0(json.dumps(digests)))
+    data_folder = mesh.text_of_rank_0(folder.new_data_folder_name())
     file = RankFile(mesh.rank)
     owned_state = optimizer_state.add_owned(file, optimizer, model, mesh)
     with shared_errors():
@@ -168,21 +169,54 @@ def _description_for_export(model: nn.Module) -> dict[str, str]:
     return description
 
 
+def require_shared_folder(path: Path, mesh: Mesh) -> None:
+    """Before a run: raise unless all ranks can write there and see the same folder. Every rank must call this."""
+    probe = path / mesh.text_of_rank_0(f".probe-{secrets.token_hex(8)}")
+
+    def require_probe() -> None:
+        if not probe.exists():
+            raise UsageError(f"{path} is another folder here than on rank 0. Checkpoints need one that all hosts share")
+
+    with shared_errors(mesh), files.blaming("write to", path):
+        path.mkdir(parents=True, exist_ok=True)
+        own = probe.with_name(f"{probe.name}-{mesh.rank}")
+        own.write_bytes(b"")
+        own.unlink()
+        if mesh.rank == 0:
+            probe.write_bytes(b"")
+    try:
+        with shared_errors(mesh):
+            files.soon(require_probe, path)
+    finally:
+        if mesh.rank == 0:
+            probe.unlink()
+
+
+def _file_name(data_folder: str, rank: int) -> str:
+    return f"{data_folder}/rank-{rank}.safetensors"
+
+
 def _write(file: RankFile, target: Path, data_folder: str, keep: int | None, mesh: Mesh) -> None:
     """Write this rank's file. Once every rank has, rank 0 makes them the checkpoint."""
     try:
         with shared_errors(mesh), files.blaming("write", target):
             (target / data_folder).mkdir(parents=True, exist_ok=True)
-            written = file.write(target, f"{data_folder}/rank-{mesh.rank}.safetensors")
+            began_at = folder.begin(target, data_folder) if mesh.rank == 0 else 0
+            written = file.write(target, _file_name(data_folder, mesh.rank))
     except UsageError:
         shutil.rmtree(target / data_folder, ignore_errors=True)
         raise
-    all_written = [folder.File.model_validate_json(text) for text in mesh.exchange(written.model_dump_json())]
+    all_written = mesh.exchange(f"{written.bytes} {written.header_sha256}")
     with shared_errors(mesh), files.blaming("write", target):
         if mesh.rank == 0:
+            listed = [
+                folder.File(name=_file_name(data_folder, rank), bytes=int(size), header_sha256=digest)
+                for rank, (size, digest) in enumerate(map(str.split, all_written))
+            ]
             topology = mesh.topology
             sizes = {"tp": topology.tp, "dp": topology.dp, "cp": topology.cp}
-            manifest = folder.Manifest.model_validate({"saved_at": time.time_ns(), "files": all_written} | sizes)
+            manifest = folder.Manifest.model_validate({"saved_at": time.time_ns(), "files": listed} | sizes)
             folder.commit(target, manifest)
+            folder.clear_killed_saves(target, began_at)
             if keep:
                 folder.keep_last(target, keep)

@@ -30,6 +30,7 @@ class Stored:
     parts: Sequence[Part]
     is_vocabulary: bool = False  # so its last rows may be padding
     is_flat: bool = False  # so it takes the model's shape
+    find_parts: Callable[[Sequence[Box]], Sequence[Part]] | None = None  # in place of ``parts``, for some boxes
 
     @staticmethod
     def computed(shape: Sequence[int], dtype: torch.dtype, read: Callable[[], Tensor]) -> Stored:
@@ -40,9 +41,17 @@ class Stored:
     def of(tensor: Tensor) -> Stored:
         return Stored.computed(tensor.shape, tensor.dtype, tensor.detach)
 
+    def parts_in(self, boxes: Sequence[Box]) -> Sequence[Part]:
+        """At least the parts that reach into these boxes."""
+        return self.find_parts(boxes) if self.find_parts else self.parts
+
+    @property
+    def all_parts(self) -> Sequence[Part]:
+        return self.parts_in([Box.whole(self.shape)])
+
     def whole(self) -> Tensor:
-        if len(self.parts) == 1:
-            [(_, read)] = self.parts
+        if len(parts := self.all_parts) == 1:
+            [(_, read)] = parts
             return read().to(self.dtype)
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"), None)
 
@@ -52,10 +61,16 @@ class Stored:
         targets = [(Box.whole(self.shape), local)]
         if layout and layout.is_split:
             targets = [(held, local.view(-1)[span].view(held.shape)) for held, span in held_boxes(layout)]
-        for part in self.parts:
+        for part in self.parts_in([held for held, _ in targets]):
             self._copy_part(part, targets)
         unmap_pages()  # that were written, if the tensor is offloaded to a file
         return local
+
+    def read_box(self, box: Box) -> Tensor:
+        values = torch.empty(box.shape, dtype=self.dtype, device="cpu")
+        for part in self.parts_in([box]):
+            self._copy_part(part, [(box, values)])
+        return values
 
     def _copy_part(self, part: Part, targets: list[tuple[Box, Tensor]]) -> None:
         box, read = part
@@ -78,7 +93,7 @@ class Stored:
         if self.is_vocabulary and shape and shape[1:] == self.shape[1:]:
             padding = Box.whole(shape).along(0, Spans.span(self.shape[0], shape[0]))
             if padding.numel:
-                return Stored(shape, self.dtype, [*self.parts, (padding, lambda: torch.zeros(padding.shape))])
+                return Stored(shape, self.dtype, [*self.all_parts, (padding, lambda: torch.zeros(padding.shape))])
         raise UsageError(f"it was saved from another model: {name} is {self.shape} in it, and {shape} here")
 
 
@@ -94,4 +109,4 @@ class Contents:
     common_state: dict[Any, Any] = field(default_factory=dict)  # of the optimizer, that is of no one parameter
     values: dict[str, Any] = field(default_factory=dict)  # scheduler, scaler, config and the like
     of_rank: Callable[[Topology], dict[str, Any]] = lambda _: {}  # extra, and what may differ between ranks
-    all_tensors: Sequence[Stored] = ()  # all that have checksums to verify
+    all_tensors: Callable[[], Sequence[Stored]] | None = None  # all that have checksums to verify

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from autotp.core.errors import UsageError, first_line
 
-from .files import blaming
+from .files import blaming, can_rewrite
 
 MAX_HEADER_BYTES = 100 * 10**6  # the format's own limit
 _LENGTH_BYTES = 8  # a file starts with the length of the rest of its header
@@ -43,7 +43,7 @@ _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 class Entry(NamedTuple):
-    """A tensor to write. ``make`` is called once, when its turn comes."""
+    """A tensor to write. ``make`` is called when its turn comes."""
 
     name: str
     shape: Sequence[int]
@@ -80,11 +80,17 @@ def checksum(data: numpy.ndarray) -> str:
 
 
 def write(path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], checked: bool = False) -> bytes:
-    """Write and flush a file, and return its header. With ``checked``, that holds each tensor's CRC-32."""
+    """Write and flush a file, and return its header. With ``checked``, that holds each tensor's CRC-32.
+
+    Where the header cannot be written again at the end, each tensor is made twice, first for its checksum.
+    """
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # so that each is aligned
     table = _table_of(entries)
     metadata = dict(metadata)
-    if checked:
+    rewrites = checked and can_rewrite(path.parent)
+    if checked and not rewrites:
+        metadata["crc32"] = "".join(checksum(bytes_of(entry.make().to(entry.dtype))) for entry in entries)
+    if rewrites:
         metadata["crc32"] = "0" * _CHECKSUM_DIGITS * len(entries)  # keeps room for the real ones
     checksums = []
     with blaming("write", path), path.open("wb") as file:
@@ -92,11 +98,11 @@ def write(path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], che
         file.write(header)
         for entry in entries:
             data = bytes_of(entry.make().to(entry.dtype))
-            if checked:
+            if rewrites:
                 checksums.append(checksum(data))
             file.write(data.data)
             del data  # before the next tensor is made
-        if checked:
+        if rewrites:
             header = _encode_header(path, table, metadata | {"crc32": "".join(checksums)})
             file.seek(0)
             file.write(header)

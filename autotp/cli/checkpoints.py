@@ -71,8 +71,8 @@ def inspect(checkpoint: Path) -> None:
     steps = max((int(own.get("step", 0)) for own in contents.state.values()), default=0)
     print(f"{sum(Box.whole(x.shape).numel for x in weights):,} elements in {len(weights)} tensors")
     print(f"optimizer: {contents.optimizer}, after {steps} steps" if contents.optimizer else "no optimizer")
-    for tensor in contents.all_tensors or [*weights, *states]:
-        for _, read in tensor.parts:
+    for tensor in contents.all_tensors() if contents.all_tensors else [*weights, *states]:
+        for _, read in tensor.all_parts:
             read()
     print(
         "OK: every checksum matches" if contents.all_tensors else "OK: every tensor reads; this format has no checksums"

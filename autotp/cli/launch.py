@@ -22,6 +22,7 @@ import torch.multiprocessing as mp
 from autotp.core.errors import NonFiniteError, UsageError
 from autotp.core.mesh import everyone, join_process_group, local_device, shared_errors
 from autotp.passes.torch_internals import join_fake_group
+from autotp.runtime import out_of_memory
 
 from . import models
 
@@ -108,6 +109,7 @@ def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
     except KeyboardInterrupt:  # before training began
         os._exit(128 + signal.SIGINT)
     except Exception as error:  # the others fail too when this rank is gone, so only the earliest error is shown
+        out_of_memory.explain(error)
         expected = isinstance(error, (UsageError, NonFiniteError))
         text = f"autotp: error: {error}\n" if expected else f"{traceback.format_exc()}autotp: rank {rank} failed\n"
         draft = Path(store).with_name(f"draft-{rank}")
@@ -116,7 +118,7 @@ def _spawned(rank: int, job: Job, processes: int, store: str) -> None:
         sys.stdout.flush()
         time.sleep(0 if expected else 0.5)  # a rank that was killed is noticed first
         os._exit(2 if expected else 1)
-    everyone().exchange("")  # the first rank to end stops the others
+    everyone().first_text("")  # the first rank to end stops the others
     dist.destroy_process_group()
     sys.exit(status)
 

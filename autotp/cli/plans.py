@@ -60,7 +60,7 @@ def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | 
     if request.lora:
         require_peft()
     model = request.empty_model(request.lora)
-    tp, fits = request.job.fixed.get("tp"), True
+    tp, fits = request.job.fixed.get("tp", 1), True
     if ranks_settings or html:
         tp, fits = _show_settings(Costs(model, request.dtype), request, html)
     derived = plan(model, tp)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import tempfile
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from autotp import api
 from autotp.checkpoint import files, folder
 from autotp.checkpoint.loading import find
-from autotp.checkpoint.saving import save
+from autotp.checkpoint.saving import require_shared_folder, save
 from autotp.core.errors import UsageError
 from autotp.core.mesh import everyone, shared_errors
 from autotp.core.options import Precision
@@ -26,6 +26,11 @@ from .data import Source
 from .measuring import peak_memory
 from .recipe import Recipe
 from .reporting import reporter
+
+
+def _may_be_restarted() -> bool:
+    """Whether torchrun starts this command again after a failure. It then goes on from its own newest checkpoint."""
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")) > 0
 
 
 @dataclass
@@ -63,7 +68,8 @@ class Job:
         if self.out:
             with files.blaming("write to", self.out):
                 self.out.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self.out).close()
+                if _may_be_restarted() and folder.checkpoints_in(self.out):
+                    self.resume = self.out
                 if self.resume is None and folder.checkpoints_in(self.out):
                     raise UsageError(
                         f"{self.out} holds checkpoints. Go on with --resume {self.out}, or choose another --out"
@@ -79,6 +85,9 @@ class Job:
         return Source(path or data.SAMPLE, self.field, models.load_tokenizer(self.model), self.loss_on == "answers")
 
     def run(self, device: torch.device) -> int:
+        if self.out:
+            require_shared_folder(self.out, everyone())
+        everyone().require_same("the checkpoint to go on from", {"it": self.resume})
         engine = self._make_engine()
         length = models.fitting_length(engine.module.config, self.length)
         torch.manual_seed(self.seed)
@@ -86,6 +95,8 @@ class Job:
         if self.resume:
             _, state = engine.load_checkpoint(self.resume, "")
             position = (state or {}).get("data")
+            if _may_be_restarted():
+                launch.say(f"going on from step {engine.global_steps} of {self.resume}")
         with shared_errors():
             stream = data.Tokens(self._source(self.data), position, self.held_out)
         held_out = self._source(self.eval_data) if self.eval_data else stream.source

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_LENGTH_BITS = 32
 _SHOWN = 120  # characters of a value in a message
 
 
@@ -18,6 +19,30 @@ def gather_bytes(mine: Tensor, group: dist.ProcessGroup) -> Tensor:
     rows = mine.new_empty(group.size(), len(mine))
     group.allgather([list(rows)], [mine]).wait()  # a background save may outlive destroy_process_group
     return rows
+
+
+def largest(values: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """In place, the maximum over the ranks. Unlike a gather, it does not grow with their number."""
+    group.allreduce([values], _maximum()).wait()
+    return values
+
+
+def _maximum() -> dist.AllreduceOptions:
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+    return options
+
+
+def text_of_first(text: str, group: dist.ProcessGroup) -> tuple[int, str] | None:
+    """The first rank of the group whose text is not empty, and that text. Each of them must call this."""
+    data = text.encode()
+    claim = (group.size() - group.rank()) << _LENGTH_BITS | len(data) if data else 0
+    from_the_end, length = divmod(int(largest(torch.tensor([claim], device="cpu"), group)), 1 << _LENGTH_BITS)
+    if not length:
+        return None
+    rank = group.size() - from_the_end
+    message = torch.frombuffer(bytearray(data if rank == group.rank() else length), dtype=torch.uint8)
+    return rank, largest(message, group).numpy().tobytes().decode()
 
 
 def are_equal(rows: Tensor) -> bool:
@@ -30,7 +55,9 @@ def digest(items: Mapping[str, str]) -> Tensor:
 
 def difference(items: Mapping[str, str], group: dist.ProcessGroup) -> str | None:
     """In words, the first item that is not the same on all ranks of a host group. Each of them must call this."""
-    if are_equal(gather_bytes(digest(items), group)):
+    own = digest(items).view(torch.int64) >> 1
+    highest, minus_lowest = largest(torch.cat([own, -own]), group).tolist()
+    if highest == -minus_lowest:
         return None
     texts = gather_json(items, group)
     other = next(index for index, text in enumerate(texts) if text != texts[0])
@@ -49,6 +76,6 @@ def _first_difference(first: dict[str, str], other: dict[str, str]) -> tuple[str
 def gather_json(value: object, group: dist.ProcessGroup) -> list[bytes]:
     """Every rank's value as JSON, of any length."""
     text = json.dumps(value).encode()
-    longest = int(gather_bytes(torch.tensor([len(text)]), group).max())
+    longest = int(largest(torch.tensor([len(text)], device="cpu"), group))
     rows = gather_bytes(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group)
     return [row.numpy().tobytes() for row in rows]

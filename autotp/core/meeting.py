@@ -2,49 +2,65 @@
 
 from __future__ import annotations
 
-import os
 import time
 import weakref
 from typing import Any
 
 import torch.distributed as dist
 
-from autotp.passes.torch_internals import default_store
+from autotp.passes.torch_internals import chosen_timeout, default_store
 
+from . import watchdog
+from .board import AT_MEETING, Board, patience, summary
 from .errors import UsageError
 
-_LONG = 1800.0  # seconds for which most ranks wait for a few
+_LONG = 1800.0  # seconds, unless the script has chosen a timeout
 _meetings: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def patience() -> float:
-    return float(os.environ.get("AUTOTP_TIMEOUT", "40"))
-
-
 def meet(call: str, rank: int, size: int) -> None:
-    """Wait until every rank has come to this call. It goes through the store, so it can give up."""
+    """Wait until every rank has come to this call. It goes through the store, so it can give up.
+
+    A rank that is working is waited for. The error comes once each absent rank waits somewhere else, or has ended.
+    """
     if dist.get_backend() == "fake":
         return
     store = default_store()
     number = _meetings.get(dist.group.WORLD, 0)
     arrivals, all_arrived = f"autotp/{number}/{call}", f"autotp/{number}/met"
-    start = time.monotonic()
     if store.add(arrivals, 1) == size:
         store.set(all_arrived, call)
         if number > 0:  # everyone has left the meeting before
             _forget(store, number - 1)
-    while not store.check([all_arrived]):
+    with watchdog.waiting(AT_MEETING + call):
+        waited, why = _wait(Board(store, rank, size), all_arrived)
+    if why is not None:
+        present = store.add(arrivals, -1) + 1
+        raise UsageError(
+            f"{call} is collective, and after {waited:.0f} s only {present} of {size} ranks have called it, "
+            f"among them rank {rank}. Call it on every rank.{why}"
+        )
+    _meetings[dist.group.WORLD] = number + 1
+
+
+def _wait(board: Board, key: str) -> tuple[float, str | None]:
+    """The seconds that it waited for the key, and if it gave up, what the ranks do instead."""
+    start, given_up = time.monotonic(), None
+    while not board.store.check([key]):
         waited = time.monotonic() - start
         if waited > patience():
-            present = store.add(arrivals, 0)
-            if present <= size / 2 or waited > _LONG:
-                store.add(arrivals, -1)
-                raise UsageError(
-                    f"{call} is collective, and after {waited:.0f} s only {present} of {size} ranks have called it, "
-                    f"among them rank {rank}. Call it on every rank; if the others are just slow, raise AUTOTP_TIMEOUT"
-                )
-        time.sleep(min(waited / 4 + 5e-5, 0.1))
-    _meetings[dist.group.WORLD] = number + 1
+            count = board.store.add("autotp/given up", 0)  # by another rank, whose note is then gone
+            given_up = count if given_up is None else given_up
+            if (notes := board.settled_notes()) or count > given_up:
+                if board.store.check([key]):
+                    break
+                board.store.add("autotp/given up", 1)
+                return waited, summary(notes or ())
+            timeout = chosen_timeout()
+            if waited > (timeout.total_seconds() if timeout else _LONG):
+                return waited, " If the others are just slow, pass a longer timeout to init_process_group"
+        time.sleep(min(waited / 4 + 5e-5, 0.1 if waited < patience() else 0.5))
+    return time.monotonic() - start, None
 
 
 def _forget(store: Any, number: int) -> None:

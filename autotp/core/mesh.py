@@ -5,25 +5,28 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import json
 import math
 import os
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autotp.passes.redistribute import Group
+from autotp.passes.torch_internals import chosen_timeout
 
 from . import agreement, meeting, watchdog
 from .errors import UsageError
 from .options import require_count
 
 AXES = ("dp", "cp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
-_TEXT_BYTES = 2048
+_MOST_CONNECTED = 8  # ranks of a gloo group that all connect to each other at once
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 
 
@@ -145,13 +148,21 @@ class Mesh:
             tensor.detach().copy_(first.view(tensor.dtype).view(tensor.shape))
 
     def exchange(self, text: str) -> list[str]:
-        """Every rank's text, cut to a few lines' length."""
+        """Every rank's text. It grows with the ranks, so the texts should be short."""
         if self.size == 1:
             return [text]
-        mine = torch.tensor(list(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")), dtype=torch.uint8)
         assert self.world_host is not None
-        texts = agreement.gather_bytes(mine, self.world_host)
-        return [each.numpy().tobytes().rstrip(b"\0").decode(errors="ignore") for each in texts]
+        return [json.loads(each) for each in agreement.gather_json(text, self.world_host)]
+
+    def first_text(self, text: str) -> tuple[int, str] | None:
+        """The first rank whose text is not empty, and that text."""
+        if self.world_host is None or self.size == 1:
+            return (0, text) if text else None
+        return agreement.text_of_first(text, self.world_host)
+
+    def text_of_rank_0(self, text: str) -> str:
+        found = self.first_text(text if self.rank == 0 else "")
+        return found[1] if found else ""
 
     def require_same(self, what: str, items: Mapping[str, object]) -> None:
         """Raise on every rank unless all of them give the same items."""
@@ -176,6 +187,7 @@ def join_process_group(store: dist.Store | None = None) -> bool:
         if gpus:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        _connect_lazily(size)
         dist.init_process_group(_WITH_NCCL if gpus else "gloo", store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.is_initialized()
@@ -256,12 +268,12 @@ def _connect(mesh: Mesh, device: torch.device) -> Mesh:
         watchdog.start()
     sizes = {name: size for name, size in mesh.sizes.items() if name != "cp" or size > 1}
     grid = torch.arange(mesh.size).view(*sizes.values())
-    overrides = ((_device_backend(), None),) * len(sizes)
-    device_mesh = DeviceMesh(device.type, grid, mesh_dim_names=tuple(sizes), backend_override=overrides)
     axes = dict(mesh.axes)
     for dim, name in enumerate(sizes):
         is_for_zero = name == "dp" and "cp" not in sizes
-        axes[name] = _axis(_lines(grid, dim), is_for_zero, device_mesh.get_group(name))
+        axes[name] = _axis(_lines(grid, dim), is_for_zero)
+    groups: Any = [axes[name].group for name in sizes]
+    device_mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=tuple(sizes))
     dp_cp, cp_tp = axes["dp"], axes["tp"]
     if "cp" in sizes:
         dp_cp = _axis(_lines(grid.flatten(0, 1), 0), is_for_zero=True)
@@ -294,10 +306,10 @@ def _lines(grid: torch.Tensor, dim: int) -> torch.Tensor:
     return grid.movedim(dim, -1).reshape(-1, grid.shape[dim])
 
 
-def _axis(lines: torch.Tensor, is_for_zero: bool = False, group: dist.ProcessGroup | None = None) -> Axis:
+def _axis(lines: torch.Tensor, is_for_zero: bool = False) -> Axis:
     """This rank's line, with its process groups. ZeRO reduces gradients on a second one while it gathers weights."""
     size = lines.shape[1]
-    group = group or _my_group(lines, _device_backend())
+    group = _my_group(lines, _device_backend())
     host_group = group if _carries_cpu() else _my_group(lines, "gloo")
     second_group = _my_group(lines, _device_backend()) if is_for_zero and size > 1 else None
     return Axis(size, dist.get_rank(group), group, host_group, second_group)
@@ -305,7 +317,14 @@ def _axis(lines: torch.Tensor, is_for_zero: bool = False, group: dist.ProcessGro
 
 def _my_group(lines: torch.Tensor, backend: str | None) -> dist.ProcessGroup:
     """Make a process group of each row of ranks, and return the one that this rank is in."""
-    return dist.new_subgroups_by_enumeration(lines.tolist(), backend=backend)[0]
+    _connect_lazily(lines.shape[1])
+    return dist.new_subgroups_by_enumeration(lines.tolist(), chosen_timeout(), backend)[0]
+
+
+def _connect_lazily(ranks: int) -> None:
+    """Have gloo connect two ranks only once they exchange something. Its rings and trees need few of the pairs."""
+    if ranks > _MOST_CONNECTED:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
 
 
 def for_background(mesh: Mesh) -> Mesh:
@@ -331,9 +350,8 @@ def shared_errors(mesh: Mesh | None = None) -> Iterator[None]:
         yield
     except UsageError as error:
         mine = error
-    messages = mesh.exchange(str(mine or ""))
+    first = mesh.first_text(str(mine or "").encode(errors="replace").decode())
     if mine:
         raise mine
-    for rank, message in enumerate(messages):
-        if message:
-            raise UsageError(f"rank {rank}: {message}")
+    if first:
+        raise UsageError(f"rank {first[0]}: {first[1]}")

@@ -120,11 +120,12 @@ PATCHES = (
         "While autotp plans",
         "Plain attention stands in for it, on any device",
     ),
-    Patch(("threading.Thread",), "With several ranks", "One daemon thread ends a [deadlocked job](troubleshooting.md)"),
+    Patch(("threading.Thread",), "With several ranks", "Two daemon threads end a [job that hangs](clusters.md)"),
+    Patch(("sys.excepthook",), _SHARDED, "To say what a rank held when it ran out of memory"),
     Patch(
         ("os.environ",),
-        "Where ranks share a GPU",
-        "`NCCL_HOSTID` is set, since NCCL refuses two ranks on one GPU of one host",
+        "Where ranks share a GPU, and with more than 8 ranks",
+        "`NCCL_HOSTID`, since NCCL refuses two ranks on one GPU; `TORCH_GLOO_LAZY_INIT`, so that few pairs connect",
     ),
 )
 

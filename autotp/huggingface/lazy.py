@@ -162,4 +162,4 @@ def _mapped_parts(tensor: Tensor, on_box: Callable[[Box], Box], on_values: Calla
     def read_changed(read: Callable[[], Tensor]) -> Tensor:
         return on_values(read().to(source.dtype))
 
-    return [(on_box(box), functools.partial(read_changed, read)) for box, read in source.parts]
+    return [(on_box(box), functools.partial(read_changed, read)) for box, read in source.all_parts]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from autotp.checkpoint import files
 from autotp.checkpoint.loading import find, is_checkpoint, open_found, restore
+from autotp.checkpoint.model_state import mesh_of
 from autotp.checkpoint.stored import Contents
 
 from .reading import read_folder
@@ -38,4 +39,4 @@ def _open_checkpoint_or_folder(path: Path, model: nn.Module) -> Contents:
         is_model_folder = not is_checkpoint(found) and (found / "config.json").exists()
         if is_model_folder and hasattr(model, "from_pretrained"):
             return read_folder(found, model)
-    return open_found(found)
+    return open_found(found, mesh_of(model))

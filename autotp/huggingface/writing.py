@@ -61,7 +61,7 @@ def write_folder(
                 model.generation_config.save_pretrained(draft)
             written = os.listdir(draft)
             for name in written:
-                os.replace(Path(draft, name), path / name)
+                files.move(Path(draft, name), path / name)
         _remove_earlier_weight_files(path, infix, but=written)
     last_read.forget()
 
@@ -141,7 +141,7 @@ def write_state_dict(path: Path, model: nn.Module, weights: Mapping[str, Stored]
         tensors = named_tensors(model)
         whole_by_id = {id(tensors[entry.name]): entry.make().to("cpu", entry.dtype, copy=True) for entry in entries}
         torch.save({name: whole_by_id[id(tensor)] for name, tensor in tensors.items()}, draft)
-    os.replace(draft, path)
+    files.move(draft, path)
 
 
 def replace_save_pretrained(model: nn.Module) -> None:

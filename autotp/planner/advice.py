@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from .choosing import Candidate, Job, candidates
 from .cluster import HEADROOM, Cluster
@@ -35,14 +35,11 @@ def changes(
         return [number >> shift for shift in range(1, number.bit_length())]
 
     more = [cluster.devices << shift for shift in range(1, (_MOST_DEVICES // cluster.devices).bit_length())]
-    found = first("--devices", more, lambda count: fits(costs, dataclasses.replace(cluster, devices=count), job))
-    if fits(costs, cluster, dataclasses.replace(job, rows=1, length=1)):  # or else the state alone is too large
-        for flag, name in (("--batch-size", "rows"), ("--seq", "length")):
-            sizes = halves(getattr(job, name))
-            found += first(
-                flag, sizes, lambda size, name=name: fits(costs, cluster, dataclasses.replace(job, **{name: size}))
-            )  # type: ignore[misc]
-    if job.fixed and fits(costs, cluster, dataclasses.replace(job, fixed={})):
+    found = first("--devices", more, lambda count: fits(costs, replace(cluster, devices=count), job))
+    if fits(costs, cluster, replace(job, rows=1, length=1)):  # or else the state alone is too large
+        found += first("--batch-size", halves(job.rows), lambda rows: fits(costs, cluster, replace(job, rows=rows)))
+        found += first("--seq", halves(job.length), lambda length: fits(costs, cluster, replace(job, length=length)))
+    if job.fixed and fits(costs, cluster, replace(job, fixed={})):
         found.append("leaving out " + " and ".join(f"--{name}" for name in job.fixed))
     if (adapted := with_lora()) and fits(adapted, cluster, job):
         found.append("--lora 16")

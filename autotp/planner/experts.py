@@ -11,7 +11,7 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,7 +33,7 @@ _FORMS_BY_ARGUMENTS: dict[int, tuple[Form, ...]] = {
 }
 _TOKENS = 6
 _SHIFT = 16  # elements from one expert's made-up weights to the next's, which overlap to take no memory
-_known: dict[Hashable, Experts | None] = {}
+_known: dict[object, Experts | None] = {}
 
 
 @dataclass(frozen=True)

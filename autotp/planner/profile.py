@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -125,7 +124,7 @@ class Profile:
         values = {BATCH: sympy.Integer(batch), LENGTH: sympy.Integer(length), TP: sympy.Integer(self.tp)}
 
         def number(value: Any) -> Any:
-            if dataclasses.is_dataclass(value):
+            if isinstance(value, (Profile, BlockSizes, HeadSizes)):
                 return type(value)(*map(number, vars(value).values()))
             if isinstance(value, tuple):
                 return tuple(map(number, value)) if type(value) is tuple else type(value)(*map(number, value))

@@ -26,7 +26,7 @@ from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.weight import Unit
 
-from . import kv_cache
+from . import kv_cache, out_of_memory
 from .choices import AgreeOnChoices
 from .context import Context
 from .experts.modules import AROUND, HeldExperts
@@ -209,6 +209,9 @@ def _in_forward() -> Iterator[None]:
     _thread.in_forward = True
     try:
         yield
+    except RuntimeError as error:
+        out_of_memory.explain(error)
+        raise
     finally:
         _thread.in_forward = False
         _thread.has_logits = False

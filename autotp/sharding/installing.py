@@ -11,6 +11,7 @@ from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
 from autotp.optim import hooks as optimizer_hooks
 from autotp.planner.experts import find_experts
+from autotp.runtime import out_of_memory
 from autotp.runtime.calls import adopt_forward, intercept_calls
 from autotp.runtime.clipping import make_stock_clipping_global
 from autotp.runtime.context import Context
@@ -64,6 +65,7 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
             module.forward = forward
             adopt_forward(module)
     _change_torch(context)
+    out_of_memory.watch(context)
 
 
 def _change_torch(context: Context) -> None:

@@ -31,6 +31,7 @@ from autotp.planner.choosing import choose_options, device_memory
 from autotp.planner.experts import expert_weights
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
+from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights
 from autotp.planner.plans import Plan
 from autotp.planner.quantized import converting
@@ -70,8 +71,8 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     zero = options.zero_settings
     mesh = divided(arrange(tp, device, options.cp), zero.group_size if zero.stage else None, options.ep)
     if is_empty and sources is None:
-        seeds = mesh.exchange(str(int(torch.randint(2**62, (), device="cpu"))))
-        sources = initial_values(model, int(seeds[0]))
+        seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
+        sources = initial_values(model, int(seed))
     with shared_errors():
         plan = _plan_for(model, tp, options)
         route_kernels()
@@ -174,8 +175,10 @@ def _chosen(model: nn.Module, options: Options) -> Options:
 
 
 def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
-    if options.plan is None:
+    if options.plan is None and options.inductor is False:
         plan = derive_plan(model, tp, options.example_inputs, count_collectives=False)
+    elif options.plan is None:
+        plan = cached_plan(model, tp, options.example_inputs)
     elif isinstance(options.plan, Plan):
         plan = options.plan
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -156,7 +155,7 @@ def follow(rule: Rule, slot: Slot, stripe: Stripe) -> Choice | None:
 
 
 def _unstriped(result: Spec | None, is_summed: bool) -> Spread:
-    return PARTIAL if is_summed and result is not None and math.prod(result.sizes) else WHOLE
+    return PARTIAL if is_summed and result is not None and result.numel > 0 else WHOLE
 
 
 def passing_on(rule: Rule, spreads: Mapping[str, Spread]) -> Choice | None:

@@ -10,7 +10,7 @@ from ..call import Call
 from ..dimensions import whole_at
 from ..elementwise_rules import pointwise
 from ..product_rules import GROUPED, GROUPED_BACKWARD, SCALED, SCALED_GROUPED
-from ..rule import Rule
+from ..rule import Dims, Rule
 from ..rules import rule_for
 
 _HEAD_ARGUMENTS = {"score_mod": 2, "score_mod_backward": 2, "mask_mod": 1}
@@ -28,7 +28,7 @@ def _embedding_backward(call: Call) -> Rule | None:
     if call["scale_grad_by_freq"]:
         return None
     tokens = list(range(call["indices"].ndim))
-    operands = {"grad_output": [*tokens, None], "indices": tokens}
+    operands: dict[str, Dims] = {"grad_output": [*tokens, None], "indices": tokens}
     return Rule(call, operands, [[None, None]], linear=[["grad_output"]], summed=tokens)
 
 
@@ -37,8 +37,8 @@ def _nll_loss(call: Call) -> Rule | None:
     if call["self"].ndim != 2:
         return None
     per_token = "t" if call["reduction"] == 0 else ""
-    operands = {"self": ["t", None], "target": "t", "grad_output": per_token}
-    return Rule(call, operands, [["t", None]] if call.is_backward else [per_token, ""])  # type: ignore[arg-type]
+    operands: dict[str, Dims] = {"self": ["t", None], "target": "t", "grad_output": per_token}
+    return Rule(call, operands, [["t", None]] if call.is_backward else [per_token, ""])
 
 
 def _slice(call: Call) -> Rule | None:

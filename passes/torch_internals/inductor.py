@@ -19,12 +19,20 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.ir import TensorBox, _CollectiveKernel
 from torch._inductor.lowering import add_needs_realized_inputs, register_lowering
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
 from torch.utils._triton import has_triton
 
 from .versions import require
 
-__all__ = ["Inductor", "inductor_can_run", "lower_as_collective", "only_compilation", "start_compile_workers"]
+__all__ = [
+    "Inductor",
+    "cache_folder",
+    "inductor_can_run",
+    "lower_as_collective",
+    "only_compilation",
+    "start_compile_workers",
+]
 
 require(config, "fallback_random reorder_for_peak_memory shape_padding")
 require(AsyncCompile, "wakeup")
@@ -63,6 +71,11 @@ class Inductor:
             computed = [index for index, value in enumerate(values) if isinstance(value, fx.Node)]
             output.meta["user_visible_output_idxs"] = computed
             return compile_fx_inner(module, inputs, is_backward=stage == "backward", is_inference=stage == "inference")
+
+
+def cache_folder() -> str | None:
+    """Where Inductor keeps compiled graphs. ``None`` if the user has turned its caches off."""
+    return None if config.force_disable_caches else cache_dir()
 
 
 def inductor_can_run(device: torch.device) -> bool:

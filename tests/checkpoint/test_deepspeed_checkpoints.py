@@ -5,6 +5,7 @@ import os
 import shutil
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import stored
@@ -15,7 +16,10 @@ from testbed import compare
 
 import autotp
 from autotp import UsageError
+from autotp.checkpoint.boxes import Box
 from autotp.checkpoint.deepspeed.joining import Joiner
+from autotp.checkpoint.loading import open_checkpoint
+from autotp.checkpoint.stored import Stored
 
 DATA = stored.unpacked("deepspeed-checkpoints")
 LLAMAS = ["llama-zero1-tp2", "llama-zero2-dp2", "llama-zero3-dp2"]
@@ -149,8 +153,19 @@ def test_a_padded_vocabulary(tmp_path, padding):
 )
 def test_older_descriptions_of_tp_pieces(info, rows):
     whole = torch.randn(8, 3)
-    pieces = [((len(each), 3), whole.dtype, whole[each].clone) for each in rows]
+    pieces = [Stored.of(whole[each]) for each in rows]
     assert Joiner(info, 2).join("w", pieces, "fp32").whole().equal(whole)
+
+
+@pytest.mark.parametrize("case", LLAMAS)
+def test_a_raw_checkpoint_is_read_in_slices(case):
+    name = "model.layers.0.mlp.down_proj.weight"
+    stored = open_checkpoint(DATA / case / "raw").state[name]["exp_avg"]
+    with mock.patch.object(Stored, "whole", side_effect=AssertionError("it was put together")):
+        parts = [(box, read()) for box, read in stored.all_parts]
+    expected = load_file(DATA / case / "expected.safetensors")[f"exp_avg/{name}"]
+    assert all(values.equal(expected[Box.whole(stored.shape).selector(box)]) for box, values in parts)
+    assert all(values.untyped_storage().nbytes() > values.nbytes for _, values in parts)  # views of the files
 
 
 def test_a_missing_file_is_named_and_no_code_runs(tmp_path):

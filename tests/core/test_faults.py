@@ -1,9 +1,12 @@
 """Ranks that disagree, die or go on alone end the job, with the cause."""
 
 import copy
+import datetime
+import json
 import os
 import signal
 import sys
+import threading
 import time
 from unittest import mock
 
@@ -19,6 +22,7 @@ from torch import nn
 import autotp
 from autotp.cli import launch
 from autotp.core.batch_check import Batch
+from autotp.core.waits import Waits
 
 
 def different_batches():
@@ -108,10 +112,15 @@ def is_slow(model, x):
     time.sleep(5)
 
 
+def is_stopped(model, x):
+    time.sleep(1)  # so that it has had a pulse
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def supervise(job):
     with (job.folder / "stderr").open("w") as sys.stderr, mock.patch.dict(os.environ, AUTOTP_TIMEOUT="1"):
         try:
-            launch.run(job, 2, None)
+            launch.run(job, 2, None, 1)
         except SystemExit as end:
             print(end.code, file=sys.stderr)
             os._exit(sys.stderr.flush() or 1)
@@ -123,7 +132,8 @@ def supervise(job):
         (raises, ["KeyError: 'the cause'", "rank 1 failed"]),
         (exhausts, ["allocate memory", "rank 1 failed"]),
         (is_killed, ["rank 1 was killed by SIGKILL"]),
-        (goes_on_alone, ["rank 0 waits at", "`dist.barrier()`", "rank 1 waits at", "`model(x)`"]),
+        (goes_on_alone, ["rank 0 waits at", "`dist.barrier()`", "rank 1 waits at", "`model(x)`", "gloo:all_gather"]),
+        (is_stopped, ["rank 1 gave no sign of life", "rank 0 waits at", "gloo:barrier"]),
         (is_slow, []),
     ],
 )
@@ -136,3 +146,65 @@ def test_a_fault_ends_the_job_with_its_cause(tmp_path, fault, messages):
     first = text.partition("closed by peer")[0]
     assert process.exitcode == bool(messages) and all(each in first for each in messages), text
     assert [os.path.exists(f"/proc/{path.name[4:]}") for path in tmp_path.glob("pid-*")] == [False, False]
+
+
+def slow_before(call, folder):
+    """Rank 0 writes, or compiles, for several times as long as ranks are given to meet."""
+    model = autotp.shard(models.Mlp(), 2)
+    with mock.patch.dict(os.environ, AUTOTP_TIMEOUT="0.2"):
+        end = time.monotonic() + 4 * (dist.get_rank() == 0)
+        while time.monotonic() < end:
+            time.sleep(0.1 if call == "save" else 0)
+        if call == "save":
+            autotp.save(folder, model)
+        else:
+            model(torch.ones(3, 16))
+
+
+@pytest.mark.parametrize("call", ["save", "forward"])
+def test_a_rank_that_works_is_waited_for(ranks, tmp_path, call):
+    ranks(2, slow_before, call, tmp_path)
+
+
+def with_timeout(store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=77), world_size=1, rank=0)
+    axis = autotp.shard(models.Mlp())._autotp_context.mesh["dp"]
+    os._exit(axis.group._get_backend(torch.device("cpu")).options._timeout.seconds)
+
+
+def test_the_scripts_timeout_reaches_our_groups(tmp_path):
+    process = processes.Process(target=with_timeout, args=(tmp_path / "store",))
+    process.start()
+    process.join(60)
+    assert process.exitcode == 77
+
+
+def test_a_collective_that_stays_unfinished_on_nccl_is_a_wait():
+    status = {"last_enqueued_collective": "7", "last_completed_collective": "5"}
+    entry = {"retired": False, "profiling_name": "nccl:all_reduce", "input_sizes": [[8, 4]]}
+
+    def dump(includeCollectives, onlyActive):
+        return json.dumps({"pg_status": {"1": status}} | ({"entries": [entry]} if includeCollectives else {}))
+
+    with mock.patch.object(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, create=True):
+        waits = Waits(threading.get_ident())
+        assert waits.sample() == 0 < waits.sample()
+        assert "nccl:all_reduce of [[8, 4]]" in waits.describe()
+        status["last_completed_collective"] = "6"
+        assert waits.sample() == 0
+
+
+class Greedy(nn.Linear):
+    def forward(self, x):
+        return torch.empty(2**60)
+
+
+def out_of_memory():
+    with pytest.raises(RuntimeError) as caught:
+        autotp.shard(Greedy(1024, 1024))(torch.ones(1))
+    (note,) = caught.value.__notes__
+    assert "of weights" in note and "zero=3 would free" in note and "autotp plan MODEL --devices 2" in note
+
+
+def test_running_out_of_memory_says_what_would_help(ranks):
+    ranks(2, out_of_memory)

@@ -1,6 +1,7 @@
 """Plans: what is found, how it prints, and its JSON."""
 
 import json
+from unittest import mock
 
 import pytest
 import stored
@@ -13,6 +14,7 @@ from torch import nn
 
 import autotp
 from autotp import Plan, UsageError
+from autotp.planner import plan_cache
 
 STORED = stored.DATA / "plan-v1.json"
 
@@ -180,3 +182,18 @@ def saved_plan(path):
 
 def test_training_with_a_saved_plan(ranks):
     ranks(2, saved_plan, STORED)
+
+
+def test_a_plan_that_took_long_is_kept_for_the_same_model_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(plan_cache, "_WORTH_KEEPING", 0)
+    derived = mock.Mock(side_effect=plan_cache.derive_plan)
+    monkeypatch.setattr(plan_cache, "derive_plan", derived)
+    first, again = (plan_cache.cached_plan(compare.build("llama", seed=seed)[0], 2, None) for seed in (0, 1))
+    assert derived.call_count == 1 and dict(first) == dict(again)
+    for tp, changes in ((4, {}), (2, {"kv_heads": 2}), (2, {"attention": "eager"})):
+        plan_cache.cached_plan(compare.build("llama", **changes)[0], tp, None)
+    assert derived.call_count == 4
+    for path in tmp_path.glob("autotp/*"):
+        path.write_text("{")
+    assert dict(plan_cache.cached_plan(compare.build("llama")[0], 2, None)) == dict(first)

@@ -53,9 +53,7 @@ def counted(kv_heads, expected):
     assert axes.kept_bytes(model, tokens(32)) < 0.55 * axes.kept_bytes(compare.compiled_copy(reference, 1), tokens(32))
 
 
-@pytest.mark.parametrize(
-    ("kv_heads", "expected"), [(4, {"all_to_all": 16, "all_gather": 1}), (1, {"all_to_all": 4, "all_gather": 9})]
-)
+@pytest.mark.parametrize(("kv_heads", "expected"), [(4, {"all_to_all": 16, "all_gather": 1}), (1, {"all_gather": 9})])
 def test_attention_trades_for_heads_or_gathers_keys(ranks, kv_heads, expected):
     ranks(2, counted, kv_heads, expected)
 

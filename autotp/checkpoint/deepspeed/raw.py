@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from autotp.checkpoint.boxes import Box
+from autotp.checkpoint.stored import Part, Stored
 from autotp.core.errors import UsageError
 
-from .joining import Joiner, Piece
+from .joining import Joiner
 from .saved import MASTER, Saved, SavedOptimizer, names_in_groups, unpickle, wrapped_optimizer
 
 
@@ -41,20 +42,26 @@ def read_model_files(path: Path) -> list[list[Saved]]:
     return models
 
 
-def _piece_of(shards: list[Tensor], shape: Sequence[int]) -> Piece:
+def _piece_of(shards: list[Tensor], shape: Sequence[int]) -> Stored:
     """A tp rank's piece, from its dp shards in order. Padding at their end is dropped."""
     numel = math.prod(shape)
     if sum(shard.numel() for shard in shards) < numel:
         raise ValueError(f"the files hold too few elements for a tensor of shape {tuple(shape)}")
 
-    def read() -> Tensor:
-        flat = shards[0] if len(shards) == 1 else torch.cat([shard.reshape(-1) for shard in shards])
-        return flat.reshape(-1)[:numel].view(tuple(shape))
+    def find_parts(_: Sequence[Box]) -> list[Part]:
+        """Views of the mapped files, so that only the pages that a rank needs are read."""
+        parts: list[Part] = []
+        start = 0
+        for shard in shards:
+            for box, span in Box.whole(shape).cover(start, min(start + shard.numel(), numel)):
+                parts.append((box, shard.reshape(-1)[span].view(box.shape).detach))
+            start += shard.numel()
+        return parts
 
-    return tuple(shape), shards[0].dtype, read
+    return Stored(tuple(shape), shards[0].dtype, (), find_parts=find_parts)
 
 
-def pieces_in_model_files(dp_group: list[Saved]) -> dict[str, Piece]:
+def pieces_in_model_files(dp_group: list[Saved]) -> dict[str, Stored]:
     """A tp rank's buffers and frozen weights, and below stage 3 every weight, in the compute type."""
     first = dp_group[0]
     frozen_shapes = first.get("frozen_param_shapes") or {}
@@ -116,7 +123,7 @@ def _counters(zero: Saved, vector: int) -> Saved:
     return counters
 
 
-def _pieces_in_vectors(zero_by_dp_rank: list[Saved], shapes_by_vector: list[Saved]) -> dict[tuple[str, str], Piece]:
+def _pieces_in_vectors(zero_by_dp_rank: list[Saved], shapes_by_vector: list[Saved]) -> dict[tuple[str, str], Stored]:
     """A tp rank's masters and moments, by parameter and key.
 
     Parameters lie in the order of ``param_shapes``, which is right even with ``round_robin_gradients``.

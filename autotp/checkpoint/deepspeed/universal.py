@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from autotp.checkpoint.boxes import Box
-from autotp.checkpoint.stored import Stored
+from autotp.checkpoint.stored import Part, Stored
 from autotp.core.errors import UsageError
 
 from .saved import MASTER, Saved, SavedOptimizer, names_in_groups, unpickle, wrapped_optimizer
@@ -86,15 +87,18 @@ def _open_tensor(path: Path, shape: Sequence[int] | None, vocabulary_size: int |
 
 
 def _compared_when_read(name: str, master: Stored, weight: Stored) -> Stored:
-    """The master, which raises when it is read unless it rounds to the model's own copy."""
+    """The master, of which a part raises when it is read unless it rounds to the model's own copy."""
 
-    def read() -> Tensor:
-        whole = master.whole()
-        if not whole.to(weight.dtype).nan_to_num().equal(weight.whole().nan_to_num()):
+    def read(box: Box) -> Tensor:
+        values = master.read_box(box)
+        if not values.to(weight.dtype).nan_to_num().equal(weight.read_box(box).nan_to_num()):
             raise UsageError(
                 f"{name} in the universal checkpoint differs from the model's own copy beside it. DeepSpeed's "
                 "converter scrambles runs with round_robin_gradients; load the raw checkpoint instead"
             )
-        return whole
+        return values
 
-    return dataclasses.replace(master, parts=[(Box.whole(master.shape), read)], is_flat=False)
+    def find_parts(boxes: Sequence[Box]) -> list[Part]:
+        return [(box, functools.partial(read, box)) for box in boxes]
+
+    return dataclasses.replace(master, find_parts=find_parts, is_flat=False)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from autotp import api
 from autotp.checkpoint.loading import is_checkpoint
-from autotp.checkpoint.saving import save
+from autotp.checkpoint.saving import require_shared_folder, save
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.mesh import shared_errors
@@ -82,6 +82,8 @@ class _Parallel(_Trainer):
         super().__init__(*args, **kwargs)  # a subclass may add adapters, or replace the model's forward
         for module in self._compiled_model().modules():
             adopt_forward(module)
+        if self.args.save_strategy != "no":
+            require_shared_folder(Path(self.args.output_dir), self.accelerator.mesh)
         trl_support.send_whole_weights(self, self.model, self.accelerator.mesh)
 
     def _compiled_model(self) -> nn.Module:
@@ -150,7 +152,7 @@ class _Parallel(_Trainer):
         return super().evaluation_loop(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // api.topology(self.model).tp
+        return super().get_total_train_batch_size(args) // require_context(self.model).mesh.cp_tp.size
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
