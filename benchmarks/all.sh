@@ -2,7 +2,7 @@
 # Takes every CPU figure, then writes the tables. Nothing else should run meanwhile.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-rm -f build/architectures*.json build/awkward*.json
+rm -f build/architectures*.json build/awkward*.json build/[ce]p.json
 while read -r script; do
     echo "== $script"
     "${PYTHON:-python3}" benchmarks/$script </dev/null
@@ -14,6 +14,12 @@ tensor_parallel.py --decode --dtype float32 --rounds 7
 zero.py --rounds 11
 optimizers.py
 first_step.py
+first_step.py --restart
+axes.py cp --length 4096 --rounds 7
+axes.py ep --rounds 11
+axes.py memory --ranks 4 --length 1024
+cluster.py scale
+cluster.py kills
 zenflow.py --steps 60
 checkpoints.py
 post_training.py
@@ -23,6 +29,8 @@ trainer.py soak
 cost_model.py --simulated
 cost_model.py
 pretrained.py
+architectures.py --axis cp
+architectures.py --axis ep
 architectures.py
 architectures.py --awkward --uncompiled --tp 4
 report.py

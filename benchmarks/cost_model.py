@@ -6,6 +6,8 @@ A step is two micro-batches and an AdamW update. Memory is the peak of resident 
 """
 
 import argparse
+import contextlib
+import math
 import os
 import time
 from unittest import mock
@@ -18,37 +20,71 @@ from testbed import compare
 from testbed.ranks import Ranks
 
 import autotp
+from autotp import api
+from autotp.cli.recipe import with_lora
+from autotp.core.options import OPTION_NAMES, Options
 from autotp.passes.torch_internals import join_fake_group
+from autotp.planner import choosing
+from autotp.planner.cluster import Cluster
+from autotp.planner.costs import Costs
 
-# tp, dp, stage, rows, length, vocabulary, checkpointing
-SETTINGS = [
-    (2, 1, 0, 2, 256, 32000, False),
-    (2, 1, 0, 4, 1024, 512, False),
-    (2, 1, 0, 4, 1024, 512, True),
-    (1, 2, 2, 2, 256, 8192, False),
-    (1, 2, 3, 2, 256, 512, False),
-    (2, 2, 3, 2, 512, 8192, False),
+# The formulas were adjusted to the first list, and not to the second. Left out: one rank, stage 0, 2 x 256 tokens.
+FITTED = [
+    {"tp": 2, "vocab": 32000},
+    {"tp": 2, "rows": 4, "length": 1024},
+    {"tp": 2, "rows": 4, "length": 1024, "checkpointing": True},
+    {"dp": 2, "stage": 2, "vocab": 8192},
+    {"dp": 2, "stage": 3},
+    {"tp": 2, "dp": 2, "stage": 3, "length": 512, "vocab": 8192},
+    {"cp": 2, "stage": 3, "rows": 1, "length": 4096},
+    {"dp": 2, "ep": 2, "stage": 3, "experts": 8, "length": 512},
+    {"tp": 2, "length": 2048, "recompute": "all"},
+]
+HELD_OUT = [
+    {"cp": 2, "stage": 1, "length": 1536, "vocab": 8192},
+    {"cp": 4, "stage": 3, "rows": 1, "length": 4096, "kv_heads": 2},
+    {"cp": 2, "stage": 2, "rows": 1, "length": 4096, "checkpointing": True},
+    {"tp": 2, "cp": 2, "stage": 3, "rows": 1, "length": 3072},
+    {"dp": 2, "ep": 2, "experts": 4, "length": 1024},
+    {"tp": 2, "dp": 2, "ep": 2, "stage": 2, "experts": 8, "length": 384},
+    {"dp": 4, "stage": 3, "group_size": 2, "length": 512},
+    {"tp": 2, "length": 1536, "sequence_parallel": True},
+    {"tp": 2, "rows": 3, "length": 1024, "recompute": 0.5},
+    {"dp": 2, "stage": 3, "length": 1024, "lora": 16},
 ]
 LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8}
-SHAPES = {
-    "Llama-3 70B": transformers.LlamaConfig(
-        hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_hidden_layers=80, **LLAMA
+# The devices of 80 GB, the tokens in a row, the rows in a step, and the shape.
+JOBS = {
+    "Llama-3 70B": (
+        64,
+        131072,
+        32,
+        {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},
     ),
-    "Llama-3 405B": transformers.LlamaConfig(
-        hidden_size=16384, intermediate_size=53248, num_attention_heads=128, num_hidden_layers=126, **LLAMA
+    "Llama-3 405B": (
+        512,
+        8192,
+        512,
+        {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_hidden_layers": 126},
     ),
-    "DeepSeek-V3": transformers.DeepseekV3Config(),
+    "DeepSeek-V3": (512, 4096, 4096, None),
 }
 
 
-def measure(arguments, tp, dp, stage, rows, length, vocabulary, checkpointing):
-    arguments.vocab, before = vocabulary, harness.live_tensor_bytes()
+def measure(arguments, tp=1, dp=1, stage=0, group_size=None, checkpointing=False, lora=None, **others):
+    options = {name: others.pop(name) for name in OPTION_NAMES if name in others} | {"dtype": torch.bfloat16}
+    vars(arguments).update(others)
+    before = harness.live_tensor_bytes()
     model = harness.llama(arguments, torch.float32)
-    predicted = autotp.cost(model, tp, dtype=torch.bfloat16, checkpointing=checkpointing).at(rows, length, dp, stage)
+    model = with_lora(model, lora) if lora else model
+    cost = autotp.cost(model, tp, checkpointing=checkpointing, group_size=group_size, **options)
+    predicted = cost.at(arguments.rows, arguments.length, dp, stage)
     if checkpointing:
         model.gradient_checkpointing_enable()
-    optimizer = autotp.AdamW(autotp.compile(model, tp, zero=stage, dtype=torch.bfloat16).parameters())
-    ids = torch.randint(vocabulary, (rows, length))
+    autotp.compile(model, tp, zero=autotp.Zero(stage, group_size=group_size), inductor=arguments.inductor, **options)
+    optimizer = autotp.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    generator = torch.Generator().manual_seed(autotp.topology(model).dp_rank)
+    ids = torch.randint(arguments.vocab, (arguments.rows, arguments.length), generator=generator)
 
     def step(micro_batches):
         for _ in range(micro_batches):
@@ -57,59 +93,81 @@ def measure(arguments, tp, dp, stage, rows, length, vocabulary, checkpointing):
         optimizer.zero_grad()
 
     step(1)
-    sent = compare.bytes_sent(lambda: step(1), model)
     peak = harness.peak_bytes(lambda: step(2)) + harness.live_tensor_bytes() - before
-    return {
-        "MB predicted": predicted.memory / 1e6,
-        "MB measured": peak / 1e6,
-        "MB sent, predicted": predicted.traffic / 1e6,
-        "MB sent, counted": sent / 1e6,
-    }
+    figures = {"MB predicted": predicted.memory / 1e6, "MB measured": peak / 1e6, "Ratio": predicted.memory / peak}
+    if max(tp, dp) == 2 and options.keys() == {"dtype"}:  # the profiler's sizes tell only for these
+        sent = compare.bytes_sent(lambda: step(1), model)
+        figures |= {"MB sent, predicted": predicted.traffic / 1e6, "MB sent, counted": sent / 1e6}
+    return figures
 
 
-def simulate(config):
-    """Rank 0 of 512, on tensors without values."""
+def simulate(devices, length, rows, sizes):
+    """Choose a setting, and step as its rank 0, on tensors without values."""
     start = time.perf_counter()
+    config = transformers.LlamaConfig(**sizes, **LLAMA) if sizes else transformers.DeepseekV3Config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    plan = autotp.plan(model, 8)
-    collectives = sum(plan.collectives.values())
+    cluster = Cluster(devices, 80 * 10**9)
+    ranked = choosing.candidates(Costs(model, torch.bfloat16), cluster, choosing.Job(1, length, rows))
+    best = choosing.fitting(ranked, cluster)[0]
     planned = time.perf_counter()
-    join_fake_group(512)
-    with mock.patch("autotp.sharding.initial_values", return_value={}):
-        autotp.compile(model, 8, zero=3, plan=plan, inductor=False)
-    ids = torch.ones(1, 8192, dtype=torch.long, device="meta")
-    mask = torch.ones(1, 1, 8192, 8192, dtype=torch.bool, device="meta")
-    model.model(input_ids=ids, attention_mask=mask).last_hidden_state.sum().backward()
+    join_fake_group(devices)
+    if best.setting.recompute == "blocks":
+        model.gradient_checkpointing_enable()
+    with mock.patch("autotp.sharding.shards.initial_values", return_value={}):
+        api.compile_with(model, choosing.with_setting(Options(dtype=torch.bfloat16, inductor=False), best.setting))
+    with without_values():
+        ids = torch.ones(1, length, dtype=torch.long, device="meta")
+        model.model(input_ids=ids, use_cache=False).last_hidden_state.sum().backward()
     stepped = time.perf_counter()
     dist.destroy_process_group()
     return {
-        "Seconds to plan": planned - start,
+        "Setting": choosing.as_arguments(best.setting)
+        + (", checkpointing" if best.setting.recompute == "blocks" else ""),
+        "GB a rank": best.cost.memory / 1e9,
+        "Seconds to choose": planned - start,
         "To compile and step": stepped - planned,
         "Graphs": sum(region.compilations for region in model._autotp.regions.values()),
-        "tp collectives a step": collectives,
-        "Billions of parameters a rank": sum(parameter.numel() for parameter in model.parameters()) / 1e9,
     }
+
+
+def without_values():
+    """Answer what a step reads: the batch is not packed, and each rank gets 4 tokens with one choice each."""
+    stock = torch.Tensor.tolist
+
+    def tolist(tensor):
+        return torch.full(tensor.shape, 4).tolist() if tensor.is_meta else stock(tensor)
+
+    patches = contextlib.ExitStack()
+    patches.enter_context(mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None))
+    patches.enter_context(mock.patch.object(torch.Tensor, "tolist", tolist))
+    return patches
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulated", action="store_true")
+    parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--only", type=int, nargs="*", help="the numbers of some settings, whose results are not kept")
     harness.model_arguments(parser)
     arguments = parser.parse_args()
     if arguments.simulated:
-        harness.keep("simulated", {name: simulate(config) for name, config in SHAPES.items()})
+        names = {name: f"{name}, {job[0]} devices, {job[1]:,} tokens" for name, job in JOBS.items()}
+        harness.keep("simulated", {names[name]: simulate(*job) for name, job in JOBS.items()})
         return
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that resident memory follows the tensors
     ranks, figures = Ranks(timeout=900), {}
-    for setting in SETTINGS:
-        tp, dp, stage, rows, length, vocabulary, checkpointing = setting
-        name = f"tp={tp}, dp={dp}, stage {stage}, {rows} x {length:,} tokens, vocabulary {vocabulary:,}"
-        if checkpointing:
-            name += ", checkpointing"
-        figures[name] = ranks(tp * dp, measure, arguments, *setting)[0]
+    for number, setting in enumerate(FITTED + HELD_OUT):
+        if arguments.only is None or number in arguments.only:
+            name = ", ".join(f"{key}={value}" for key, value in setting.items()) + (
+                " (fitted)" if setting in FITTED else ""
+            )
+            size = math.prod(setting.get(axis, 1) for axis in ("tp", "cp", "dp"))
+            figures[name] = max(ranks(size, measure, arguments, **setting), key=lambda each: each["MB measured"])
+            print(name, figures[name], flush=True)
     ranks.close()
-    harness.keep("cost_model", figures)
+    if arguments.only is None:
+        harness.keep("cost_model", figures)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Seconds from ``autotp.compile`` to the end of the first backward, by depth. Each depth gets fresh processes.
 
-python benchmarks/first_step.py [--inductor]
+python benchmarks/first_step.py [--inductor | --restart]
 """
 
 import argparse
+import os
+import tempfile
 import time
 
 import harness
@@ -23,10 +25,23 @@ def first_step(layers, inductor):
     return time.perf_counter() - start
 
 
+def restart():
+    ranks, seconds = Ranks(timeout=900), {}
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        for start in ("First", "Second"):
+            seconds[start] = max(ranks(2, first_step, 32, True))
+            ranks.close()
+    return {start: {"Seconds": each, "Of the first": each / seconds["First"]} for start, each in seconds.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inductor", action="store_true")
-    inductor = parser.parse_args().inductor
+    parser.add_argument("--restart", action="store_true", help="with Inductor, from an empty cache and then again")
+    arguments = parser.parse_args()
+    if arguments.restart:
+        return harness.keep("restart", restart())
+    inductor = arguments.inductor
     ranks, figures = Ranks(), {2: {"seconds": []}, 32: {"seconds": []}}
     for _ in range(3):
         for layers in figures:

@@ -106,19 +106,23 @@ def _plain(results, first_head, formats):
     return markdown([first_head, *formats], rows)
 
 
+def restart(results):
+    return _plain(results, "Start", {"Seconds": ".1f", "Of the first": ".2f"})
+
+
 def first_step(results):
     rows = [[layers, f"{statistics.median(figures['seconds']):.1f}"] for layers, figures in results.figures.items()]
     return markdown(["Layers", "Seconds"], rows)
 
 
 def cost_model(results):
-    formats = {"MB predicted": ".0f", "MB measured": ".0f", "MB sent, predicted": ".1f", "MB sent, counted": ".1f"}
-    return _plain(results, "Setting", formats)
+    formats = {"MB predicted": ".0f", "MB measured": ".0f", "Ratio": ".2f"}
+    return _plain(results, "Setting", formats | {"MB sent, predicted": ".1f", "MB sent, counted": ".1f"})
 
 
 def simulated(results):
-    formats = {"Seconds to plan": ".1f", "To compile and step": ".1f", "Graphs": "d", "tp collectives a step": "d"}
-    return _plain(results, "Shape of", formats | {"Billions of parameters a rank": ".2f"})
+    formats = {"Setting": "s", "GB a rank": ".0f", "Seconds to choose": ".1f", "To compile and step": ".1f"}
+    return _plain(results, "Shape of", formats | {"Graphs": "d"})
 
 
 def pretrained(results):

@@ -129,7 +129,7 @@ def choose_options(model: nn.Module, options: Options, ranks: int, memory: int) 
         if best := next((each.setting for each in fitting(ranked, cluster)), None):
             if fixed is asked_for:
                 warnings.warn(f'autotp: to make the model fit, tp="auto" took {as_arguments(best)}', stacklevel=2)
-            return _with_setting(options, best)
+            return with_setting(options, best)
     if not ranked:
         raise UsageError(f'tp="auto" found no tp that goes with cp={options.cp} and ep={options.ep} on {ranks} ranks')
     raise UsageError(
@@ -143,7 +143,7 @@ def _example_tensors(inputs: Any) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _with_setting(options: Options, setting: Setting) -> Options:
+def with_setting(options: Options, setting: Setting) -> Options:
     offload = options.offload_settings or (Offload() if setting.offload else None)
     if offload and setting.offloads_parameters and not offload.parameters:
         offload = dataclasses.replace(offload, parameters="cpu")

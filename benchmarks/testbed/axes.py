@@ -45,12 +45,9 @@ def assert_same_step_over_dp(model, reference, batches, tolerance=compare.TOLERA
 
 def survey_stripes(reference, batch):
     """At cp=2: the error, and the share of cp=1's activations that this rank keeps."""
-    model = compare.compiled_copy(reference, 1, cp=2)
+    model, alone = (compare.compiled_copy(reference, 1, cp=cp) for cp in (2, 1))
     error = compare.assert_same_step(model, reference, batch)
-    return {
-        "error": error,
-        "activations": kept_bytes(model, batch) / kept_bytes(compare.compiled_copy(reference, 1), batch),
-    }
+    return {"error": error, "activations": kept_bytes(model, batch) / kept_bytes(alone, batch)}
 
 
 def survey_experts(reference, batch):
