@@ -115,7 +115,7 @@ def simulate(devices, length, rows, sizes):
     if best.setting.recompute == "blocks":
         model.gradient_checkpointing_enable()
     with mock.patch("autotp.sharding.shards.initial_values", return_value={}):
-        api.compile_with(model, choosing.with_setting(Options(dtype=torch.bfloat16, inductor=False), best.setting))
+        api.compile_with(model, choosing.with_setting(Options(inductor=False), best.setting))
     with without_values():
         ids = torch.ones(1, length, dtype=torch.long, device="meta")
         model.model(input_ids=ids, use_cache=False).last_hidden_state.sum().backward()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from autotp.checkpoint.saving import require_shared_folder, save
 from autotp.core.errors import UsageError
 from autotp.core.mesh import everyone, shared_errors
 from autotp.core.options import Precision
+from autotp.core.restarts import may_be_restarted
 from autotp.frontends.deepspeed.engine import Engine, make_engine
 from autotp.huggingface import finding
 
@@ -26,11 +26,6 @@ from .data import Source
 from .measuring import peak_memory
 from .recipe import Recipe
 from .reporting import reporter
-
-
-def _may_be_restarted() -> bool:
-    """Whether torchrun starts this command again after a failure. It then goes on from its own newest checkpoint."""
-    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")) > 0
 
 
 @dataclass
@@ -68,7 +63,7 @@ class Job:
         if self.out:
             with files.blaming("write to", self.out):
                 self.out.mkdir(parents=True, exist_ok=True)
-                if _may_be_restarted() and folder.checkpoints_in(self.out):
+                if may_be_restarted() and folder.checkpoints_in(self.out):
                     self.resume = self.out
                 if self.resume is None and folder.checkpoints_in(self.out):
                     raise UsageError(
@@ -95,7 +90,7 @@ class Job:
         if self.resume:
             _, state = engine.load_checkpoint(self.resume, "")
             position = (state or {}).get("data")
-            if _may_be_restarted():
+            if may_be_restarted():
                 launch.say(f"going on from step {engine.global_steps} of {self.resume}")
         with shared_errors():
             stream = data.Tokens(self._source(self.data), position, self.held_out)

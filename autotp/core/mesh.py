@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autotp.passes.redistribute import Group
 from autotp.passes.torch_internals import chosen_timeout
 
-from . import agreement, meeting, watchdog
+from . import agreement, meeting, restarts, watchdog
 from .errors import UsageError
 from .options import require_count
 
@@ -188,6 +188,8 @@ def join_process_group(store: dist.Store | None = None) -> bool:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         _connect_lazily(size)
+        if store is None and restarts.may_be_restarted():
+            store = restarts.fresh_store(*next(dist.rendezvous("env://", timeout=dist.default_pg_timeout)))
         dist.init_process_group(_WITH_NCCL if gpus else "gloo", store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.is_initialized()

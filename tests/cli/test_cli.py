@@ -148,3 +148,53 @@ def test_a_fine_tune_on_chats_is_the_same_on_a_mesh_and_resumes(tmp_path):
     for key in ("loss", "eval_loss", "lr", "grad_norm"):
         assert [record[key] for record in last] == pytest.approx([last[0][key]] * 3, rel=1e-4)
     assert last[0]["lr"] < 1e-3 and (tmp_path / "run" / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.fixture
+def mixture(tmp_path):
+    compare.build("mixtral", vocab=129)[0].save_pretrained(tmp_path / "mixture")
+    make_tokenizer().save_pretrained(tmp_path / "mixture")
+    return tmp_path / "mixture"
+
+
+@pytest.mark.slow
+def test_train_gives_one_curve_under_cp_and_ep(mixture, tmp_path):
+    alone = losses(mixture, tmp_path / "1.jsonl")
+    flags = "--cp 2 --ep 4 --zero 3 --group-size 2 --recompute 0.5"
+    assert losses(mixture, tmp_path / "2.jsonl", *flags.split()) == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.parametrize("command", ["check", pytest.param("bench", marks=pytest.mark.slow)])
+def test_check_and_bench_take_cp_and_ep(mixture, command):
+    extra = ["--one-rank", "--steps", 1] if command == "bench" else []
+    result = autotp_command(command, mixture, "--cp", 2, "--ep", 2, "--seq-len", 13, "--no-inductor", *extra)
+    assert result.returncode == 0, result.stderr
+
+
+KILLED_ONCE = """
+import os, sys
+from autotp import cli
+from autotp.cli import steps
+stock, calls = steps.train_step, []
+def train_step(*args):
+    calls.append(1)
+    if (len(calls), os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (4, "1", "0"):
+        os._exit(9)
+    return stock(*args)
+steps.train_step = train_step
+cli.main()
+"""
+
+
+@pytest.mark.slow
+def test_train_goes_on_by_itself_under_max_restarts(folder, tmp_path):
+    (tmp_path / "killed.py").write_text(KILLED_ONCE)
+    alone = losses(folder, tmp_path / "1.jsonl")
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --max-restarts=1"
+    flags = f"--tp 2 --steps 4 --seq-len 32 --lr 1e-3 --no-inductor --save-every 2 --out {tmp_path}/run"
+    command = [sys.executable, *launcher.split(), "--", tmp_path / "killed.py", "train", folder, *flags.split()]
+    result = subprocess.run([*command, "--log", tmp_path / "2.jsonl"], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0 and "going on from step 2" in result.stdout, result.stderr
+    records = [json.loads(line) for line in (tmp_path / "2.jsonl").read_text().splitlines()]
+    by_step = {record["step"]: record["loss"] for record in records}  # the third was taken twice
+    assert list(by_step.values()) == pytest.approx(alone, rel=1e-4)

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -22,6 +23,7 @@ from torch import nn
 import autotp
 from autotp.cli import launch
 from autotp.core.batch_check import Batch
+from autotp.core.restarts import fresh_store
 from autotp.core.waits import Waits
 
 
@@ -208,3 +210,11 @@ def out_of_memory():
 
 def test_running_out_of_memory_says_what_would_help(ranks):
     ranks(2, out_of_memory)
+
+
+def test_a_restart_gets_keys_of_its_own():
+    store = dist.HashStore()
+    for attempt, size in enumerate((3, 2, 3)):
+        with ThreadPoolExecutor(size) as pool:
+            fresh = list(pool.map(lambda rank, size=size: fresh_store(store, rank, size), range(size)))
+        assert [each.add("arrived", 1) for each in fresh] == list(range(1, size + 1)), attempt

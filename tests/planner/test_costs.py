@@ -1,5 +1,6 @@
 """The cost model, the choice of a setting, and planning deep models."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -12,6 +13,8 @@ from typer.testing import CliRunner
 import autotp
 from autotp import cli
 from autotp.planner import choosing, planning
+from autotp.planner.cost_terms import Setting
+from autotp.planner.costs import Costs, cost_of
 from autotp.planner.tracing import trace
 
 
@@ -89,6 +92,53 @@ def test_auto_takes_the_best_tp_that_fits(ranks):
     ranks(2, automatic)
 
 
+def auto_beyond_tp():
+    reference, _ = build("llama")
+    ids = torch.randint(200, (1, 512), generator=torch.Generator().manual_seed(0))
+    batch = {"input_ids": ids, "labels": ids}
+    least = min(autotp.cost(reference, tp, example_inputs=batch).at(1, 1, 2 // tp).memory for tp in (1, 2))
+    with (
+        mock.patch("autotp.sharding.shards.device_memory", return_value=least),
+        pytest.warns(UserWarning, match='to make the model fit, tp="auto" took tp='),
+    ):
+        model = autotp.compile(build("llama")[0], "auto", example_inputs=batch, inductor=False)
+    compare.assert_same_step(model, reference, batch)
+
+
+@pytest.mark.slow
+def test_auto_searches_the_other_options_if_it_must(ranks):
+    ranks(2, auto_beyond_tp)
+
+
+def test_the_other_options_divide_what_they_should():
+    model, _ = build("mixtral")
+    costs = Costs(model, None)
+    profile = costs.profile(1).at(1, 1024)
+    plain = cost_of(profile, Setting(dp=4, stage=0))
+    experts = sum(weight.nbytes for name, weight in model.named_parameters() if "experts" in name)
+    assert cost_of(profile, Setting(dp=4, stage=0, ep=4)).state == plain.state - 3 * experts
+    assert cost_of(profile, Setting(dp=2, stage=3, cp=2)).state == plain.state / 4
+    assert cost_of(profile, Setting(dp=4, stage=3, group_size=2)).state == plain.state / 2
+    assert 0.5 < cost_of(profile, Setting(dp=2, stage=0, cp=2)).activations / plain.activations < 0.55
+    assert cost_of(profile, Setting(dp=4, stage=0, offload=True)).offloaded == plain.state
+    options = {"cp": 2, "ep": 2, "recompute": 0.5}
+    in_numbers = cost_of(profile, Setting(dp=2, stage=2, **options))
+    assert autotp.cost(model, **options).at(1, 1024, 2, 2).memory == pytest.approx(in_numbers.memory)
+
+
+def test_when_nothing_fits_each_advice_does(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 64}
+    transformers.LlamaConfig(num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+
+    def plan(flags):
+        return CliRunner().invoke(cli.app, f"plan {tmp_path} --devices 1 --memory 20MB --seq 4096 {flags}".split())
+
+    result = plan("")
+    assert result.exit_code == 1 and "GB are activations" in result.stdout
+    changes = [line for line in result.stdout.splitlines() if line.startswith("  --")]
+    assert len(changes) >= 3 and all(plan(change).exit_code == 0 for change in changes)
+
+
 def test_a_tiny_model_gets_ranked_settings_and_a_page(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 64}
     transformers.LlamaConfig(num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
@@ -109,14 +159,17 @@ def test_plan_ranks_settings_and_writes_a_page(tmp_path):
     result = plan(f"--tp 8 --out {tmp_path}/plan.json")
     assert "q_proj.weight (x80)" in result.stdout and "324 all-reduce" in result.stdout
     assert autotp.Plan.load(tmp_path / "plan.json").share < 0.126
-    result = plan(f"--devices 64 --memory 80GB --seq 8192 --html {tmp_path}/plan.html")
+    result = plan("--devices 64 --memory 80GB --seq 8192")
     rows = [line.split() for line in result.stdout.split("\n\n")[0].splitlines()[2:]]
-    assert rows and all(int(row[0]) * int(row[1]) == 64 and float(row[4]) <= 72 for row in rows)
-    assert [row[-1] for row in rows] == sorted((row[-1] for row in rows), reverse=True)
+    assert rows and all(math.prod(map(int, row[:3])) == 64 and float(row[-2]) <= 72 for row in rows)
+    speeds = [int(row[-1].replace(",", "")) for row in rows]
+    assert speeds == sorted(speeds, reverse=True) and f"LlamaForCausalLM at tp={rows[0][0]}:" in result.stdout
+    result = plan(f"--devices 64 --seq 131072 --global-batch 32 --tp 8 --html {tmp_path}/plan.html")
+    assert result.exit_code == 0 and "autotp.compile(model, tp=8, cp=" in result.stdout
     page = (tmp_path / "plan.html").read_text()
     assert (
         page.count("↓ all-reduce") == page.count("↑ all-reduce") == 2 and "http" not in page and "<script" not in page
     )
-    result = plan("--devices 2 --memory 24GiB")
+    result = plan("--devices 2 --memory 2GiB")
     assert result.exit_code == 1 and "Nothing fits" in result.stdout
     assert "such as 80GB" in str(plan("--devices 2 --memory 80").exception)

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from autotp.core.layout import experts_of
 from autotp.core.mesh import Axis
 from autotp.passes.extents import divide_rounding_up
 
-from .trips import Trip
+from .trips import Trip, all_to_all
 
 _ELSEWHERE = -(2**20)  # in place of an expert that another rank holds. It travels as a float, which holds it exactly
 
@@ -89,7 +88,7 @@ def through_experts(
     leaving = [_Chunk(*part) for part in zip(*parts, goes.tensor_split(chunks, 1), strict=True)]
     sent = torch.stack([chunk.counts() for chunk in leaving], 1)
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=axis.group_for(sent))
+    all_to_all(received, sent, [1] * axis.size, [1] * axis.size, axis).wait()
     counts = torch.cat([sent, received], 2).permute(1, 2, 0).tolist()
 
     journeys = []
