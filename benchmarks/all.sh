@@ -15,9 +15,9 @@ zero.py --rounds 11
 optimizers.py
 first_step.py
 first_step.py --restart
-axes.py cp --length 4096 --rounds 7
-axes.py ep --rounds 11
-axes.py memory --ranks 4 --length 1024
+axes.py cp --length 2048 --hidden 512 --mlp 1408 --heads 8 --kv-heads 4 --rounds 11
+axes.py ep --hidden 512 --rounds 11
+axes.py memory --ranks 4 --length 1024 --hidden 512 --mlp 1408 --heads 8 --kv-heads 4
 cluster.py scale
 cluster.py kills
 zenflow.py --steps 60

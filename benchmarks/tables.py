@@ -6,6 +6,8 @@ import re
 import statistics
 from pathlib import Path
 
+from results import Results
+
 TP_PEERS = ("transformers", "DeepSpeed", "DTensor")
 OPTIMIZER_STEPS = {"step": "Step", "clipped": "Norm, clip and step", "bfloat16": "The same, bfloat16 to bfloat16"}
 SURVEY = list(csv.DictReader(Path(__file__).with_name("zoo-peers.tsv").read_text().splitlines(), delimiter="\t"))
@@ -207,15 +209,16 @@ def architectures(results):
     heads = {"right": "Right", "refused": "Refused", "error": "Raised an error", "wrong": "Silently wrong"}
     heads |= {"excluded": "Not tried", "small": f"Right, with at most {SMALL_SHARE} of the parameters a rank"}
     totals = [[system, *(counts[key] for key in heads)] for system, counts in outcomes(results).items()]
-    rows = []
+    rows, other_axes = [], [Results.read(f"{axis}-cpu") for axis in ("cp", "ep")]
     for model in SURVEY:
         figures = results.figures[label_of(model)]
         remark = re.sub(r"[|\n]", " ", shortfall(figures))
         if not remark and "rounding" in figures:
             remark = f"checked in float64: one process in float32 is {figures['rounding']:.0e} off"
         ours = [f"right {figures['parameters']:.2f}", f"{figures['work']:.2f}"] if "error" in figures else ["fails", ""]
+        ours += [axis_cell(sweep.figures[label_of(model)]) for sweep in other_axes]
         rows.append([label_of(model), *ours, *list(model.values())[2:], remark])
-    columns = ["Model", "autotp", "Work", *list(SURVEY[0])[2:], "Remark"]
+    columns = ["Model", "autotp", "Work", "cp=2", "ep=2", *list(SURVEY[0])[2:], "Remark"]
     return markdown(["Causal language models", *heads.values()], totals) + "\n\n" + markdown(columns, rows)
 
 
@@ -225,6 +228,24 @@ def axis_cell(figures):
         return "fails" if "failed" in figures else ""
     gathers = ", gathered" if figures.get("weights_gathered") else ""
     return f"right {figures.get('activations') or figures['experts']:.2f}{gathers}"
+
+
+def cp(results):
+    shares = [figures["activations"] for figures in _of_causal_models(results) if "error" in figures]
+    counts = [len(_of_causal_models(results)), len(shares), sum(share <= SMALL_SHARE for share in shares)]
+    return markdown(["Causal language models", "Right at cp=2", f"With at most {SMALL_SHARE} of the activations"], [counts])
+
+
+def ep(results):
+    mixtures = [figures for figures in results.figures.values() if axis_cell(figures)]
+    right = [figures for figures in mixtures if "error" in figures]
+    divided = sum(figures["experts"] <= 0.55 and not figures["weights_gathered"] for figures in right)
+    heads = ["Mixtures of experts", "Right at ep=2", "With at most 0.55 of the experts, and none gathered"]
+    return markdown(heads, [[len(mixtures), len(right), divided]])
+
+
+def _of_causal_models(results):
+    return [results.figures[label_of(model)] for model in SURVEY if model["task"] == "causal-lm"]
 
 
 def awkward(results):

@@ -1,6 +1,6 @@
-"""Start each collective of a backward graph as early as it can, and fill the wait with work that does not need it.
+"""Start each collective of a graph as early as it can, and fill the wait with work that does not need it.
 
-Weight gradients feed no collective, so they end up hiding the reduction of the input gradient.
+In backward, weight gradients feed no collective, so they end up hiding the reduction of the input gradient.
 """
 
 from __future__ import annotations

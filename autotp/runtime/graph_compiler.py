@@ -246,6 +246,8 @@ class _Compiler:
             overlap(module)
         else:
             pipeline(module, self.context.options.chunks)
+            if stage == "forward" and self.context.mesh["cp"].size > 1:  # queries travel while keys are computed
+                overlap(module)
         if self.inductor:
             _name_kernels(module)
             with internals.only_compilation():

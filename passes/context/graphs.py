@@ -59,7 +59,7 @@ class _Lowering(Retracing):
             operands["self"] = self.whole_as_traced(node.all_input_nodes[0])
         with internals.new_nodes() as made:
             result = run_local(call, choice, self.mover, replaced(self.arguments(operation), operands))
-        if node in self.striping.from_gathered:
+        if node in self.striping.repeated:
             _repeat_in_backward(made)
         if choice.factor is not None and is_random(call):
             for new in made:
@@ -111,7 +111,7 @@ class _Lowering(Retracing):
 
 
 def _repeat_in_backward(nodes: list[fx.Node]) -> None:
-    """Backward keeps the stripe, and gathers again."""
+    """These results are larger than a stripe, so backward keeps what they were made from."""
     for node in nodes:
         if isinstance(node.meta.get("val"), torch.Tensor):
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

@@ -37,7 +37,7 @@ class Striping:
         self.setting = dataclasses.replace(setting, tokens=tuple(dict.fromkeys(map(_stripe_at, boundaries))))
         self.choices: dict[fx.Node, Choice] = {}
         self.weight_gradients = set(map(value_of, weight_gradients))
-        self.from_gathered: set[fx.Node] = set()  # they rearrange what was gathered, and backward repeats them
+        self.repeated: set[fx.Node] = set()  # by backward: they rearrange what was gathered, or widen a mask
         self.traded_back: dict[Value, Stripe] = {}  # results of attention by heads, which at once return to tokens
         self._only_for_weights = self._find_only_for_weights()
         for node in self.ops.operands:
@@ -46,6 +46,8 @@ class Striping:
                 self._trade_back(node, choice)
         for node in reversed(self.ops.operands):
             self._backward(node)
+            for name in self.ops.operands[node].keys() & ("attn_mask", "attn_bias"):
+                self.repeated.update(self._made_from_flags(self.ops.operands[node][name][0]))
 
     def spread(self, value: Value) -> Spread:
         """What a rank has of the value when it is made."""
@@ -106,6 +108,13 @@ class Striping:
                 if tokens := tokens_given_up(call, choice, self._spreads(node), value[1]):
                     self.traded_back[value] = tokens
 
+    def _made_from_flags(self, mask: fx.Node) -> list[fx.Node]:
+        """The nodes that turn a mask of flags, which all blocks share, into this one of numbers."""
+        chain = [mask]
+        while name_of(chain[-1]) in (*_REARRANGING, "slice", "constant_pad_nd"):
+            chain.append(self.ops.operands[chain[-1]]["self"][0])
+        return chain if name_of(chain[-1]) == "where" else []
+
     def _may_pass_on(self, node: fx.Node) -> bool:
         """Whether a partial sum stays unreduced: on its way to a weight, or to a smaller tensor."""
         if node in self._only_for_weights:
@@ -131,7 +140,7 @@ class Striping:
             self._narrow(node, wanted)
         elif wanted == {0: {WHOLE}} and name_of(node) in _REARRANGING and self.spread((node, 0)) != PARTIAL:
             del self.choices[node]
-            self.from_gathered.add(node)
+            self.repeated.add(node)
 
     def _narrow(self, node: fx.Node, wanted: dict[int, set[Spread | None]]) -> None:
         index, (stripe, *others) = next(iter(wanted.items()))
