@@ -233,7 +233,9 @@ def axis_cell(figures):
 def cp(results):
     shares = [figures["activations"] for figures in _of_causal_models(results) if "error" in figures]
     counts = [len(_of_causal_models(results)), len(shares), sum(share <= SMALL_SHARE for share in shares)]
-    return markdown(["Causal language models", "Right at cp=2", f"With at most {SMALL_SHARE} of the activations"], [counts])
+    return markdown(
+        ["Causal language models", "Right at cp=2", f"With at most {SMALL_SHARE} of the activations"], [counts]
+    )
 
 
 def ep(results):

@@ -8,6 +8,7 @@ import hashlib
 import os
 import sys
 import time
+import types
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from .example_inputs import Inputs
 from .planning import derive_plan
 from .plans import Plan
 
-_WORTH_KEEPING = 2.0  # seconds
+_WORTH_KEEPING = 0.25  # seconds
+_DEPTH = 4  # to which a module's settings are described
 
 
 def cached_plan(model: nn.Module, tp: int, example_inputs: Inputs | None) -> Plan:
@@ -49,31 +51,40 @@ def _key(model: nn.Module, tp: int, example_inputs: Inputs | None) -> str:
     parts: list[Any] = [tp, torch.__version__, torch.cuda.is_available(), torch.cuda.is_initialized(), _own_code()]
     parts.append([(str(op), _describe(getattr(builder, "rule", builder))) for op, builder in USER_RULES.items()])
     parts.append(internals.pytree.tree_map(_describe, example_inputs))
+    described: dict[int, str] = {}  # by id, since each block holds the same config
     for path, module in model.named_modules(remove_duplicate=False):
         classes = [(cls.__qualname__, _source_digest(cls.__module__)) for cls in type(module).__mro__]
-        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        settings = [(name, _describe(value)) for name, value in vars(module).items()]
-        parts.append(
-            (path, classes, _describe(type(module).forward), settings, [(name, _describe(x)) for name, x in tensors])
-        )
-    configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
-    for config in configs.values():
-        parts.append(sorted((name, _describe(value)) for name, value in getattr(config, "__dict__", {}).items()))
+        members = vars(module) | {"its class's forward": type(module).forward}
+        described |= {id(value): _describe(value) for value in members.values() if id(value) not in described}
+        parts.append((path, classes, [(name, described[id(value)]) for name, value in members.items()]))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _describe(value: Any) -> str:
-    """Without addresses, which change from one start to the next."""
+def _describe(value: Any, depth: int = _DEPTH) -> str:
+    """Without addresses, which change from one start to the next. Modules are described by themselves."""
     if isinstance(value, Tensor):
         return f"{tuple(value.shape)} {value.dtype} {value.device.type}"
     if isinstance(value, (bool, int, float, str, torch.dtype)) or value is None:
         return repr(value)
-    if isinstance(value, (list, tuple)):
-        return repr([_describe(item) for item in value])
-    if type(value) is dict:
-        return repr(sorted((str(key), _describe(item)) for key, item in value.items()))
     named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__qualname__} {_source_digest(getattr(named, '__module__', None))}"
+    name = f"{named.__qualname__} {_source_digest(getattr(named, '__module__', None))}"
+    if depth == 0 or isinstance(value, (nn.Module, type, types.ModuleType)):
+        return name
+    return f"{name} {[_describe(member, depth - 1) for member in _members(value)]}"
+
+
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.FunctionType):
+        return [value.__code__.co_firstlineno, value.__defaults__, *(value.__closure__ or ())]
+    if isinstance(value, types.CellType):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            return [value.cell_contents]
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return [member for key in sorted(items, key=str) for member in (str(key), items[key])]
 
 
 @functools.cache
