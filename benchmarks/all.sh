@@ -27,7 +27,7 @@ contract.py
 trainer.py curve
 trainer.py soak
 cost_model.py --simulated
-cost_model.py
+cost_model.py --float32 --hidden 512 --mlp 1408 --heads 8 --kv-heads 4
 pretrained.py
 architectures.py --axis cp
 architectures.py --axis ep

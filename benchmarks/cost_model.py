@@ -72,7 +72,7 @@ JOBS = {
 
 
 def measure(arguments, tp=1, dp=1, stage=0, group_size=None, checkpointing=False, lora=None, **others):
-    options = {name: others.pop(name) for name in OPTION_NAMES if name in others} | {"dtype": torch.bfloat16}
+    options = {name: others.pop(name) for name in OPTION_NAMES if name in others} | {"dtype": arguments.dtype}
     vars(arguments).update(others)
     before = harness.live_tensor_bytes()
     model = harness.llama(arguments, torch.float32)
@@ -148,6 +148,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--float32", dest="dtype", action="store_const", const=None, default=torch.bfloat16)
     parser.add_argument("--only", type=int, nargs="*", help="the numbers of some settings, whose results are not kept")
     harness.model_arguments(parser)
     arguments = parser.parse_args()

@@ -17,6 +17,8 @@ import torch.distributed as dist
 import transformers
 from results import Results
 
+from autotp.passes.torch_internals import has_own_memory, without_subclass_functions
+
 
 def start(processes):
     """Restart this script under torchrun, join the process group, and return this rank's device."""
@@ -88,10 +90,11 @@ def profile(step):
 def live_tensor_bytes():
     """The CPU memory of every tensor that Python can reach, with its gradient."""
     gc.collect()
-    tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
-    tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
-    tensors = [getattr(x, "_local_tensor", x) for x in tensors]
-    storages = [x.untyped_storage() for x in tensors if type(x).__name__ in ("Tensor", "Parameter") and x.is_cpu]
+    with without_subclass_functions():  # shards are watched by classes of their own
+        tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
+        tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+        tensors = [getattr(x, "_local_tensor", x) for x in tensors]
+        storages = [x.untyped_storage() for x in tensors if has_own_memory(x) and x.is_cpu]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -26,7 +26,7 @@ def fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.add(f"autotp/heard/{prefix}", 1)
         return dist.PrefixStore(prefix, store)
     answered: set[bytes] = set()
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     while store.add(f"autotp/heard/{own}", 0) < size - 1:  # a question may be an earlier start's, until it is replaced
         if time.monotonic() > deadline:
             raise TimeoutError("some ranks were not started again")

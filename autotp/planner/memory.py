@@ -91,7 +91,8 @@ def activations_and_workspace(profile: Profile, setting: Setting) -> tuple[Expre
     activations = (profile.kept_outside + sum(block.count * _kept(block, setting) for block in profile.blocks)) / cp
     freed = in_full  # by a block's backward, before its bucket is under way beside the next block's
     if setting.recompute is not None:
-        activations += in_full  # the one that is being recomputed
+        rest = [_kept_in_full(block, setting) - _kept(block, setting) for block in profile.blocks]
+        activations += most(0, *rest) / cp  # of the one that is being recomputed
         freed = 0
     passing = 2 * profile.largest_activation / cp + most(0, *(_exchanged(block, setting) for block in profile.blocks))
     moments = [_backward(profile.last_block, setting, freed) + passing]
