@@ -1,6 +1,6 @@
 """Tensor parallelism for any PyTorch model, derived from its graph."""
 
-from autotp.api import compile, from_pretrained, shard, topology
+from autotp.api import compile, cost, from_pretrained, plan, shard, topology
 from autotp.checking import CheckResult, check
 from autotp.checkpoint.saving import save
 from autotp.core.errors import NonFiniteError, ShardWarning, SkippedStepWarning, SlowPathWarning, UsageError
@@ -13,8 +13,7 @@ from autotp.frontends.trainer.trainers import trainer
 from autotp.huggingface.loading import load
 from autotp.optim.optimizers import Adam, AdamW, Lion
 from autotp.optim.zenflow import ZenFlow
-from autotp.planner.costs import Cost, cost
-from autotp.planner.planning import plan
+from autotp.planner.costs import Cost
 from autotp.planner.plans import Plan
 from autotp.planner.user_rules import check_rule, register_rule
 from autotp.runtime.access import (

@@ -1,4 +1,4 @@
-"""``compile``, ``shard``, ``from_pretrained`` and ``topology``."""
+"""``compile``, ``shard``, ``from_pretrained``, ``plan``, ``cost`` and ``topology``."""
 
 from __future__ import annotations
 
@@ -17,11 +17,16 @@ from autotp.core.mesh import Topology, shared_errors
 from autotp.core.options import OPTION_NAMES, Options, Precision
 from autotp.huggingface.arguments import named_dtype
 from autotp.huggingface.reading import open_model
+from autotp.planner import costs, planning
 from autotp.runtime.context import require_context
+from autotp.sharding.adding import knowing_peft
 from autotp.sharding.shards import shard_again, shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
 Keywords = ParamSpec("Keywords")
+
+plan = knowing_peft(planning.plan)
+cost = knowing_peft(costs.cost)
 
 
 class _EntryPoint(Protocol[Keywords]):

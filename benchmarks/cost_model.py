@@ -38,6 +38,7 @@ FITTED = [
     {"tp": 2, "dp": 2, "stage": 3, "length": 512, "vocab": 8192},
     {"cp": 2, "stage": 3, "rows": 1, "length": 4096},
     {"dp": 2, "ep": 2, "stage": 3, "experts": 8, "length": 512},
+    {"tp": 2, "dp": 2, "ep": 2, "stage": 3, "experts": 4, "length": 1024},
     {"tp": 2, "length": 2048, "recompute": "all"},
 ]
 HELD_OUT = [

@@ -11,6 +11,7 @@ import jinja2
 from autotp.planner import traffic
 from autotp.planner.choosing import Candidate
 from autotp.planner.costs import BATCH, LENGTH, TP
+from autotp.planner.plans import Plan
 from autotp.planner.step_sizes import StepSizes
 
 _DRAWN = 64  # spans of a rank in one weight
@@ -19,6 +20,7 @@ Station = tuple[float, dict[str, Any]]  # something to draw, after its place in 
 
 def render(
     estimate: StepSizes,
+    plan: Plan,
     request: Any,
     caption: str,
     candidates: list[Candidate],
@@ -30,9 +32,9 @@ def render(
     length = job.length // candidates[0].setting.cp
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     block = max(estimate.step.trace.blocks, key=lambda each: len(each.twins), default=None)
-    stations = _weight_stations(estimate, block) + _collective_stations(estimate, block, job.rows, length)
+    stations = _weight_stations(estimate, plan, block) + _collective_stations(estimate, block, job.rows, length)
     return jinja2.Template(template, autoescape=True).render(
-        plan=estimate.plan,
+        plan=plan,
         block=block,
         stations=[station for _, station in sorted(stations, key=lambda each: each[0])],
         caption=caption,
@@ -43,13 +45,13 @@ def render(
     )
 
 
-def _weight_stations(estimate: StepSizes, block: Any) -> list[Station]:
+def _weight_stations(estimate: StepSizes, plan: Plan, block: Any) -> list[Station]:
     step, stations = estimate.step, []
     prefix = f"{block.name}." if block else ""
     for node, name in step.weights.items():
         uses = [user.meta["seq_nr"] for user in node.users if user in step.forward]
         if uses and name.startswith(prefix):
-            stations.append((min(uses), _weight(name.removeprefix(prefix), estimate.plan[name])))
+            stations.append((min(uses), _weight(name.removeprefix(prefix), plan[name])))
     return stations
 
 

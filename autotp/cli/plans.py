@@ -19,7 +19,8 @@ from autotp.planner.choosing import Candidate, Job
 from autotp.planner.cluster import HEADROOM, Cluster
 from autotp.planner.costs import Costs
 from autotp.planner.planning import plan
-from autotp.planner.plans import table
+from autotp.planner.plans import Plan, table
+from autotp.sharding.adding import replace_lora_on_parameters
 
 from . import page
 from .recipe import require_peft, with_lora
@@ -51,6 +52,7 @@ class Request:
         model = finding.empty_model(finding.load_config(self.model))
         if lora is None:
             return model
+        replace_lora_on_parameters()
         with torch.device("meta"):
             return with_lora(model, lora)
 
@@ -60,11 +62,11 @@ def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | 
     if request.lora:
         require_peft()
     model = request.empty_model(request.lora)
-    tp, fits = request.job.fixed.get("tp", 1), True
     if ranks_settings or html:
-        tp, fits = _show_settings(Costs(model, request.dtype), request, html)
-    derived = plan(model, tp)
-    print(derived if tp > 1 else f"{derived.model} at tp=1: no weight is split")
+        derived, fits = _show_settings(Costs(model, request.dtype), request, html)
+    else:
+        derived, fits = plan(model, request.job.fixed.get("tp", 1)), True
+    print(derived if derived.tp > 1 else f"{derived.model} at tp=1: no weight is split")
     if out:
         with files.blaming("write", out):
             derived.save(out)
@@ -72,8 +74,8 @@ def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | 
         sys.exit(1)
 
 
-def _show_settings(costs: Costs, request: Request, html: Path | None) -> tuple[int, bool]:
-    """Returns the tp of the first setting, and whether that fits."""
+def _show_settings(costs: Costs, request: Request, html: Path | None) -> tuple[Plan, bool]:
+    """Returns the plan of the first setting, and whether that fits."""
     job, cluster = request.job, request.cluster
     _require_possible(costs, job, cluster)
     ranked = choosing.candidates(costs, cluster, job)
@@ -97,10 +99,12 @@ def _show_settings(costs: Costs, request: Request, html: Path | None) -> tuple[i
     rows = [_row(each) for each in shown]
     print(caption, *table([tuple(rows[0]), *(tuple(row.values()) for row in rows)]), "", *conclusion, "", sep="\n")
     tp = shown[0].setting.tp
+    derived = costs.for_ep(plan(costs.model, tp), shown[0].setting.ep)
     if html:
         with files.blaming("write", html):
-            html.write_text(page.render(costs.under(tp), request, caption, shown, rows, conclusion), encoding="utf-8")
-    return tp, bool(fitting)
+            text = page.render(costs.under(tp), derived, request, caption, shown, rows, conclusion)
+            html.write_text(text, encoding="utf-8")
+    return derived, bool(fitting)
 
 
 def _require_possible(costs: Costs, job: Job, cluster: Cluster) -> None:

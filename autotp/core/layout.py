@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autotp.passes.extents import divide_rounding_up
-from autotp.passes.placement import WHOLE, Placement, owners
+from autotp.passes.placement import WHOLE, Placement, deal, owners, place
 from autotp.passes.redistribute import redistribute
 
 from .mesh import Axis, Mesh
@@ -161,16 +161,26 @@ class ExpertLayout(Layout):
     """
 
     @property
+    def is_dealt_over_tp(self) -> bool:
+        """Whether the ranks of a tp group hold different experts, and not parts of the same."""
+        return self.placement.cut is not None and self.placement.dim == 0
+
+    @property
     def own_experts(self) -> range:
-        return experts_of(self.mesh.ep.rank, self.mesh.ep.size, self.shape[0])
+        """Among those of the piece."""
+        return experts_of(self.mesh.ep.rank, self.mesh.ep.size, self.piece_shape[0])
 
     @functools.cached_property
     def for_zero(self) -> Layout:
         """To ZeRO, this rank's experts are a weight of their own."""
         assert self.mesh.of_experts is not None
-        shape = (len(self.own_experts), *self.shape[1:])
+        count, placement = len(self.own_experts), self.placement
+        if self.is_dealt_over_tp:
+            count *= self.mesh["tp"].size
+            placement = place(deal(count, self.mesh["tp"].size))
+        shape = (count, *self.shape[1:])
         shards = self.shards // self.mesh.ep.size
-        return Layout(self.name, shape, self.placement, self.mesh.of_experts, shards, is_optional=self.is_optional)
+        return Layout(self.name, shape, placement, self.mesh.of_experts, shards, is_optional=self.is_optional)
 
     @property
     def is_dp_replica(self) -> bool:
@@ -195,7 +205,7 @@ class ExpertLayout(Layout):
 
     def piece_from(self, local: Tensor) -> Tensor:
         ep = self.mesh.ep
-        counts = [len(experts_of(rank, ep.size, self.shape[0])) for rank in range(ep.size)]
+        counts = [len(experts_of(rank, ep.size, self.piece_shape[0])) for rank in range(ep.size)]
         elements = math.prod(self.piece_shape[1:])  # of one expert
         rows = _gather_padded(self.for_zero.piece_from(local), max(counts) * elements, ep)
         parts = [row[: count * elements] for row, count in zip(rows, counts, strict=True)]

@@ -67,7 +67,7 @@ PATCHES = (
     ),
     Patch(
         (*PEFT_ENTRIES, "peft.tuners.lora.ParamWrapper.forward"),
-        "From `from_pretrained`, or from a `compile` or `shard` if peft is imported",
+        "From `from_pretrained`, or from a `compile`, `shard`, `plan` or `cost` if peft is imported",
         "To split the adapters that are added to a sharded model, and to run LoRA on split experts",
     ),
     Patch(

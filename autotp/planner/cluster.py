@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .cost_terms import Cost, Setting
+from .cost_terms import DEVICES_A_HOST, FLOPS, LINK, NETWORK, Cost, Setting
 from .costs import zero_traffic
 from .profile import Profile
 
@@ -19,10 +19,10 @@ class Cluster:
 
     devices: int
     memory: int  # bytes of each
-    devices_a_host: int = 8
-    flops: float = 500e12  # that a device reaches in a second
-    link: float = 200e9  # bytes a second between the devices of a host
-    network: float = 40e9  # bytes a second from one device to other hosts
+    devices_a_host: int = DEVICES_A_HOST
+    flops: float = FLOPS  # that a device reaches in a second
+    link: float = LINK  # bytes a second between the devices of a host
+    network: float = NETWORK  # bytes a second from one device to other hosts
 
     def fits(self, cost: Cost) -> bool:
         return bool(cost.memory <= HEADROOM * self.memory)

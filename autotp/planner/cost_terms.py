@@ -14,6 +14,12 @@ BATCH, LENGTH, TP, DP = sympy.symbols("batch length tp dp", positive=True, integ
 STAGE = sympy.Symbol("stage", nonnegative=True, integer=True)
 FLOAT32_BYTES = 4
 
+# Nominal figures for hosts of H100s. ``Cluster`` says what they mean.
+DEVICES_A_HOST = 8
+FLOPS = 500e12
+LINK = 200e9
+NETWORK = 40e9
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -29,6 +35,7 @@ class Setting:
     recompute: float | Literal["all", "blocks"] | None = None
     offload: bool = False
     offloads_parameters: bool = False
+    expert_parts: int = 1  # tp, if its ranks hold whole experts. ``cost_of`` fills it in
 
     def holders(self, of_experts: bool) -> Expression:
         """How many ranks compute with the same piece of a weight."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from autotp.core.options import Offload, Options, Zero
 from . import memory
 from .cost_terms import BATCH, LENGTH, TP, Cost, Expression, Setting, when
 from .example_inputs import Inputs
+from .expert_splits import tp_parts, with_whole_experts
+from .plans import Plan
 from .profile import Profile
 from .step_sizes import SizedTrace, StepSizes
 
@@ -62,9 +65,15 @@ class Costs(SizedTrace):
         self.under = functools.cache(lambda tp: StepSizes(self, tp))
         self.profile = functools.cache(lambda tp: Profile.of(self.under(tp)))
 
+    def for_ep(self, plan: Plan, ep: int) -> Plan:
+        """A derived plan, with whole experts for the ranks of a tp group where that is cheaper under this ep."""
+        deals = ep > 1 and tp_parts(self.profile(plan.tp).routing, plan.tp, ep) > 1
+        return with_whole_experts(plan, self.experts) if deals else plan
+
 
 def cost_of(profile: Profile, setting: Setting) -> Cost:
     """The profile and the setting may both be symbolic, or both be plain numbers."""
+    setting = dataclasses.replace(setting, expert_parts=tp_parts(profile.routing, setting.tp, setting.ep))
     cp = setting.cp
     state = memory.state(profile, setting)
     activations, workspace = memory.activations_and_workspace(profile, setting)
@@ -72,6 +81,9 @@ def cost_of(profile: Profile, setting: Setting) -> Cost:
     by_zero = [zero_traffic(profile, setting, of_experts) for of_experts in (False, True)]
     passes = 3 if setting.recompute == "blocks" else 2  # through a block's exchanges
     received = sum(block.count * memory.received_tokens(block, setting) for block in profile.blocks)
+    if received != 0 and setting.expert_parts == 1:  # tp adds up the rows that arrived, in place of the rank's own
+        own = sum(block.count * block.input for block in profile.blocks if block.routed != 0)
+        tp_traffic += passes * (received - own) * 2 * (setting.tp - 1) / setting.tp
     return Cost(
         planned_tp=profile.tp,
         state=state.weights + state.gradients + state.moments,

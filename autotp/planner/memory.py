@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .cost_terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, when
+from .expert_splits import arrivals
 from .loss_sizes import CHUNK_BYTES, NARROW_SUMS
 from .profile import BlockSizes, Both, HeadSizes, Profile
 
@@ -48,13 +49,13 @@ def received_tokens(block: BlockSizes, setting: Setting) -> Expression:
     """The bytes that ep brings to a rank, before cp: a token goes once to each rank that has one of its experts."""
     if setting.ep == 1 or block.routed == 0:
         return 0
-    choices = float(block.routed / block.input)
-    return block.input * setting.ep * (1 - (1 - 1 / setting.ep) ** choices)
+    return block.input * arrivals(float(block.routed / block.input), setting.ep, setting.expert_parts)
 
 
 def _kept_in_full(block: BlockSizes, setting: Setting) -> Expression:
     traded = block.queries if setting.cp > 1 and trades_heads(block, setting) else 0  # attention's result, twice
-    return block.kept_split + _whole(block.kept_whole, block, setting) + traded
+    elsewhere = 2 * block.routed * (1 - 1 / setting.expert_parts)  # the rows of other ranks' experts, in and out
+    return block.kept_split + _whole(block.kept_whole - elsewhere, block, setting) + traded
 
 
 def _whole(size: Expression, block: BlockSizes, setting: Setting) -> Expression:

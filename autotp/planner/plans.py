@@ -68,7 +68,7 @@ class Entry:
             return self.dims[style]
         if style == "vocabulary" and "column" in self.dims:
             return self.dims["column"]
-        if len(self.shape) == 1:
+        if len(self.shape) == 1 or (style == "expert" and len(self.shape) == 2 and "row" not in self.dims):  # a bias
             return 0
         raise UsageError(f"{name} cannot be split by {style}: no product or lookup uses it that way")
 

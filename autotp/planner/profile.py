@@ -17,6 +17,7 @@ from autotp.passes.product_rules import PRODUCTS
 
 from . import traffic
 from .cost_terms import BATCH, FLOAT32_BYTES, LENGTH, TP, Expression, largest, typical_value
+from .expert_splits import Routing
 from .folding import Block
 from .step_sizes import StepSizes
 
@@ -85,6 +86,7 @@ class Profile:
     whole_gradients: Expression  # that the first rank of a tp group sends to the others
     shared_rows: Expression  # sent for the gradients of rows that two ranks hold
     experts: int  # the fewest in any stack of them
+    routing: Routing | None
 
     @staticmethod
     def of(sizes: StepSizes) -> Profile:
@@ -100,6 +102,7 @@ class Profile:
         last_block, outside_blocks = _last_block_and_rest(sizes)
         table = max(outside_blocks, key=lambda name: typical_value(sizes.weight_bytes([name])), default=None)
         whole_gradients, shared_rows = traffic.between_replicas(sizes)
+        blocks = tuple(_block(sizes, block, kept) for block in step.trace.blocks)
         return Profile(
             tp=sizes.tp,
             weights=_both(sizes, sizes.plan, traffic.gathered_weights(sizes)),
@@ -107,7 +110,7 @@ class Profile:
             table=_both(sizes, [table]) if table else None,
             head_weight=_both(sizes, [sizes.head.weight]) if sizes.head else None,
             head=_head(sizes),
-            blocks=tuple(_block(sizes, block, kept) for block in step.trace.blocks),
+            blocks=blocks,
             kept_outside=sympy.Add(*(size for node, size in kept if step.trace.block_of(node) is None)),
             largest_activation=largest(size for node, size in kept if step.trace.block_of(node)),
             flops=total(products) * sizes.tp / TP,
@@ -117,6 +120,7 @@ class Profile:
             whole_gradients=whole_gradients,
             shared_rows=shared_rows,
             experts=min((experts.count for experts in sizes.traced.experts.values()), default=0),
+            routing=_routing(sizes, blocks),
         )
 
     def at(self, batch: int, length: int) -> Profile:
@@ -194,8 +198,8 @@ def _block(sizes: StepSizes, block: Block, kept: list[tuple[fx.Node, Expression]
             heads *= graph_cost.largest_share(propagation.placement(operands[query]))
             key_heads = max(round(heads * typical_value(held(node, key) / held(node, query))), 1)
         elif name_of(node) in PRODUCTS and routed == 0:
-            weights = [step.weights.get(graph_cost.origin(propagation, value)[0]) for value in operands.values()]
-            if any(name in sizes.traced.experts for name in weights):
+            sources = [graph_cost.origin(propagation, value)[0] for value in operands.values()]
+            if any(_is_of_experts(sizes, source) for source in sources):
                 rows = propagation.ops.call(node).first
                 routed = sizes.traced.elements(rows.shape) * rows.dtype.itemsize
 
@@ -213,6 +217,33 @@ def _block(sizes: StepSizes, block: Block, kept: list[tuple[fx.Node, Expression]
         keys=keys,
         key_heads=key_heads,
         routed=routed,
+    )
+
+
+def _is_of_experts(sizes: StepSizes, node: fx.Node) -> bool:
+    """Whether it is a weight of experts, or one with something added, as by LoRA."""
+    if name_of(node) == "add":
+        return any(_is_of_experts(sizes, term) for term in node.all_input_nodes if term.op == "placeholder")
+    return sizes.step.weights.get(node) in sizes.traced.experts
+
+
+def _routing(sizes: StepSizes, blocks: Iterable[BlockSizes]) -> Routing | None:
+    """``None`` unless the trace shows rows that go into a stack of experts, and dealing those over tp could gain.
+
+    It cannot if something is added to them: that is computed by width, and would have to be gathered.
+    """
+    routed = [block for block in blocks if block.routed != 0 and block.input != 0]
+    weights = sizes.traced.experts
+    uses = [user for node, name in sizes.step.weights.items() if name in weights for user in node.users]
+    if not routed or "add" in map(name_of, uses):
+        return None
+    one_of_each_stack = sum(sizes.parameters[name].numel() / experts.count for name, experts in weights.items())
+    choices = typical_value(routed[0].routed / routed[0].input)
+    return Routing(
+        counts=tuple({experts.count for experts in weights.values()}),
+        choices=choices,
+        row_bytes=typical_value(routed[0].input / (BATCH * LENGTH)),
+        flops=6 * choices * one_of_each_stack / sum(block.count for block in routed),
     )
 
 

@@ -234,7 +234,7 @@ def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwa
     with contextlib.ExitStack() as modes:
         if _thread.lengths:
             modes.enter_context(StripeSquares(_thread.lengths, context))
-        if context.mesh["tp"].size > 1:
+        if context.mesh["tp"].size > 1 and not context.on_own_experts:
             modes.enter_context(AgreeOnChoices(context.tp_group, context.device))
         return _original(module, args, kwargs)
 

@@ -45,6 +45,7 @@ class Context:
     family: object = field(default_factory=object)  # shared with its copies, which ``whole`` covers too
     root: nn.Module | None = None  # the model
     after_backward: AfterBackward | None = None  # without a coordinator
+    on_own_experts: bool = False  # the ranks of a tp group are computing different things, and must not compare them
     replayer: Callable[..., Any] | None = None  # runs the forwards, while ``generate`` decodes with a static cache
     gradient_factor: Callable[[], float] | None = None  # for what comes back to the outputs; asked in backward
     own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors

@@ -219,7 +219,7 @@ class _Compiler:
         """Rewrite a graph of whole tensors into the graph that this rank runs."""
         module.graph.eliminate_dead_code()
         propagation = Propagation(module.graph, self.context.settings)
-        if agree_on_choices(module, propagation, self.context.tp_group):
+        if not self.context.on_own_experts and agree_on_choices(module, propagation, self.context.tp_group):
             propagation = Propagation(module.graph, self.context.settings)
         split_outputs = _split_outputs(module, propagation) if stop_at_split_outputs else {}
         if split_outputs:

@@ -22,6 +22,7 @@ from .calls import in_forward
 from .context import Context, cannot_pickle, context_of
 from .data_attribute import mark_as_weight
 from .experts.modules import HeldExperts, Unreadable
+from .region_arguments import pack, unpack
 from .split_tensor import wrap_weight
 
 
@@ -37,7 +38,7 @@ def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts
     slots = {}
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layout = layout_of(parameter)
-        if layout and layout.placement.cut:
+        if layout and layout.placement.cut and not (experts and experts.tp_parts > 1):
             placements[name] = encode(layout.placement, context.tp_group)
         if coordinator and (weight := coordinator.weight_of(parameter)):
             slots[name] = coordinator.lender.slot_of(weight)
@@ -105,7 +106,8 @@ def _read_weight(module: Any, name: str) -> Tensor:
     if module._autotp_experts is not None and not module._autotp_experts.is_readable:
         return _unreadable(internals.parameter_table(module)[name])
     if name in module._autotp_stand_ins:
-        return module._autotp_stand_ins[name]
+        weight, packed = module._autotp_stand_ins[name]
+        return unpack(packed, []) if is_traced else weight
     if name in module._autotp_slots:
         piece = module._autotp_slots[name].tensor
     else:
@@ -128,7 +130,7 @@ def call_with_weight(module: Any, name: str, weight: Tensor, call: Callable[[], 
     has_property = isinstance(getattr(type(module), name, None), property)
     table = module._autotp_stand_ins if has_property else vars(module)
     before = table.get(name)
-    table[name] = weight
+    table[name] = (weight, pack(weight)) if has_property else weight  # Dynamo cannot read a split tensor
     try:
         return call()
     finally:
@@ -167,7 +169,7 @@ def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:
     if experts is None or experts.context.mesh.ep.size == 1:
         return sum(changes, getattr(module, name))
     with experts.reading():
-        return sum((change[experts.held.start : experts.held.stop] for change in changes), getattr(module, name))
+        return sum(map(experts.own_part, changes), getattr(module, name))
 
 
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")

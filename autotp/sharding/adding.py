@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
@@ -17,6 +18,8 @@ from autotp.runtime.context import Context, find_context
 from autotp.runtime.whole import whole
 
 ShardAgain = Callable[[nn.Module, Context], Any]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _ON_PARAMETERS = "peft.tuners.lora.ParamWrapper.forward"
 
 
@@ -25,6 +28,23 @@ def watch_peft(shard_again: ShardAgain) -> None:
     """Wrap the calls by which PEFT adds parameters. It must be installed."""
     for target in patches.PEFT_ENTRIES:
         patches.replace(target, _then_sharding(pkgutil.resolve_name(target), shard_again))
+    replace_lora_on_parameters()
+
+
+def knowing_peft(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that traces a model. PEFT's own forward for LoRA on a bare parameter cannot be traced."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if sys.modules.get("peft"):
+            replace_lora_on_parameters()
+        return function(*args, **kwargs)
+
+    return call
+
+
+@functools.cache
+def replace_lora_on_parameters() -> None:
     patches.replace(_ON_PARAMETERS, without_parametrizing(pkgutil.resolve_name(_ON_PARAMETERS)))
 
 

@@ -27,13 +27,15 @@ from autotp.core.layout import ExpertLayout, Layout, is_packed, layout_of, mark_
 from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors
 from autotp.core.options import Options, Zero
 from autotp.passes.placement import WHOLE
+from autotp.planner import expert_splits
 from autotp.planner.choosing import choose_options, device_memory
+from autotp.planner.costs import Costs
 from autotp.planner.experts import expert_weights
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
 from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights
-from autotp.planner.plans import Plan
+from autotp.planner.plans import Entry, Plan
 from autotp.planner.quantized import converting
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import device_of
@@ -105,6 +107,7 @@ def shard_again(model: nn.Module, context: Context, options: Options | None = No
     with shared_errors():
         _require_values(model, ())
         plan = derive_plan(outline, mesh["tp"].size, options.example_inputs, count_collectives=False)
+        plan = _for_ep(plan, outline, options)
         layouts = _lay_out(outline, plan, mesh, options.zero_settings)
         if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay as they are
             for name, parameter in model.named_parameters():
@@ -184,13 +187,20 @@ def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
     else:
         plan = Plan.load(options.plan)
     plan.require_fit(model, tp)
-    return plan
+    return _for_ep(plan, model, options) if options.plan is None else plan
+
+
+def _for_ep(plan: Plan, model: nn.Module, options: Options) -> Plan:
+    if plan.tp == 1 or options.ep == 1 or not expert_weights(model):
+        return plan
+    return Costs(model, options.precision.dtype, options.example_inputs).for_ep(plan, options.ep)
 
 
 def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
     layouts = {}
     optional = optional_weights(model) if zero.stage == 3 and mesh["dp"].size > 1 else set()
     experts = _experts_to_divide(model, mesh)
+    are_dealt = all(_is_dealt(plan[name], mesh) for name in experts)
     for name, parameter in model.named_parameters():
         shards = mesh.sharding.size if zero.stage and is_lent(parameter) else 1
         is_vocabulary = plan[name].style == "vocabulary"
@@ -200,8 +210,13 @@ def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, 
             assert mesh.of_experts is not None
             shards = mesh.ep.size * (mesh.of_experts.sharding.size if zero.stage else 1)
             is_by_width = placement.cut is not None and placement.cut.disjoint and placement.dim > 0
-            layouts[name] = ExpertLayout(name, shape, placement if is_by_width else WHOLE, mesh, shards)
+            layouts[name] = ExpertLayout(name, shape, placement if is_by_width or are_dealt else WHOLE, mesh, shards)
     return layouts
+
+
+def _is_dealt(entry: Entry, mesh: Mesh) -> bool:
+    count, tp = entry.shape[0], mesh["tp"].size
+    return expert_splits.can_deal(count, tp, mesh.ep.size) and entry.placement == expert_splits.dealt(count, tp)
 
 
 def _experts_to_divide(model: nn.Module, mesh: Mesh) -> Collection[str]:

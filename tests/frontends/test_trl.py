@@ -12,12 +12,11 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
+from packaging.version import Version
 from scripts import SETTINGS, llama, seeded
 from testbed.ranks import as_under_torchrun
 from tokenizers import Tokenizer, models, pre_tokenizers
 from trl.generation import vllm_generation
-from trl.kernels import ChunkedLogProbFunction
-from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
 import autotp
 from autotp.core.layout import layout_of
@@ -167,6 +166,9 @@ def test_a_reference_computes_as_the_policy_does(ranks, tmp_path):
 def heads():
     """Uneven pieces, a bias, a cap, and lists of words."""
 
+    from trl.kernels import ChunkedLogProbFunction
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
     def make():
         return torch.nn.Sequential(torch.nn.Embedding(131, 8), torch.nn.Linear(8, 131))
 
@@ -194,6 +196,7 @@ def heads():
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(Version(trl.__version__) < Version("1.17"), reason="it calls the kernels as they are from 1.17 on")
 def test_the_split_vocabulary_gives_trls_numbers(ranks):
     ranks(2, heads)
 

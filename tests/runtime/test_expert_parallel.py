@@ -18,7 +18,8 @@ from autotp.checkpoint.boxes import Box, owned_boxes
 from autotp.core.layout import ExpertLayout
 from autotp.core.mesh import Mesh
 from autotp.passes.placement import WHOLE, deal, place
-from autotp.planner.experts import find_experts
+from autotp.planner import expert_splits
+from autotp.planner.experts import expert_weights, find_experts
 
 
 def batches(count):
@@ -125,6 +126,79 @@ def test_counts_that_do_not_divide_and_ranks_without_tokens(ranks, world, compil
     ranks(world, uneven, compiled, ep, **options)
 
 
+def within_tp(name, entry, by_width=False):
+    reference, _ = compare.build(name)
+    plan = autotp.plan(reference, 2) if by_width else None
+    model = getattr(autotp, entry)(copy.deepcopy(reference), 2, ep=2, plan=plan, inductor=False)
+    for weight in expert_weights(reference):
+        experts = len(reference.get_parameter(weight))
+        assert len(model.get_parameter(weight)) == experts // (2 if by_width else 4)
+    axes.assert_same_step_over_dp(model, reference, batches(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "by_width"),
+    [
+        ("mixtral", "shard", True),
+        ("gpt_oss", "shard", False),
+        slow("mixtral", "compile", True),
+        *(slow(name, "compile", False) for name in ("qwen2_moe", "gpt_oss", "deepseek_v3")),
+    ],
+)
+def test_a_tp_group_takes_whole_experts_unless_the_plan_says_width(ranks, name, entry, by_width):
+    ranks(4, within_tp, name, entry, by_width)
+
+
+class Choosy(Stack):
+    """It makes discrete choices on its rows, and has dropout."""
+
+    def forward(self, x, factors, chosen):
+        return F.dropout(super().forward(x.where(x > 0, x / 2), factors, chosen), self.dropout, self.training)
+
+
+def dealt_by_hand(entry):
+    torch.manual_seed(0)
+    reference = Mixture(6, Choosy)
+    reference.experts.dropout = 0.0
+    example = torch.randn(3, 5), torch.randint(6, (3, 2))
+    plan = expert_splits.with_whole_experts(
+        autotp.plan(reference, 2, example_inputs=example), expert_weights(reference)
+    )
+    model = getattr(autotp, entry)(copy.deepcopy(reference), 2, ep=2, zero=3, plan=plan, inductor=False)
+    for highest, rows in ((6, 7), (1, 3), (8, 4), (6, 0)):  # 1: three ranks get no token. 8: two past the last
+        torch.manual_seed(rows)
+        given = [(torch.randn(size, 5), torch.randint(highest, (size, 2))) for size in (rows, rows + 1)]
+        axes.assert_same_step_over_dp(model, reference, given)
+    model.experts.dropout, drawn = 0.5, []
+    model.register_forward_hook(lambda *_: drawn.append(torch.rand(()).item()))
+    model.experts.register_forward_hook(lambda *_: drawn.append(torch.rand(()).item()))
+    model(torch.randn(9, 5), torch.arange(18).view(9, 2) % 4)
+    by_rank = compare.all_ranks(drawn)
+    assert by_rank[0] == by_rank[1] and by_rank[2] == by_rank[3]
+
+
+@pytest.mark.parametrize("entry", ["shard", slow("compile")])
+def test_tp_ranks_with_different_experts_stay_in_step(ranks, entry):
+    ranks(4, dealt_by_hand, entry)
+
+
+def test_a_plan_can_be_edited_to_deal_experts_with_their_biases():
+    model, _ = compare.build("gpt_oss")
+    plan = autotp.plan(model, 2)
+    plan["*.experts.*"] = "expert"
+    assert all(plan[name].placement == expert_splits.dealt(4, 2) for name in expert_weights(model))
+
+
+def test_few_large_experts_are_cut_by_width_and_many_small_ones_are_dealt():
+    def parts(count, choices, hidden, width, tp, ep):
+        routing = expert_splits.Routing((count,), choices, 2 * hidden, 6 * choices * 3 * hidden * width)
+        return expert_splits.tp_parts(routing, tp, ep)
+
+    assert parts(8, 2, 4096, 14336, tp=2, ep=2) == 1  # Mixtral
+    assert parts(256, 8, 7168, 2048, tp=4, ep=16) == 4  # DeepSeek-V3
+    assert parts(256, 8, 7168, 2048, tp=4, ep=128) == parts(256, 8, 7168, 2048, tp=3, ep=16) == 1  # too few, or uneven
+
+
 def test_only_modules_that_treat_each_choice_alone_count_as_experts():
     (found,) = find_experts(Mixture()).values()
     assert (found.form, found.counters) == ("routed, factors first", ("count",))
@@ -150,7 +224,7 @@ def test_refusals(ranks):
     ranks(2, refusals)
 
 
-def with_lora(after):
+def with_lora(after, tp):
     reference, _ = compare.build("mixtral")
     targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False)
@@ -161,15 +235,24 @@ def with_lora(after):
 
     model = copy.deepcopy(reference)
     if after:
-        model = adapted(autotp.compile(model, ep=2, zero=3, inductor=False))
+        model = adapted(autotp.compile(model, tp, ep=2, zero=3, inductor=False))
     else:
-        model = autotp.shard(adapted(model), ep=2)
+        model = adapted(model)
+        plan = expert_splits.with_whole_experts(autotp.plan(model, tp), expert_weights(model)) if tp > 1 else None
+        model = autotp.shard(model, tp, ep=2, plan=plan)
     axes.assert_same_step_over_dp(model, adapted(reference), batches(2))
 
 
-@pytest.mark.parametrize("after", [False, slow(True)])
-def test_lora_on_the_experts(ranks, after):
-    ranks(2, with_lora, after)
+@pytest.mark.parametrize(("after", "tp"), [(False, 1), slow(True, 1), slow(False, 2), slow(True, 2)])
+def test_lora_on_the_experts(ranks, after, tp):
+    ranks(2 * tp, with_lora, after, tp)
+
+
+def test_tokens_travel_as_far_to_experts_with_lora():
+    model, _ = compare.build("mixtral")
+    before = autotp.cost(model, ep=2).at(2, 16, dp=2).ep_traffic
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_parameters=["mlp.experts.gate_up_proj"]))
+    assert autotp.cost(adapted, ep=2).at(2, 16, dp=2).ep_traffic == before > 0
 
 
 def generating():
@@ -215,9 +298,10 @@ def test_the_axes_compose_and_resume_from_each_other(ranks, tmp_path, entry):
     ranks(4, in_turn, tmp_path, entry)
 
 
-@given(st.integers(2, 3), st.integers(1, 3), st.integers(3, 7), st.booleans(), st.booleans())
-def test_each_element_of_the_experts_has_one_owner(ep, holders, count, is_sharded, is_cut):
-    shape, placement = (count, 5, 2), place(deal(5, 2), 1) if is_cut else WHOLE
+@given(st.integers(2, 3), st.integers(1, 3), st.integers(3, 7), st.booleans(), st.sampled_from([None, 0, 1]))
+def test_each_element_of_the_experts_has_one_owner(ep, holders, count, is_sharded, cut_dim):
+    shape = (2 * count if cut_dim == 0 else count, 5, 2)
+    placement = WHOLE if cut_dim is None else place(deal(shape[cut_dim], 2), cut_dim)
     whole, seen = torch.randn(shape), torch.zeros(shape)
     for rank in range(2 * ep * holders):
         mesh = Mesh.seen_by(rank, ep, dp=ep * holders, tp=2)

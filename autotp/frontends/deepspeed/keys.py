@@ -222,12 +222,13 @@ KEYS: dict[str, Any] = {
     **_refused("managed_gradient_accumulation", "the engine counts micro-batches", off=(True,)),
     **_refused("torch_autocast amp", "use the bf16 or fp16 block, or torch.autocast around forward"),
     **_refused(
-        "pipeline hybrid_engine expert_parallel autotuning data_efficiency weight_quantization nebula elasticity "
+        "pipeline hybrid_engine autotuning data_efficiency weight_quantization nebula elasticity "
         "compression_training quantize_training sparse_gradients eigenvalue sparse_attention graph_harvesting "
         "curriculum_learning progressive_layer_drop use_data_before_expert_parallelism",
         "autotp does not have this feature",
     ),
-    **_refused("sequence_parallel_size", "autotp does not have this feature", off=(1,)),
+    **_refused("expert_parallel", "leave it out, and pass ep= or --ep"),
+    **_refused("sequence_parallel_size", "leave it out, and pass cp= or --cp", off=(1,)),
 }
 
 _WARMUP = {

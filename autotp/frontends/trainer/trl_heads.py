@@ -32,25 +32,29 @@ class LogProbabilities:
         chunk_size: int,
         cap: float | None,
         scale: float,
-        outputs: tuple[str, ...],
-        *lists_of_words: Tensor | None,
+        *later: Any,
     ) -> Any:
+        """trl 1.15 added the names of the wanted outputs, and 1.17 two lists of words. With them came more results."""
         x, weight, bias = map(_as_in_forward, (x, weight, bias))
         head = _head_piece(x, weight, bias, scale, cap, temperature)
         if head is None:
-            settings = (temperature, chunk_size, cap, scale, outputs, *lists_of_words)
+            settings = (temperature, chunk_size, cap, scale, *later)
             return self.stock.apply(*map(_whole, (x, weight, bias)), targets, *settings)
-        support, scored = lists_of_words
+        support, scored = later[1:] or (None, None)
         with on_own_pieces():
             found = token_statistics(head, targets, support, scored)
+        if not later:
+            return found.log_probability, found.entropy
         optional = {
             "entropy": found.entropy,
             "log_sum_sq_probs": found.log_sum_of_squares,
             "mean_logits": found.mean_logit,
             "is_top1": found.is_likeliest,
         }
-        wanted = [value if name in outputs else None for name, value in optional.items()]
-        return found.log_probability, *wanted, None if scored is None else found.scores
+        wanted = [value if name in later[0] else None for name, value in optional.items()]
+        if later[1:]:
+            wanted.append(None if scored is None else found.scores)
+        return found.log_probability, *wanted
 
 
 class Divergence:

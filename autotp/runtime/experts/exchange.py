@@ -76,14 +76,23 @@ class _AddUp(torch.autograd.Function):
         return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
+@dataclass
+class Stack:
+    """``count`` experts, in ``parts`` equal sets, of which this rank's ep group holds the one numbered ``part``."""
+
+    count: int
+    parts: int = 1
+    part: int = 0
+
+
 def through_experts(
-    tokens: Tensor, chosen: Tensor, factors: Tensor, count: int, compute: Compute, axis: Axis, chunks: int
+    tokens: Tensor, chosen: Tensor, factors: Tensor, stack: Stack, compute: Compute, axis: Axis, chunks: int
 ) -> Tensor:
-    """A row for each token, from all its ``chosen`` experts among ``count``. Every rank of the ep group calls this.
+    """A row for each token, from those of its ``chosen`` experts that the ep group holds. All its ranks call this.
 
     One chunk travels while another is computed. The host reads the counts of all of them once.
     """
-    experts, goes = _route(chosen.long(), count, axis)
+    experts, goes = _route(chosen.long(), stack, axis)
     parts = (tokens.tensor_split(chunks), factors.tensor_split(chunks), experts.tensor_split(chunks))
     leaving = [_Chunk(*part) for part in zip(*parts, goes.tensor_split(chunks, 1), strict=True)]
     sent = torch.stack([chunk.counts() for chunk in leaving], 1)
@@ -100,14 +109,17 @@ def through_experts(
     return results[0] if chunks == 1 else torch.cat(results)
 
 
-def _route(chosen: Tensor, count: int, axis: Axis) -> tuple[Tensor, Tensor]:
+def _route(chosen: Tensor, stack: Stack, axis: Axis) -> tuple[Tensor, Tensor]:
     """Each choice's number on its own rank, and whether it goes to each rank.
 
     A number past the last expert, as some models use for no expert, stays here and is again past the last.
+    Of several parts, only the first computes it.
     """
-    is_expert = (chosen >= 0) & (chosen < count)
-    owners = (chosen * axis.size // count).where(is_expert, axis.rank)
-    on_owner = chosen - divide_rounding_up(owners * count, axis.size)
+    count = stack.count // stack.parts
+    is_expert = (chosen >= 0) & (chosen < stack.count)
+    in_part = chosen - stack.part * count
+    owners = (in_part * axis.size // count).where(is_expert, axis.rank if stack.part == 0 else _ELSEWHERE)
+    on_owner = in_part - divide_rounding_up(owners * count, axis.size)  # another part's owner is no rank of this group
     held_here = len(experts_of(axis.rank, axis.size, count))
-    experts = on_owner.where(is_expert, chosen.where(chosen < 0, chosen - count + held_here))
+    experts = on_owner.where(is_expert, chosen.where(chosen < 0, chosen - stack.count + held_here))
     return experts, owners == torch.arange(axis.size, device=chosen.device)[:, None, None]

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import experts_of
+from autotp.core.layout import ExpertLayout, experts_of, layout_of
+from autotp.core.replicas import plain_gradient
 from autotp.passes import torch_internals as internals
+from autotp.passes.boundary import SHARD, encode
 from autotp.passes.context.moves import Mover
+from autotp.planner.expert_splits import dealt
 from autotp.planner.experts import Experts
-from autotp.runtime.context import Context
+from autotp.runtime.context import Context, own_random_stream
 from autotp.runtime.outputs import whole
 from autotp.runtime.stripes.tensor import as_striped, own_stripe, stripe_of
 
-from .exchange import through_experts
+from .exchange import Stack, through_experts
 
 AROUND = "_autotp_around"  # a keyword for a module's call: a function that takes its forward and the arguments
 _FEWEST_ROWS = 2  # a graph for any number of rows does not take fewer
@@ -33,7 +36,10 @@ class HeldExperts:
         self.module = module
         self.experts = experts
         self.context = context
-        self.held = experts_of(context.mesh.ep.rank, context.mesh.ep.size, experts.count)
+        layout = layout_of(next(module.parameters()))
+        is_dealt = isinstance(layout, ExpertLayout) and layout.is_dealt_over_tp
+        self.tp_parts = context.mesh["tp"].size if is_dealt else 1
+        self.held = experts_of(context.mesh.ep.rank, context.mesh.ep.size, experts.count // self.tp_parts)
         self.is_readable = context.mesh.ep.size == 1
 
     @contextlib.contextmanager
@@ -43,6 +49,12 @@ class HeldExperts:
             yield
         finally:
             self.is_readable = before
+
+    def own_part(self, stack: Tensor) -> Tensor:
+        """The entries for this rank's experts, of a tensor that has one for each expert."""
+        if self.tp_parts > 1:
+            stack = SHARD(whole(stack), encode(dealt(self.experts.count, self.tp_parts), self.context.tp_group))
+        return stack[self.held.start : self.held.stop]
 
     def __call__(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """``run`` calls the module itself."""
@@ -84,7 +96,26 @@ class HeldExperts:
             hides_exchange = torch.is_grad_enabled() and not tokens.is_cpu
             chunks = self.context.options.chunks or (2 if hides_exchange else 1)
         compute = functools.partial(self._compute, run)
-        return through_experts(tokens, chosen, factors, self.experts.count, compute, self.context.mesh.ep, chunks)
+        mesh, tp = self.context.mesh, self.context.tp_group
+        if self.tp_parts == 1:
+            return through_experts(tokens, chosen, factors, Stack(self.experts.count), compute, mesh.ep, chunks)
+
+        # Each rank of the tp group gets a term of the result, and of the arguments' gradients.
+        tokens, factors = (_WithGradient.apply(x, tp.all_reduce) for x in (tokens, factors))
+        with self._unlike_other_tp_ranks(tokens.device):
+            stack = Stack(self.experts.count, tp.size, tp.rank)
+            term = through_experts(tokens, chosen, factors, stack, compute, mesh.ep, chunks)
+        return _Summed.apply(term, tp.all_reduce)
+
+    @contextlib.contextmanager
+    def _unlike_other_tp_ranks(self, device: torch.device) -> Iterator[None]:
+        """They make their own choices, and draw different amounts of random numbers."""
+        self.context.on_own_experts = True
+        try:
+            with own_random_stream(device, self.context.tp_group.rank):
+                yield
+        finally:
+            self.context.on_own_experts = False
 
     def _compute(self, run: Run, tokens: Tensor, token_of_choice: Tensor, chosen: Tensor, factors: Tensor) -> Tensor:
         """With hardly any tokens it runs on made-up ones too, so that backward is the same on every rank."""
@@ -129,6 +160,18 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return ctx.change(grad), None
+
+
+class _Summed(torch.autograd.Function):
+    """The sum of the ranks' terms. Each term's gradient is the sum's."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, all_reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        return all_reduce(term)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return plain_gradient(grad), None
 
 
 class Unreadable(Tensor):
