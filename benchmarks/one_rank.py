@@ -28,12 +28,20 @@ from autotp.cli import measuring, timeline
 from autotp.cli.bench import random_values
 from autotp.core.mesh import local_device
 from autotp.core.options import Options
-from autotp.passes.torch_internals import join_fake_group
+from autotp.passes.torch_internals import join_fake_group, without_subclass_functions
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 MODELS = {
     "llama-8b": ("llama", (4096, 14336, 32, 32, 8), {"head_dim": 128, "vocab_size": 128256}),
     "gemma-9b": ("gemma2", (3584, 14336, 42, 16, 8), {"head_dim": 256, "vocab_size": 256000, "sliding_window": 8192}),
+    "llama-8b-short": ("llama", (4096, 14336, 8, 32, 8), {"head_dim": 128, "vocab_size": 32000}),
+    "qwen3-30b-short": ("qwen3_moe", (2048, 6144, 8, 32, 4), {"head_dim": 128, "vocab_size": 32000} | EXPERTS),
+    "tiny-mixture": (
+        "qwen3_moe",
+        (64, 128, 3, 8, 8),
+        {"vocab_size": 256, "moe_intermediate_size": 32, "num_experts": 16},
+    ),
     "tiny": ("llama", (64, 128, 3, 8, 8), {"head_dim": 8, "vocab_size": 256}),
 }
 TENSOR_PARALLEL = ("autotp", "autotp:sequence_parallel=1", "transformers", "dtensor", "by-hand-liger", "floor")
@@ -64,7 +72,7 @@ def ours(name, tp, **options):
     return with_labels(api.compile_with(model, Options(tp, **options), random_values(model, 0)))
 
 
-def transformers_tp(name, tp):
+def transformers_tp(name, tp, ep=1):
     """It loads only from files. A sparse one takes no disk."""
     model, header, end = make_model(name, torch.bfloat16), {"__metadata__": {"format": "pt"}}, 0
     for key, x in model.named_parameters():
@@ -77,7 +85,7 @@ def transformers_tp(name, tp):
             file.write(struct.pack("<Q", len(text)) + text)
             file.truncate(8 + len(text) + end)
         model.config.save_pretrained(folder)
-        split = DistributedConfig(tp_size=tp)
+        split = DistributedConfig(tp_size=tp) if ep == 1 else DistributedConfig(ep_size=ep, fsdp_size=ep)
         return with_labels(type(model).from_pretrained(folder, dtype=torch.bfloat16, distributed_config=split).train())
 
 
@@ -99,6 +107,19 @@ def fsdp2(name, tp):
     model = filled(peers.with_fsdp2(peers.compile_blocks(make_model(name, torch.float32)), local_device().type))
     loss = torch.compile(lambda logits, ids: F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten()))
     return model, lambda ids: loss(model(ids).logits, ids).backward()
+
+
+def ulysses(name, tp, cp):
+    """DeepSpeed's, with compiled blocks. It reduces no gradients."""
+    model = peers.with_ulysses(filled(make_model(name, torch.bfloat16)), compiles=True)
+    return model, lambda ids: peers.ulysses_step(model, ids)
+
+
+def ring(name, tp, cp):
+    """torch's context parallelism, which has kernels only for GPUs. It reduces no gradients."""
+    model = peers.compile_blocks(filled(make_model(name, torch.bfloat16)))
+    mesh = torch.distributed.init_device_mesh(local_device().type, (cp,))
+    return model, lambda ids: peers.ring_step(model, ids, mesh)
 
 
 def floor(name, tp):
@@ -130,6 +151,8 @@ BUILDERS = {
     "dtensor": dtensor,
     "by-hand-liger": by_hand_liger,
     "fsdp2": fsdp2,
+    "ulysses": ulysses,
+    "ring": ring,
     "floor": floor,
 }
 
@@ -168,8 +191,11 @@ def contend(contender, arguments, pipe):
     name, *assignments = contender.split(":")
     options = {key: int(value) for key, value in (each.split("=") for each in assignments)}
     tp, dp, device = options.pop("tp", 1), options.pop("dp", 1), local_device()
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(tp * dp))
-    join_fake_group(tp * dp)
+    world = tp * dp * options.get("cp", options.get("ep", 1))
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(world))
+    join_fake_group(world)
+    if name == "transformers":
+        peers.answer_own_counts()
     transformers.logging.disable_progress_bar()
     model, run = BUILDERS[name](arguments.model, tp, **options)
     ids = torch.randint(MODELS[arguments.model][2]["vocab_size"] // tp, (1, arguments.tokens), device=device)
@@ -178,7 +204,7 @@ def contend(contender, arguments, pipe):
         model.zero_grad()
         run(ids)
 
-    restore = set_aside(model.model.layers[2:]) if dp == 1 else list
+    restore = set_aside(model.model.layers[2:]) if world == tp else list
     if name not in ("transformers", "floor"):
         depth, model.config.num_hidden_layers = model.config.num_hidden_layers, 2
         step()
@@ -188,8 +214,9 @@ def contend(contender, arguments, pipe):
     pipe.send("ready")
     pipe.recv()
     restore()
-    for x in local_tensors(model):  # a GPU multiplies zeros faster than it does real weights
-        x.normal_(float(x.ndim == 1), 0.02)
+    with without_subclass_functions():
+        for x in local_tensors(model):  # a GPU multiplies zeros faster than it does real weights
+            x.normal_(float(x.ndim == 1), 0.02)
     pipe.send(measure(step, device, arguments.traces and arguments.traces / f"{contender}.json"))
 
 

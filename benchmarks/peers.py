@@ -1,5 +1,6 @@
 """A Llama split by hand, in the ways that autotp is measured against."""
 
+import importlib.util
 import os
 import tempfile
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, parallel
+from torch.distributed.tensor.experimental import context_parallel
 from transformers.distributed import DistributedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -77,6 +79,21 @@ def ulysses_step(model, ids):
     loss = model(input_ids=ids, position_ids=positions, labels=labels, shift_labels=labels).loss
     loss.backward()
     return loss
+
+
+def ring_step(model, ids, mesh):
+    """As ``ulysses_step``, under torch's context parallelism."""
+    labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+    ids, positions = ids.clone(), torch.arange(ids.shape[1], device=ids.device)[None]
+    with context_parallel(mesh, buffers=[ids, labels, positions], buffer_seq_dims=[1, 1, 1]):
+        unmasked = torch.ones_like(ids)  # or the jump in the positions would be taken for packed documents
+        model(ids, unmasked, positions, labels=labels, shift_labels=labels).loss.backward()
+
+
+def answer_own_counts():
+    """Under the fake process group, have transformers' experts receive as many tokens as the rank sends."""
+    if module := importlib.util.find_spec("transformers.distributed.expert_parallel"):
+        importlib.import_module(module.name).all_to_all_single = lambda received, sent, group: received.copy_(sent)
 
 
 def as_transformers_splits(model, **sizes):

@@ -16,6 +16,7 @@ STAGE_3 = autotp.Zero(stage=3, param_persistence_threshold=0)
 SETTINGS = {
     "tp": (2, {"tp": 2}),
     "stage 3": (2, {"zero": STAGE_3}),
+    "cp": (2, {"cp": 2, "zero": STAGE_3}),
     "both": (4, {"tp": 2, "zero": STAGE_3}),
     "stage 0": (2, {}),
     "stage 1": (3, {"zero": 1}),

@@ -43,7 +43,8 @@ def assert_near(model, reference, ours, theirs, tolerance):
 
 
 def same_gradients(reference, batch, dtype, compiled=True, **options):
-    model = (autotp.compile if compiled else autotp.shard)(copy.deepcopy(reference), dist.get_world_size(), **options)
+    tp = dist.get_world_size() // options.get("cp", options.get("ep", 1))
+    model = (autotp.compile if compiled else autotp.shard)(copy.deepcopy(reference), tp, **options)
     for each in (model, reference):
         each(**batch).loss.backward()
     assert_near(model, reference, autotp.get_full_grad, lambda p: p.grad, TOLERANCES[dtype])
@@ -54,6 +55,7 @@ def architecture(name, dtype, **options):
     same_gradients(*build(name, dtype), dtype, **options)
 
 
+CP, EP = {"cp": 2, "zero": 3}, {"ep": 2, "zero": 3}
 ARCHITECTURES = {
     "llama": ("llama", torch.bfloat16, {}),
     "llama in float32": ("llama", torch.float32, {"inductor": False}),
@@ -64,6 +66,13 @@ ARCHITECTURES = {
     "llama sequence-parallel in chunks": ("llama", torch.bfloat16, {"sequence_parallel": True, "chunks": 2}),
     "mixtral": ("mixtral", torch.float32, {"inductor": False}),
     "mixtral in bfloat16": ("mixtral", torch.bfloat16, {}),
+    "llama under cp": ("llama", torch.bfloat16, CP),
+    "llama under cp, uncompiled": ("llama", torch.float32, CP | {"compiled": False}),
+    "gemma2 under cp": ("gemma2", torch.bfloat16, CP | {"inductor": False}),
+    "mixtral under ep": ("mixtral", torch.bfloat16, EP),
+    "mixtral under ep in float32": ("mixtral", torch.float32, EP | {"inductor": False}),
+    "mixtral under cp and ep": ("mixtral", torch.bfloat16, CP | EP | {"inductor": False}),
+    "llama recomputed": ("llama", torch.bfloat16, {"recompute": 0.5}),
     "gemma2": ("gemma2", torch.bfloat16, {"inductor": False}),
     "bert": ("bert", torch.float32, {"inductor": False}),
     "t5": ("t5", torch.float32, {"inductor": False}),
@@ -76,6 +85,24 @@ ARCHITECTURES = {
 def test_gradients(ranks, case):
     name, dtype, options = ARCHITECTURES[case]
     ranks(2, architecture, name, dtype, **options)
+
+
+def test_whole_experts_within_tp(ranks):
+    ranks(4, architecture, "mixtral", torch.bfloat16, **EP)
+
+
+def gathered_keys(dtype, is_padded):
+    """One key head cannot be traded, so a stripe of queries attends to blocks of all keys."""
+    batch = tokens(0, 2, 131)
+    if is_padded:
+        batch["attention_mask"] = (torch.arange(131, device=local_device()) < 120).expand(2, -1)
+    same_gradients(build(dtype=dtype, kv_heads=1)[0], batch, dtype, inductor=False, **CP)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cp_with_gathered_keys(ranks, dtype, is_padded):
+    ranks(2, gathered_keys, dtype, is_padded)
 
 
 def padded():
@@ -154,9 +181,10 @@ def without_waiting():
             torch.cuda.set_sync_debug_mode("default")
 
 
-def training(folder, tp, zero, dtype=None, offload=None, inductor=False):
+def training(folder, tp, zero, dtype=None, offload=None, inductor=False, cp=1):
     reference = build()[0]
-    model = autotp.compile(copy.deepcopy(reference), tp, zero=zero, dtype=dtype, offload=offload, inductor=inductor)
+    options = {"cp": cp, "zero": zero, "dtype": dtype, "offload": offload, "inductor": inductor}
+    model = autotp.compile(copy.deepcopy(reference), tp, **options)
     settings, where = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.0}, autotp.topology(model)
     ours = autotp.AdamW(model.parameters(), max_grad_norm=0.5, **settings)
     theirs = torch.optim.AdamW(reference.parameters(), **settings)
@@ -195,6 +223,7 @@ TRAININGS = {
     "offload": (2, {"tp": 1, "zero": 3, "dtype": torch.bfloat16, "offload": "cpu"}),
     "offload with tp": (2, {"tp": 2, "zero": 0, "offload": "cpu"}),
     "weights offloaded": (2, {"tp": 1, "zero": 3, "offload": autotp.Offload("cpu", parameters="cpu")}),
+    "cp": (2, {"tp": 1, "cp": 2, "zero": 3, "dtype": torch.bfloat16}),
     "tp and stage 3": (4, {"tp": 2, "zero": 3, "dtype": torch.bfloat16}),
 }
 

@@ -58,7 +58,7 @@ def on_ranks(*args):
         return loop(*args)
 
 
-@pytest.mark.parametrize("setting", ["tp", "stage 3", pytest.param("both", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("setting", ["tp", "stage 3", "cp", pytest.param("both", marks=pytest.mark.slow)])
 def test_a_loop_follows_one_process_and_resumes(ranks, tmp_path, setting):
     world, options = SETTINGS[setting]
     options = options | {"inductor": False}

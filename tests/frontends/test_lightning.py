@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from marks import slow
 from scripts import SETTINGS, mlp, seeded
 from testbed.ranks import as_under_torchrun
 from torch.utils.data import DataLoader
@@ -23,7 +24,7 @@ def settings(options):
         return {"accelerator": "cpu", "devices": 1}, 1
     strategy, world = autotp.strategy(inductor=False, **options), dist.get_world_size()
     chosen = {"accelerator": "cpu", "devices": world, "strategy": strategy, "plugins": [TorchElasticEnvironment()]}
-    return chosen, world // options.get("tp", 1)
+    return chosen, world // options.get("tp", options.get("cp", 1))
 
 
 class Holder(lightning.LightningModule):
@@ -64,7 +65,7 @@ def in_order(options):
     """Lightning would shuffle a distributed training set."""
     if options is None:
         return None
-    tp = options.get("tp", 1)
+    tp = options.get("tp", options.get("cp", 1))
     return torch.utils.data.DistributedSampler(ROWS, dist.get_world_size() // tp, dist.get_rank() // tp, shuffle=False)
 
 
@@ -108,7 +109,7 @@ def saved(path):
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("script", [with_trainer, with_fabric])
-@pytest.mark.parametrize(("first", "second"), [("tp", "stage 3"), pytest.param("both", "tp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "second"), [("tp", "stage 3"), slow("both", "tp"), slow("cp", "tp")])
 def test_a_script_follows_one_process_and_resumes_on_another_topology(ranks, tmp_path, script, first, second):
     plain = ours = None
     for number, (world, options) in enumerate([SETTINGS[first], SETTINGS[second]]):

@@ -27,9 +27,9 @@ AUTO = {
 SCHEDULE = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
 
 
-def make(folder, dp=1, options=None, sft=None, precompile=False, **changes):
+def make(folder, dp=1, options=None, sft=None, precompile=False, name="llama", **changes):
     """An epoch is two steps of two micro-batches of four rows."""
-    model, tokenizer = compare.build("llama", vocab=129)[0], make_tokenizer()
+    model, tokenizer = compare.build(name, vocab=129)[0], make_tokenizer()
     tokenizer.pad_token = "~"
     settings = {"per_device_train_batch_size": 4 // dp, "per_device_eval_batch_size": 4 // dp, "num_train_epochs": 2}
     settings |= {"gradient_accumulation_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "logging_steps": 1}
@@ -90,6 +90,18 @@ def test_trainer_equals_one_process_and_resumes_on_another_topology(ranks, tmp_p
     assert_same_history(resumed, expected)
     for folder in (tmp_path, tmp_path / "on"):
         compare.assert_same_weights(type(model).from_pretrained(folder / "final"), model)
+
+
+def test_trainer_under_cp(ranks, tmp_path, plain):
+    assert_same_history(ranks(2, parallel, tmp_path, 1, {"cp": 2, "zero": 3})[-1], plain[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dp", "options"), [(2, {"ep": 2}), (1, {"cp": 2, "ep": 2})])
+def test_trainer_under_ep(ranks, tmp_path, dp, options):
+    expected = history(make(tmp_path / "plain", name="mixtral"))
+    logs = ranks(2, parallel, tmp_path, dp, options | {"zero": 3}, compiled=True, name="mixtral")
+    assert_same_history(logs[-1], expected)
 
 
 def test_a_plain_trainers_checkpoint_resumes(ranks, tmp_path, plain):

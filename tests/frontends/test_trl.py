@@ -135,12 +135,12 @@ QUICK = [("DPO, synced", "tp"), ("GRPO", "tp"), ("Distillation", "stage 3")]
     [
         pytest.param(case, setting, marks=[] if (case, setting) in QUICK else pytest.mark.slow)
         for case in CASES
-        for setting in ("tp", "stage 3")
+        for setting in ("tp", "stage 3", "cp")
     ],
 )
 def test_a_trainer_follows_one_process(ranks, tmp_path, case, setting):
     (name, changes), (world, options) = CASES[case], SETTINGS[setting]
-    dp = world // options.get("tp", 1)
+    dp = world // options.get("tp", options.get("cp", 1))
     history, weights, seen = run(name, tmp_path, **copy.deepcopy(changes))
     results = ranks(world, on_ranks, name, tmp_path, dp, options, **changes)
     assert len(history) == 5
