@@ -22,6 +22,7 @@ from autotp.runtime.logits import Logits
 from autotp.runtime.loss import chunks, kernels
 from autotp.runtime.loss.ledger import Habits
 from autotp.runtime.loss.product import Product
+from autotp.runtime.loss.tokens import Tokens
 
 HEADS = {"llama-3-8b": (4096, 128256, None), "gemma-2-9b": (3584, 256000, 30.0)}  # width, vocabulary, cap
 ON_GPU = torch.cuda.is_available()
@@ -64,7 +65,7 @@ def capped(logits, cap):
 
 
 def postponed(case):
-    product = Product(case.x, case.weight, None, case.vocabulary, Habits(), as_whole=None)
+    product = Product(case.x, case.weight, None, case.vocabulary, Tokens(len(case.x)), Habits(), as_whole=None)
     return capped(Logits.of(product, case.x.shape[:1]), case.cap).float()
 
 

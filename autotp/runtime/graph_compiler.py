@@ -237,6 +237,7 @@ class _Compiler:
         """Schedule the collectives of a lowered forward, backward or inference graph, and make it callable."""
         if stage == "forward":
             internals.donate_no_buffers()
+        collectives.merge_waits(module.graph)
         if self.inductor:
             merge_narrow_products(module)
         if stage == "backward":

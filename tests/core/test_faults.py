@@ -202,6 +202,7 @@ class Greedy(nn.Linear):
 
 
 def out_of_memory():
+    autotp.runtime.out_of_memory._contexts.clear()  # the models of earlier tests
     with pytest.raises(RuntimeError) as caught:
         autotp.shard(Greedy(1024, 1024))(torch.ones(1))
     (note,) = caught.value.__notes__

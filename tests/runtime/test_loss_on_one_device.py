@@ -28,6 +28,7 @@ from autotp.runtime.logits import Logits
 from autotp.runtime.loss import chunks, trl_internals
 from autotp.runtime.loss.ledger import Habits
 from autotp.runtime.loss.product import Product
+from autotp.runtime.loss.tokens import Tokens
 
 
 def operands_on(device, dtype=torch.float32, tokens=BATCH * LENGTH, width=16, size=VOCABULARY):
@@ -38,7 +39,7 @@ def operands_on(device, dtype=torch.float32, tokens=BATCH * LENGTH, width=16, si
 
 def postponed(x, weight, tokens=(BATCH, LENGTH)):
     vocabulary = chunks.Vocabulary(len(weight), 0, len(weight))
-    return Logits.of(Product(x, weight, None, vocabulary, Habits(), lambda piece: piece), tokens)
+    return Logits.of(Product(x, weight, None, vocabulary, Tokens(len(x)), Habits(), lambda piece: piece), tokens)
 
 
 @pytest.mark.parametrize("name", ["mean", "capped", "shifted", "z_loss", "label_smoother", "row_by_row"])

@@ -361,9 +361,9 @@ def check_one_rank_alone():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOTP_TIMEOUT", "0.3")
         if dist.get_rank() == 0:
-            with pytest.raises(autotp.UsageError, match=r"only 1 of 2 ranks.*test_whole.py"), autotp.whole(model):
+            with pytest.raises(autotp.UsageError, match=r"(?s)only 1 of 2 ranks.*weight.norm"), autotp.whole(model):
                 model[0].weight.norm()
-    dist.barrier()
+        dist.barrier()
 
 
 def test_a_block_that_one_rank_enters_does_not_hang(ranks):
