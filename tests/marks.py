@@ -1,4 +1,11 @@
 import pytest
+import torch
+import transformers.integrations.moe  # noqa: F401  It registers the ops
+
+compiles_float32_experts = pytest.mark.skipif(
+    not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"),
+    reason="in this transformers, the backward of float32 experts reads values and cannot be compiled",
+)
 
 
 def slow(*values, id=None):

@@ -233,6 +233,14 @@ def _indices(placement: Placement, shape: tuple[int, ...], tp_rank: int, device:
         return torch.cat([torch.arange(start, stop, device=device) for start, stop in spans])
 
 
+def keep_own_shard(parameter: Tensor, layout: Layout) -> None:
+    """Replace the values of a whole parameter by this rank's."""
+    shard = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
+    if parameter.requires_grad:  # in torch 2.11, only a new type makes autograd forget the gradient's old shape
+        parameter.data = shard.new_empty(0, dtype=torch.complex64)
+    parameter.data = shard
+
+
 def mark_as_packed(parameter: Any) -> Any:
     """These bytes stand for a quantized weight. They are split like one, although they can have no gradient."""
     vars(parameter)["is_packed_weight"] = True

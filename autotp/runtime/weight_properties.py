@@ -52,7 +52,7 @@ def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts
 
 def _named_parameters(module: nn.Module, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
     """In a region that is being captured, each parameter is what its module's attribute gives."""
-    if not (torch.compiler.is_dynamo_compiling() and in_forward()):
+    if not (torch.compiler.is_dynamo_compiling() and internals.tracing_one_graph()):
         return type(module).named_parameters(module, prefix, *args, **kwargs)
     return _named_weights(module, prefix, type(module).named_parameters(module, "", *args, **kwargs))
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import Layout, layout_of
+from autotp.core.layout import Layout, keep_own_shard, layout_of
 from autotp.passes.placement import WHOLE, deal, place
 from autotp.runtime.context import require_context
 from autotp.zero.building import make_host
@@ -78,7 +78,7 @@ def _split_again(parameter: nn.Parameter, name: str, old: dict[str, Layout], gra
         placement = place(deal(shape[dim], ranks), dim) if shape[dim] >= ranks else WHOLE
     resized = dataclasses.replace(layout, name=name, shape=shape, placement=placement)
     layout.mesh.take_from_first(parameter)
-    parameter.data = resized.local_of(parameter.detach()).clone().contiguous()
+    keep_own_shard(parameter, resized)
     resized.attach(parameter)
     if shape == layout.shape:
         parameter.grad = grad

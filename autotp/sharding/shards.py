@@ -23,7 +23,7 @@ from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
-from autotp.core.layout import ExpertLayout, Layout, is_packed, layout_of, mark_as_packed
+from autotp.core.layout import ExpertLayout, Layout, is_packed, keep_own_shard, layout_of, mark_as_packed
 from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors
 from autotp.core.options import Options, Zero
 from autotp.passes.placement import WHOLE
@@ -283,7 +283,7 @@ def _keep_own_shards(model: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh
         if is_whole:
             mesh.take_from_first(parameter)
         if is_whole and layout.is_split:
-            parameter.data = layout.local_of(parameter.data).clone(memory_format=torch.contiguous_format)
+            keep_own_shard(parameter, layout)
         if host and not is_lent(parameter):
             parameter.data = parameter.data.to(host.device)
         layout.attach(parameter)

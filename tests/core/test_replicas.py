@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from marks import slow
+from marks import compiles_float32_experts, slow
 from testbed import compare, models
 from torch import nn
 
@@ -98,6 +98,7 @@ def mixture(how, **options):
     ],
     ids=["compiled", "uncompiled", "inductor", "sequence-parallel", "offload", "dp", "stage 3"],
 )
+@compiles_float32_experts
 def test_a_noisy_mixture_of_experts_stays_right(ranks, world, how, options):
     ranks(world, mixture, how, **options)
 

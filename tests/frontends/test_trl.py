@@ -139,6 +139,8 @@ QUICK = [("DPO, synced", "tp"), ("GRPO", "tp"), ("Distillation", "stage 3")]
     ],
 )
 def test_a_trainer_follows_one_process(ranks, tmp_path, case, setting):
+    if case == "Distillation" and Version(trl.__version__) < Version("1.15"):
+        pytest.skip("it reads the head's shard, and is warned")
     (name, changes), (world, options) = CASES[case], SETTINGS[setting]
     dp = world // options.get("tp", options.get("cp", 1))
     history, weights, seen = run(name, tmp_path, **copy.deepcopy(changes))

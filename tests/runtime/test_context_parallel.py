@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from marks import slow
+from marks import compiles_float32_experts, slow
 from testbed import axes, compare
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -94,6 +94,7 @@ def with_auxiliary_loss():
     same_steps("mixtral", [padded(13) | {"output_router_logits": True}])
 
 
+@compiles_float32_experts
 def test_a_routers_auxiliary_loss(ranks):
     ranks(2, with_auxiliary_loss)
 

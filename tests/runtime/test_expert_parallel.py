@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from marks import slow
+from marks import compiles_float32_experts, slow
 from testbed import axes, compare
 from torch import nn
 
@@ -35,6 +35,7 @@ def surveyed(name):
 
 
 @pytest.mark.parametrize("name", ["qwen2_moe", *map(slow, ("gpt_oss", "jetmoe", "llama4_text", "longcat_flash"))])
+@compiles_float32_experts
 def test_a_rank_holds_half_and_gathers_none(ranks, name):
     ranks(2, surveyed, name)
 
@@ -259,7 +260,8 @@ def generating():
     reference, _ = compare.build("mixtral")
     model = autotp.shard(copy.deepcopy(reference), ep=2, zero=3).eval()
     ids, count = batches(2)[dist.get_rank()]["input_ids"], 2 + 2 * dist.get_rank()
-    assert model.generate(ids, max_new_tokens=count).equal(reference.eval().generate(ids, max_new_tokens=count))
+    ours, theirs = (each.generate(ids, max_new_tokens=count, use_cache=True) for each in (model, reference.eval()))
+    assert ours.equal(theirs)
 
 
 def test_ranks_generate_different_numbers_of_tokens(ranks):
