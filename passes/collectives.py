@@ -76,6 +76,16 @@ def _merge(graph: fx.Graph, nodes: list[fx.Node]) -> None:
         output.prepend(node)
 
 
+def merge_waits(graph: fx.Graph) -> None:
+    """Leave each collective one wait. Newer versions of torch merge equal collectives, and keep the waits of both."""
+    first: dict[object, fx.Node] = {}
+    for wait in sorted(graph.find_nodes(op="call_function", target=_collectives.wait_tensor.default)):
+        kept = first.setdefault(wait.args[0], wait)
+        if kept is not wait:
+            wait.replace_all_uses_with(kept)
+            graph.erase_node(wait)
+
+
 def replace_collective(start: fx.Node, result: fx.Node) -> None:
     """Remove a collective and the wait for it, and give its users ``result``."""
     (wait,) = start.users

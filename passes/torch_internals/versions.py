@@ -6,7 +6,7 @@ import contextlib
 import importlib.metadata
 from collections.abc import Iterator
 
-SUPPORTED = {"torch": "2.11 to 2.14", "transformers": "5.17 to 5.27", "lightning": "2.6"}
+SUPPORTED = {"torch": "2.11 to 2.16", "transformers": "5.17 to 5.27", "lightning": "2.6"}
 
 
 @contextlib.contextmanager
