@@ -34,6 +34,11 @@ def arrivals(choices: float, ep: int, parts: int) -> float:
     return ep * (1 - (1 - 1 / (ep * parts)) ** choices)
 
 
+def busiest(experts: int, ranks: int, layers: int = 1) -> float:
+    """The rows that the busiest of these ranks can expect in so many layers, as a multiple of the mean."""
+    return 1 + _UNEVENNESS * math.sqrt(2 * math.log(ranks) * ranks / (experts * layers))
+
+
 def can_deal(count: int, tp: int, ep: int) -> bool:
     return tp > 1 and ep > 1 and count % tp == 0 and count >= tp * ep
 
@@ -58,9 +63,7 @@ def _seconds_a_token(routing: Routing, tp: int, ep: int, parts: int) -> float:
     exchanges = 4 * arriving * (ep - 1) / ep / (LINK if tp * ep <= DEVICES_A_HOST else NETWORK)
     summed = arriving if parts == 1 else routing.row_bytes  # widths are added up before the rows go back
     all_reduces = 2 * summed * 2 * (tp - 1) / tp / LINK
-    sets = ep * parts
-    busiest = 1 + _UNEVENNESS * math.sqrt(2 * math.log(sets) * sets / min(routing.counts))  # the largest of `sets` sums
-    return exchanges + all_reduces + busiest * routing.flops / tp / FLOPS
+    return exchanges + all_reduces + busiest(min(routing.counts), ep * parts) * routing.flops / tp / FLOPS
 
 
 def with_whole_experts(plan: Plan, weights: Mapping[str, Experts]) -> Plan:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .cost_terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, when
-from .expert_splits import arrivals
+from .expert_splits import arrivals, busiest
 from .loss_sizes import CHUNK_BYTES, NARROW_SUMS
 from .profile import BlockSizes, Both, HeadSizes, Profile
 
@@ -54,8 +54,21 @@ def received_tokens(block: BlockSizes, setting: Setting) -> Expression:
 
 def _kept_in_full(block: BlockSizes, setting: Setting) -> Expression:
     traded = block.queries if setting.cp > 1 and trades_heads(block, setting) else 0  # attention's result, twice
-    elsewhere = 2 * block.routed * (1 - 1 / setting.expert_parts)  # the rows of other ranks' experts, in and out
-    return block.kept_split + _whole(block.kept_whole - elsewhere, block, setting) + traded
+    return block.kept_split + _whole(block.kept_whole - _elsewhere(block, setting), block, setting) + traded
+
+
+def _elsewhere(block: BlockSizes, setting: Setting) -> Expression:
+    """The rows of the experts that other ranks of the tp group hold, in and out."""
+    return 2 * block.routed * (1 - 1 / setting.expert_parts)
+
+
+def _beyond_an_even_load(block: BlockSizes, experts: int, setting: Setting) -> Expression:
+    """What the rank whose experts are chosen most keeps more than the mean, in all blocks of this kind, before cp."""
+    if setting.ep == 1 or block.routed == 0:
+        return 0
+    layers = block.count if setting.recompute is None else 1
+    more = busiest(experts, setting.ep * setting.expert_parts, layers) - 1
+    return layers * more * (block.kept_for_routed - _elsewhere(block, setting))
 
 
 def _whole(size: Expression, block: BlockSizes, setting: Setting) -> Expression:
@@ -90,6 +103,7 @@ def activations_and_workspace(profile: Profile, setting: Setting) -> tuple[Expre
     cp = setting.cp
     in_full = most(0, *(_kept_in_full(block, setting) for block in profile.blocks)) / cp
     activations = (profile.kept_outside + sum(block.count * _kept(block, setting) for block in profile.blocks)) / cp
+    activations += sum(_beyond_an_even_load(block, profile.experts, setting) for block in profile.blocks) / cp
     freed = in_full  # by a block's backward, before its bucket is under way beside the next block's
     if setting.recompute is not None:
         rest = [_kept_in_full(block, setting) - _kept(block, setting) for block in profile.blocks]

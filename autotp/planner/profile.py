@@ -54,6 +54,7 @@ class BlockSizes:
     keys: Expression  # with the values
     key_heads: int  # on a rank. 0 without attention
     routed: Expression  # the rows that go into its experts
+    kept_for_routed: Expression  # the part of what backward reads that has one row for each of those
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ def _block(sizes: StepSizes, block: Block, kept: list[tuple[fx.Node, Expression]
         share = graph_cost.largest_share(propagation.placement(value))
         return sizes.held_bytes(graph_cost.bytes_of(propagation, value, share))
 
-    queries = keys = routed = sympy.Integer(0)
+    queries = keys = routed = routed_rows = sympy.Integer(0)
     key_heads = 0
     for node in nodes:
         operands = propagation.ops.operands[node]
@@ -202,6 +203,11 @@ def _block(sizes: StepSizes, block: Block, kept: list[tuple[fx.Node, Expression]
             if any(_is_of_experts(sizes, source) for source in sources):
                 rows = propagation.ops.call(node).first
                 routed = sizes.traced.elements(rows.shape) * rows.dtype.itemsize
+                routed_rows = sizes.traced.elements(rows.shape[:1])
+
+    def is_routed(node: fx.Node) -> bool:
+        value = node.meta.get("val")
+        return isinstance(value, torch.Tensor) and sizes.traced.elements(value.shape[:1]) == routed_rows
 
     own = [(node, size) for node, size in kept if step.trace.block_of(node) is block]
     sums = [amount for route, amount in graph_cost.transfers(propagation) if route == "all_reduce"]
@@ -217,6 +223,7 @@ def _block(sizes: StepSizes, block: Block, kept: list[tuple[fx.Node, Expression]
         keys=keys,
         key_heads=key_heads,
         routed=routed,
+        kept_for_routed=sympy.Add(*(size for node, size in own if is_routed(node))),
     )
 
 

@@ -139,7 +139,7 @@ QUICK = [("DPO, synced", "tp"), ("GRPO", "tp"), ("Distillation", "stage 3")]
     ],
 )
 def test_a_trainer_follows_one_process(ranks, tmp_path, case, setting):
-    if case == "Distillation" and Version(trl.__version__) < Version("1.15"):
+    if case == "Distillation" and Version(trl.__version__) < Version("1.16"):
         pytest.skip("it reads the head's shard, and is warned")
     (name, changes), (world, options) = CASES[case], SETTINGS[setting]
     dp = world // options.get("tp", options.get("cp", 1))

@@ -200,6 +200,16 @@ def test_few_large_experts_are_cut_by_width_and_many_small_ones_are_dealt():
     assert parts(256, 8, 7168, 2048, tp=4, ep=128) == parts(256, 8, 7168, 2048, tp=3, ep=16) == 1  # too few, or uneven
 
 
+def test_predicted_memory_is_that_of_the_busiest_rank(monkeypatch):
+    def activations(ep):
+        return autotp.cost(compare.build("mixtral")[0], ep=ep).at(2, 64, dp=2, stage=3).activations
+
+    expected = activations(1), activations(2)
+    monkeypatch.setattr(expert_splits, "_UNEVENNESS", 0)
+    assert activations(1) == expected[0]
+    assert 1 < expected[1] / activations(2) < 1.5
+
+
 def test_only_modules_that_treat_each_choice_alone_count_as_experts():
     (found,) = find_experts(Mixture()).values()
     assert (found.form, found.counters) == ("routed, factors first", ("count",))
