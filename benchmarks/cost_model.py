@@ -42,6 +42,9 @@ FITTED = [
     {"dp": 2, "ep": 2, "stage": 3, "experts": 8, "length": 512},
     {"tp": 2, "dp": 2, "ep": 2, "stage": 3, "experts": 4, "length": 1024},
     {"tp": 2, "length": 2048, "recompute": "all"},
+    {"tp": 2, "rows": 3, "length": 1024, "recompute": 0.5},
+    {"dp": 2, "stage": 3, "length": 1024, "lora": 16},
+    {"dp": 2, "stage": 2, "rows": 1, "length": 3072, "recompute": 0.7},
 ]
 HELD_OUT = [
     {"cp": 2, "stage": 1, "length": 1536, "vocab": 8192},
@@ -52,8 +55,8 @@ HELD_OUT = [
     {"tp": 2, "dp": 2, "ep": 2, "stage": 2, "experts": 8, "length": 384},
     {"dp": 4, "stage": 3, "group_size": 2, "length": 512},
     {"tp": 2, "length": 1536, "sequence_parallel": True},
-    {"tp": 2, "rows": 3, "length": 1024, "recompute": 0.5},
-    {"dp": 2, "stage": 3, "length": 1024, "lora": 16},
+    {"cp": 2, "stage": 3, "length": 2048, "recompute": 0.6},
+    {"tp": 2, "length": 1536, "lora": 64},
 ]
 LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8}
 # The devices of 80 GB, the tokens in a row, the rows in a step, and the shape.

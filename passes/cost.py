@@ -83,6 +83,14 @@ def _is_cheap(node: fx.Node) -> bool:
     return torch.Tag.pointwise in node.target.tags or internals.packet_name(node.target) in _CHEAP
 
 
+def _replaces_its_terms(propagation: Propagation, node: fx.Node) -> bool:
+    """Whether it adds two tensors that nothing else reads, as an adapter does. The sum is then the less to keep."""
+    if name_of(node) != "add":
+        return False
+    terms = [origin(propagation, value)[0] for value in propagation.ops.operands[node].values()]
+    return len(terms) == 2 and all(len(term.users) == 1 for term in terms)
+
+
 def origin(propagation: Propagation, value: Value) -> Value:
     """The value whose memory this one shares, or would share once its copies are fused away."""
     while True:
@@ -114,7 +122,7 @@ def kept(propagation: Propagation, forward: Collection[fx.Node]) -> dict[Value, 
         if need in seen or source not in forward:
             continue
         seen.add(need)
-        if _is_cheap(source) and not is_for_product:
+        if _is_cheap(source) and not is_for_product and not _replaces_its_terms(propagation, source):
             waiting += needs_of(source)
         else:
             found[value] = bytes_of(propagation, value, largest_share(propagation.placement(value)))

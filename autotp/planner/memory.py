@@ -11,7 +11,6 @@ from .profile import BlockSizes, Both, HeadSizes, Profile
 
 _UNFUSED_BYTES_A_LOGIT = 12  # three tensors in float32 on the way through a loss
 _PARTS_AROUND_EXPERTS = 4  # the regions that keep an input, in a block that is cut at its experts
-_KEPT_BEYOND_SHARE = 1.08  # as ``passes/recompute.py`` allows
 
 
 class State(NamedTuple):
@@ -91,7 +90,7 @@ def _kept(block: BlockSizes, setting: Setting) -> Expression:
         fewest = _PARTS_AROUND_EXPERTS * block.input + received_tokens(block, setting)
     if setting.cp > 1 and trades_heads(block, setting):
         fewest += 2 * block.queries + block.keys
-    share = 0 if setting.recompute == "all" else min(_KEPT_BEYOND_SHARE * float(setting.recompute), 1)
+    share = 0 if setting.recompute == "all" else float(setting.recompute)
     return most(fewest, share * _kept_in_full(block, setting))
 
 
@@ -101,14 +100,13 @@ def activations_and_workspace(profile: Profile, setting: Setting) -> tuple[Expre
     The latter is the worst of three moments: the loss, a late block's backward, and the embedding's.
     """
     cp = setting.cp
-    in_full = most(0, *(_kept_in_full(block, setting) for block in profile.blocks)) / cp
     activations = (profile.kept_outside + sum(block.count * _kept(block, setting) for block in profile.blocks)) / cp
     activations += sum(_beyond_an_even_load(block, profile.experts, setting) for block in profile.blocks) / cp
-    freed = in_full  # by a block's backward, before its bucket is under way beside the next block's
+    # A block's backward frees this before its bucket is under way beside the next block's.
+    freed = most(0, *(_kept(block, setting) for block in profile.blocks)) / cp
     if setting.recompute is not None:
         rest = [_kept_in_full(block, setting) - _kept(block, setting) for block in profile.blocks]
         activations += most(0, *rest) / cp  # of the one that is being recomputed
-        freed = 0
     passing = 2 * profile.largest_activation / cp + most(0, *(_exchanged(block, setting) for block in profile.blocks))
     moments = [_backward(profile.last_block, setting, freed) + passing]
     if profile.table:

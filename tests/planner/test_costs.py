@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import autotp
 from autotp import cli
+from autotp.cli.recipe import with_lora
 from autotp.planner import choosing, planning
 from autotp.planner.cost_terms import Setting
 from autotp.planner.costs import Costs, cost_of
@@ -124,6 +125,13 @@ def test_the_other_options_divide_what_they_should():
     options = {"cp": 2, "ep": 2, "recompute": 0.5}
     in_numbers = cost_of(profile, Setting(dp=2, stage=2, **options))
     assert autotp.cost(model, **options).at(1, 1024, 2, 2).memory == pytest.approx(in_numbers.memory)
+
+
+def test_an_adapter_adds_only_its_narrow_results_to_the_activations():
+    def activations(model):
+        return autotp.cost(model).at(1, 1024).activations
+
+    assert activations(with_lora(build("llama")[0], 1)) == pytest.approx(activations(build("llama")[0]), rel=0.1)
 
 
 def test_when_nothing_fits_each_advice_does(tmp_path):
