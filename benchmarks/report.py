@@ -30,6 +30,10 @@ def headline():
     host = host_tp.speedup("split by hand", "autotp"), host_zero.speedup("FSDP2, dp=64", "autotp, dp=64")
     stage_3 = [zero.speedup("autotp, stage 3", zero.fastest(name)) for name in ("DeepSpeed ZeRO-3", "FSDP2")]
     update = [adam.speedup("autotp, bfloat16", f"{name}, bfloat16") for name in ("torch, fused", "DeepSpeedCPUAdam")]
+    long, sparse = map(Results.read, ["axes-cp-cpu", "axes-ep-cpu"])
+    axes = [
+        each.speedup("autotp", each.fastest(peer)) for each, peer in ((long, "DeepSpeed"), (sparse, "transformers"))
+    ]
     claims = [
         f"At tp=2 and without Inductor, tiny versions of {ours['right']} of {total} causal language models get the "
         f"right loss and gradients. transformers' plans get {transformers['right']} right and DeepSpeed's "
@@ -37,6 +41,8 @@ def headline():
         f"{deepspeed['wrong']}.",
         f"Forward and backward of a small Llama at tp=2 are {tp.speedup('autotp', peer):.2f}x as fast as with the "
         f"fastest peer ({peer}), in {memory:.2f} of its activation memory.",
+        f"Context parallelism is {axes[0]:.2f}x as fast as DeepSpeed's Ulysses with compiled blocks, and expert "
+        f"parallelism {axes[1]:.2f}x as fast as transformers'.",
         f"The host's time for a step is {host[0]:.2f}x a hand-split model's at tp=8, and {host[1]:.2f}x FSDP2's at "
         "stage 3 on 64 ranks.",
         f"A ZeRO-3 step is {stage_3[0]:.2f}x as fast as DeepSpeed's and {stage_3[1]:.2f}x as fast as FSDP2's.",
