@@ -276,7 +276,7 @@ def two_steps(way):
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("way", ["sharded", "fullgraph", "unsharded"])
+@pytest.mark.parametrize("way", ["sharded", "fullgraph", slow("unsharded")])
 def test_torch_compile_backend(ranks, way):
     ranks(2, two_steps, way)
 

@@ -164,7 +164,8 @@ def test_train_gives_one_curve_under_cp_and_ep(mixture, tmp_path):
     assert losses(mixture, tmp_path / "2.jsonl", *flags.split()) == pytest.approx(alone, rel=1e-4)
 
 
-@pytest.mark.parametrize("command", ["check", pytest.param("bench", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["check", "bench"])
 def test_check_and_bench_take_cp_and_ep(mixture, command):
     extra = ["--one-rank", "--steps", 1] if command == "bench" else []
     result = autotp_command(command, mixture, "--cp", 2, "--ep", 2, "--seq-len", 13, "--no-inductor", *extra)

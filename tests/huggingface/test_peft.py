@@ -109,7 +109,7 @@ def after_loading(folder, method, options):
             assert_close(each(**batch).logits, reference.eval()(**batch).logits)
 
 
-QUICK = [("LoRA", "tp"), ("modules to save", "stage 3")]
+QUICK = [("modules to save", "stage 3")]
 
 
 @pytest.mark.parametrize(

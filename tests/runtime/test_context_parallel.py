@@ -80,7 +80,7 @@ def test_any_lengths_and_packed_documents(ranks, compiled):
     ranks(2, same_steps_only, "llama", batches, compiled, sizes={"kv_heads": 1})
 
 
-@pytest.mark.parametrize("name", ["lfm2", "mamba", slow("bamba")])
+@pytest.mark.parametrize("name", ["mamba", slow("lfm2"), slow("bamba")])
 def test_one_row_trades_tokens_for_channels(ranks, name):
     ranks(2, same_steps_only, name, [tokens(10, rows=1)], name == "lfm2")
 
@@ -131,7 +131,7 @@ def log_probabilities(model, ids):
     return torch.stack(rows)
 
 
-def own_losses(lazy):
+def own_losses(lazy, generates):
     reference, _ = compare.build("llama")
     model, ids = parallel(reference, lazy_logits=lazy), tokens(11)["input_ids"]
     results = [log_probabilities(each, ids) for each in (model, reference)]
@@ -140,14 +140,15 @@ def own_losses(lazy):
     compare.assert_close(*results)
     compare.assert_same_gradients(model, reference)
     compare.assert_same_step(model, reference, tokens(11))
-    with torch.no_grad():
-        compare.assert_close(*(log_probabilities(each, ids) for each in (model, reference)))
-    assert model.generate(ids, max_new_tokens=3).equal(reference.generate(ids, max_new_tokens=3))
+    if generates:
+        with torch.no_grad():
+            compare.assert_close(*(log_probabilities(each, ids) for each in (model, reference)))
+        assert model.generate(ids, max_new_tokens=3).equal(reference.generate(ids, max_new_tokens=3))
 
 
-@pytest.mark.parametrize("lazy", [True, slow(False)])
-def test_log_probabilities_and_generation(ranks, lazy):
-    ranks(2, own_losses, lazy)
+@pytest.mark.parametrize(("lazy", "generates"), [(True, False), slow(True, True), slow(False, True)])
+def test_log_probabilities_and_generation(ranks, lazy, generates):
+    ranks(2, own_losses, lazy, generates)
 
 
 def recomputed(how):
@@ -158,7 +159,7 @@ def recomputed(how):
     compare.assert_same_step(model, reference, tokens(13))
 
 
-@pytest.mark.parametrize("how", ["compiler", "checkpoint", slow("reentrant"), slow("experts")])
+@pytest.mark.parametrize("how", ["compiler", slow("checkpoint"), slow("reentrant"), slow("experts")])
 def test_recomputation(ranks, how):
     ranks(2, recomputed, how)
 
