@@ -121,7 +121,8 @@ def keep(name, figures, device="cpu"):
         return
     device = torch.device(device)
     results = Results(shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]), machine(device), figures)
-    results.write(f"{name}-{device.type}")
+    if not os.environ.get("REHEARSE"):  # the tiny sizes of ``make gpu REHEARSE=1`` would replace real figures
+        results.write(f"{name}-{device.type}")
     print(tables.table_for(name)(results), results.machine, sep="\n", flush=True)
 
 
