@@ -51,12 +51,14 @@ def test_flex_attention(ranks, heads, key_heads, mask_heads, how):
 
 def scores_by_head(module, q, k, v, blocks):
     slopes = module.slopes
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    # Inductor's template for CPUs fails on a view of a product's result.
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
     return flex.flex_attention(q, k, v, lambda s, b, h, m, n: s + slopes[h] * (n - m), blocks).transpose(1, 2)
 
 
 def flex_with_inductor():
-    reference, batch = Attention(scores_by_head, 4, 4, 8), kernel_models.flex_case(4, 4, 4)[1]
+    # A whole block of tokens: with 8, torch's own compiled kernel gives arbitrary results on AVX2.
+    reference, batch = Attention(scores_by_head, 4, 4, 8), kernel_models.flex_case(4, 4, 4, tokens=128)[1]
     model = autotp.compile(copy.deepcopy(reference), 2, example_inputs=batch, inductor=True)
     with torch.no_grad(), flex_on_cpu():
         compare.assert_close(model(*batch), reference(*batch))
