@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from . import reasons
@@ -134,7 +135,9 @@ class WeightFlow:
                 if user in self.ops.operands and self.ops.rule(user) is None:
                     return user
                 seen.add(user)
-                frontier.append((user, has_met_data or user in self.from_data))
+                are_indices = getattr(user.meta.get("val"), "dtype", None) == torch.int64
+                if not are_indices:  # such as a router's choices, which carry no split onwards
+                    frontier.append((user, has_met_data or user in self.from_data))
         return None
 
 

@@ -87,6 +87,11 @@ def test_what_stays_whole_has_a_reason():
     assert all(entry.reason for entry in plan.values() if entry.style == "replicated")
 
 
+def test_ops_on_a_routers_choices_are_not_blamed_for_it():
+    plan = autotp.plan(compare.build("mixtral")[0], 2)
+    assert "no rule" not in plan["model.layers.0.mlp.gate.weight"].reason
+
+
 def test_planning_leaves_the_model_and_the_generator_alone():
     class Caching(models.Mlp):
         def forward(self, x):
