@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import math
 import os
-import sys
 import time
 from unittest import mock
 
@@ -17,7 +16,6 @@ import harness
 import torch
 import torch.distributed as dist
 import transformers
-from results import Results
 from testbed import compare
 from testbed.ranks import Ranks
 
@@ -155,7 +153,7 @@ def main():
     parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--float32", dest="dtype", action="store_const", const=None, default=torch.bfloat16)
-    parser.add_argument("--only", type=int, nargs="*", help="last: the settings to measure; the others keep their rows")
+    parser.add_argument("--only", type=int, nargs="*", help="the numbers of some settings, whose results are not kept")
     harness.model_arguments(parser)
     arguments = parser.parse_args()
     if arguments.simulated:
@@ -163,20 +161,18 @@ def main():
         harness.keep("simulated", {names[name]: simulate(*job) for name, job in JOBS.items()})
         return
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that resident memory follows the tensors
-    ranks, figures, kept = Ranks(timeout=900), {}, Results.read("cost_model-cpu").figures
+    ranks, figures = Ranks(timeout=900), {}
     for number, setting in enumerate(FITTED + HELD_OUT):
-        name = ", ".join(f"{key}={value}" for key, value in setting.items())
-        name += " (fitted)" if setting in FITTED else ""
         if arguments.only is None or number in arguments.only:
+            name = ", ".join(f"{key}={value}" for key, value in setting.items()) + (
+                " (fitted)" if setting in FITTED else ""
+            )
             size = math.prod(setting.get(axis, 1) for axis in ("tp", "cp", "dp"))
             figures[name] = max(ranks(size, measure, arguments, **setting), key=lambda each: each["MB measured"])
             print(name, figures[name], flush=True)
-        elif name in kept:
-            figures[name] = kept[name]
     ranks.close()
-    if arguments.only is not None:
-        del sys.argv[sys.argv.index("--only") :]  # what remains repeats the whole table
-    harness.keep("cost_model", figures)
+    if arguments.only is None:
+        harness.keep("cost_model", figures)
 
 
 if __name__ == "__main__":
