@@ -172,8 +172,8 @@ def test_plan_ranks_settings_and_writes_a_page(tmp_path):
     assert rows and all(math.prod(map(int, row[:3])) == 64 and float(row[-2]) <= 72 for row in rows)
     speeds = [int(row[-1].replace(",", "")) for row in rows]
     assert speeds == sorted(speeds, reverse=True) and f"LlamaForCausalLM at tp={rows[0][0]}:" in result.stdout
-    result = plan(f"--devices 64 --seq 131072 --global-batch 32 --tp 8 --cp 2 --html {tmp_path}/plan.html")
-    assert result.exit_code == 0 and "autotp.compile(model, tp=8, cp=2, zero=" in result.stdout
+    result = plan(f"--devices 64 --seq 131072 --global-batch 32 --tp 2 --html {tmp_path}/plan.html")
+    assert result.exit_code == 0 and "autotp.compile(model, tp=2, cp=4, zero=" in result.stdout
     page = (tmp_path / "plan.html").read_text()
     assert (
         page.count("↓ all-reduce") == page.count("↑ all-reduce") == 2 and "http" not in page and "<script" not in page
