@@ -57,14 +57,14 @@ def key_heads(heads: object, groups: object) -> Part | str | None:
     return "h" if groups == heads else Part("h", repeat=heads // groups)
 
 
-def heads_second(spec: Spec | None) -> Dims:
+def _heads_second(spec: Spec | None) -> Dims:
     """Seeds and offsets have fewer dimensions, and no heads."""
     if spec is None or spec.ndim <= 2:
         return []
     return [None, "h"] + [None] * (spec.ndim - 2)
 
 
-def heads_first_operands(call: Call) -> dict[str, Dims] | None:
+def _heads_first_operands(call: Call) -> dict[str, Dims] | None:
     query, key = query_and_key(call)
     if query.ndim != 4 or call["value"].shape[1] != key.shape[1]:
         return None
@@ -74,35 +74,36 @@ def heads_first_operands(call: Call) -> dict[str, Dims] | None:
     heads, groups = [None, "h", None, None], [None, group, None, None]
     operands: dict[str, Dims] = {"key": groups, "value": groups}
     operands |= dict.fromkeys(("query", "attn_mask", "attn_bias", "out", "grad_out", "grad_out_"), heads)
-    return operands | {name: heads_second(call.operands.get(name)) for name in ("logsumexp", "grad_logsumexp")}
+    return operands | {name: _heads_second(call.operands.get(name)) for name in ("logsumexp", "grad_logsumexp")}
 
 
 @rule_of(*HEADS_FIRST)
-def _scaled_dot_product(call: Call) -> Rule | None:
-    operands = heads_first_operands(call)
+def by_heads(call: Call) -> Rule | None:
+    """The rule of a kernel that takes its heads before its tokens."""
+    operands = _heads_first_operands(call)
     if operands is None:
         return None
     if not call.is_backward:
-        return Rule(call, operands, [heads_second(result) for result in call.results])
+        return Rule(call, operands, [_heads_second(result) for result in call.results])
     results = [operands[name] for name in ("query", "key", "value", "attn_bias")]
     # The kernel redraws the forward's dropout mask from head positions, so both must see the same heads.
-    pinned = "logsumexp" if call["dropout_p"] else None
+    pinned = "logsumexp" if call.arguments.get("dropout_p") else None
     return Rule(call, operands, results, linear=[["grad_out", "grad_out_"]], summed="h", pinned=pinned)
 
 
 @rule_of(*FLEX)
 def _flex(call: Call) -> Rule | None:
     """What the score and mask functions capture stays whole, so its gradient is a sum over the ranks' heads."""
-    operands = heads_first_operands(call)
+    operands = _heads_first_operands(call)
     if operands is None:
         return None
     for name, spec in call.operands.items():
         if name.startswith("block_mask."):
             if spec.ndim < 3 or spec.shape[1] not in (1, call["query"].shape[1]):
                 return None
-            operands[name] = heads_second(spec)
+            operands[name] = _heads_second(spec)
     if not call.is_backward:
-        return Rule(call, operands, [heads_second(result) for result in call.results])
+        return Rule(call, operands, [_heads_second(result) for result in call.results])
     results = [operands[name] for name in ("query", "key", "value")]
     return Rule(call, operands, results, linear=[["grad_out", "grad_logsumexp"]], summed="h")
 

@@ -1,4 +1,4 @@
-"""Run attention on one rank's heads, where the kernel needs more than its pieces."""
+"""Run FlexAttention on one rank's heads."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from .call import Arguments
 from .site import Site, lowering
 from .spans import Spans
 
-_BIAS_ALIGNMENT = 16  # elements between the rows of a bias
 _HEAD_IN_SCORE_MOD = 2  # score_mod(score, batch, head, query, key)
 _HEAD_IN_MASK_MOD = 1  # mask_mod(batch, head, query, key)
 
@@ -45,14 +44,3 @@ def _renumbering(function: fx.GraphModule, position: int, heads: Spans) -> Calla
         return function(*args[:position], head, *args[position + 1 :])
 
     return renumbered
-
-
-@lowering("_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward")
-def _efficient(site: Site, args: Arguments) -> Any:
-    """torch aligned the rows of the whole bias. Heads that were joined from several places have lost that."""
-    bias = args["attn_bias"]
-    if bias is None or len(site.piece(site.call["query"].shape[1]).spans) == 1:
-        return site.run(args)
-    length = bias.shape[-1]
-    padded = torch.constant_pad_nd(bias, (0, -length % _BIAS_ALIGNMENT))
-    return site.run(args, attn_bias=padded[..., :length])

@@ -51,7 +51,7 @@ def _convolution(call: Call) -> Rule | None:
     weight = ["k", "n", *space] if call["transposed"] else ["n", "k", *space]
     if call.is_backward:
         operands = {"grad_output": y, "input": x, "weight": weight}
-        return Rule(call, operands, [x, weight, "n"], linear=[["grad_output"]], summed="bn")
+        return Rule(call, operands, [x, weight, "n"], linear=[["grad_output"]], summed="bn", copied="k")
     return Rule(call, {"input": x, "weight": weight, "bias": "n"}, [y], linear=[["input", "bias"]], summed="k")
 
 

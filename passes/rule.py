@@ -45,6 +45,9 @@ class Rule:
 
     The op may run on any cut of one factor, with each tensor cut along the dimension that carries it.
     Dimensions align from the right and those of size 1 broadcast. A tensor that is not listed is needed whole.
+
+    Where a result lacks an operand's factor, the rule must say whether the ranks then hold terms of it or copies.
+    If it does not say, that factor is never cut: a forgotten sum costs a gather, and not a wrong gradient.
     """
 
     call: Call
@@ -53,6 +56,7 @@ class Rule:
     linear: Sequence[Sequence[str]] = ()  # groups of operands in which the op is jointly linear
     summed: Collection[Factor] = ()  # cut along these, results that lack the factor are partial sums
     apart: Collection[Factor] = ()  # the same, but only for disjoint cuts and with no operand partial
+    copied: Collection[Factor] = ()  # cut along these, results that lack the factor are the same on every rank
     coupled: Collection[Factor] = ()  # cut along these, the local op communicates by itself
     idempotent: bool = False  # a coupled op may meet an index on several ranks, as a maximum may
     ignored: Collection[str] = ()  # only their type and device are read
@@ -66,7 +70,21 @@ class Rule:
         for slot, dims in listed:
             if spec := self.spec(slot):
                 self._carriers[slot] = _find_carriers(spec, dims)
+        for factor in self._unexplained_factors():
+            for carriers in self._carriers.values():
+                carriers.pop(factor, None)
         self.linear = self._usable_linear_groups()
+
+    def _unexplained_factors(self) -> set[Factor]:
+        """The operands' factors that a result lacks, or has only in groups, though the rule does not say why."""
+        factors = {factor for name in self.operands for factor in self._carriers.get(name, {})}
+        factors -= {*self.summed, *self.apart, *self.copied, *self.coupled}
+        unexplained = set()
+        for index, spec in enumerate(self.call.results):
+            if spec and spec.numel and spec.dtype.is_floating_point:  # seeds and workspaces are whole numbers
+                carriers = self._carriers.get(index, {})
+                unexplained |= {each for each in factors if each not in carriers or _is_grouped(carriers[each].part)}
+        return unexplained
 
     def _usable_linear_groups(self) -> list[list[str]]:
         """Only operands that were given, and only floating-point ones, can be partial."""
@@ -178,6 +196,11 @@ def _find_carriers(spec: Spec, dims: Dims) -> dict[Factor, _Carrier]:
         if entry is not None and (is_window or spec.shape[dim] != 1):
             carriers[part.factor] = _Carrier(dim, part)
     return carriers
+
+
+def _is_grouped(part: Part) -> bool:
+    """Whether ranks with different indices of the factor may hold the same index of this dimension."""
+    return part.repeat > 1 and not part.whole_blocks
 
 
 def _fits_blocks(piece: Spans, part: Part) -> bool:

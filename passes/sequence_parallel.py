@@ -21,6 +21,7 @@ from . import torch_internals as internals
 from .call import Arguments, Call, Spec, as_list, replaced, unnamed
 from .chunked import OWN_ROWS, START_GATHER, START_REDUCE_SCATTER, piece_rows
 from .extents import Shape, extent
+from .kernel_operands import run_kernel
 from .movement_rules import RESHAPES
 from .randomness import run_on_own_stream
 from .redistribute import Group
@@ -179,11 +180,11 @@ class Tokens:
         arguments = replaced(arguments, operands | self._local_operands(call, operands))
         if call.name == "expand":
             arguments["size"] = self._local_shape(call.result.ndim, arguments["size"][-1])
-        args, kwargs = unnamed(call.op, arguments)
         if is_random(call) and not call.is_backward:
+            args, kwargs = unnamed(call.op, arguments)
             result = run_on_own_stream(call.op, args, kwargs, stream * self.group.size + self.group.rank)
         else:
-            result = call.op(*args, **kwargs)
+            result = run_kernel(call.op, arguments)
         results = [self._finished(local, spec) for local, spec in zip(as_list(result), call.results, strict=True)]
         return results if isinstance(result, (list, tuple)) else results[0]
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .call import Arguments, Call, unnamed
+from .call import Arguments, Call
 from .extents import Extent
+from .kernel_operands import run_kernel
 from .redistribute import Group
 from .spans import Spans
 from .strategy import Strategy
@@ -26,8 +27,7 @@ class Site:
 
     def run(self, arguments: Arguments, /, **changes: Any) -> Any:
         """Call the op with these arguments, some of them changed."""
-        args, kwargs = unnamed(self.call.op, arguments | changes)
-        return self.call.op(*args, **kwargs)
+        return run_kernel(self.call.op, arguments | changes)
 
     def piece(self, length: int) -> Spans:
         """This rank's indices of the cut factor."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
-from autotp.passes.call import Arguments, as_list, members, replaced, unnamed
+from autotp.passes.call import Arguments, as_list, members, replaced
+from autotp.passes.kernel_operands import run_kernel
 from autotp.passes.placement import WHOLE, Placement, place
 from autotp.passes.randomness import run_op
 from autotp.passes.redistribute import redistribute, routes
@@ -157,8 +158,7 @@ class Dispatch:
                 self._require_writable(name)
                 self.split[name].gather_memory()
         wholes = {name: tensor.placed(WHOLE) for name, tensor in self.split.items()}
-        args, kwargs = unnamed(self.op, replaced(self.arguments, wholes))
-        result = self.op(*args, **kwargs)
+        result = run_kernel(self.op, replaced(self.arguments, wholes))
         if self.viewed:
             return internals.pytree.tree_map_only(Tensor, lambda view: self._view(view, WHOLE, view), result)
         # An op that works in place returns the very tensor that it was given.

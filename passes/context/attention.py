@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention_rules import heads_first_operands, heads_second
-from ..call import Arguments, Call, named, unnamed
+from ..attention_rules import by_heads
+from ..call import Arguments, Call, named
+from ..kernel_operands import run_kernel
 from ..rule import Dims, Rule
 from ..rule_table import rule_of
 from .moves import Mover
 from .stripes import Stripe
 
-# The efficient kernel pads the rows of its statistics to a multiple of the first, and wants its bias's aligned.
-_EFFICIENT = "efficient"
+# The efficient kernel pads the rows of its statistics to a multiple of this.
 _STATISTICS_ALIGNMENT = 32
-_BIAS_ALIGNMENT = 16
 
 
 def can_stripe_queries(call: Call) -> bool:
@@ -54,7 +53,7 @@ def run_on_queries(call: Call, stripe: Stripe, mover: Mover, args: Arguments) ->
     """``args`` hold this rank's queries, and all keys and values. The results are those of the call's own kernel."""
     query, key, value = args["query"], args["key"], args["value"]
     if not call["is_causal"]:
-        return _unmasked_or_masked(call, args)
+        return run_kernel(call.op, args | {"max_q": query.shape[2]})
     place = (str(call.op), args["scale"], mover.group.rank, mover.group.size)
     if call.is_backward:
         grad_out = args["grad_out"] if "grad_out" in args else args["grad_out_"]
@@ -66,20 +65,6 @@ def run_on_queries(call: Call, stripe: Stripe, mover: Mover, args: Arguments) ->
     # The others are a generator's state and the like, which only the kernel's own backward would have read.
     others = [query.new_zeros(spec.sizes, dtype=spec.dtype) if spec else 0 for spec in call.results[2:]]
     return (out, statistics, *others)
-
-
-def _unmasked_or_masked(call: Call, args: Arguments) -> Any:
-    changes = {"max_q": args["query"].shape[2]} if "max_q" in args else {}
-    bias = args.get("attn_bias")
-    if _EFFICIENT in call.name and bias is not None and not _is_aligned(bias):
-        length = bias.shape[-1]
-        changes["attn_bias"] = torch.constant_pad_nd(bias, (0, -length % _BIAS_ALIGNMENT))[..., :length]
-    positional, keywords = unnamed(call.op, args | changes)
-    return call.op(*positional, **keywords)
-
-
-def _is_aligned(bias: Tensor) -> bool:
-    return all(stride % _BIAS_ALIGNMENT == 0 for stride in bias.stride()[:-1])
 
 
 class _Chunk(NamedTuple):
@@ -94,18 +79,18 @@ def _chunks(rows: int, length: int, rank: int, ranks: int) -> Iterator[_Chunk]:
     for first_row, number in ((0, rank), (size, 2 * ranks - 1 - rank)):
         start = number * size
         count = min(size, length - start)
-        if count > 0:
+        if count == 1:  # cuDNN refuses a block of one key. A lone query needs no mask, and it is never the first
+            yield _Chunk(slice(first_row, first_row + 1), [(slice(0, start + 1), False)])
+        elif count > 1:
             earlier = [(slice(0, start), False)] if start else []
             yield _Chunk(slice(first_row, first_row + count), [(slice(start, start + count), True), *earlier])
 
 
-def _run_kernel(kernel: str, **given: Any) -> Any:
+def _run_block(kernel: str, **given: Any) -> Any:
     """The kernels differ in their arguments. Each takes those of ``given`` that it has, and no mask or dropout."""
     op = operator.attrgetter(kernel)(torch.ops)
     given |= {"dropout_p": 0.0, "compute_log_sumexp": True, "grad_input_mask": [True, True, True, False]}
-    arguments = {name: given.get(name, default) for name, default in named(op, [], {}).items()}
-    positional, keywords = unnamed(op, arguments)
-    return op(*positional, **keywords)
+    return run_kernel(op, {name: given.get(name, default) for name, default in named(op, [], {}).items()})
 
 
 def _empty_results(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,7 +108,7 @@ def in_blocks(
         parts = []
         for keys, is_causal in blocks:
             operands = {"query": query[:, :, rows], "key": key[:, :, keys], "value": value[:, :, keys]}
-            part, log_sum_exp, *_ = _run_kernel(kernel, **operands, is_causal=is_causal, scale=scale)
+            part, log_sum_exp, *_ = _run_block(kernel, **operands, is_causal=is_causal, scale=scale)
             parts.append((part, log_sum_exp.flatten(2)[:, :, : part.shape[2]]))
         total, log_total = parts[0]
         for part, log_sum_exp in parts[1:]:
@@ -160,7 +145,7 @@ def in_blocks_backward(
     for rows, blocks in _chunks(query.shape[2], key.shape[2], rank, ranks):
         count = rows.stop - rows.start
         statistics = logsumexp[:, :, rows].contiguous()
-        if _EFFICIENT in kernel:
+        if "efficient" in kernel:
             statistics = torch.constant_pad_nd(statistics, (0, -count % _STATISTICS_ALIGNMENT), torch.inf)
         given = dict.fromkeys(("grad_out", "grad_out_"), grad_out[:, :, rows])
         given |= {"query": query[:, :, rows], "out": out[:, :, rows], "logsumexp": statistics}
@@ -168,7 +153,7 @@ def in_blocks_backward(
         for keys, is_causal in blocks:
             given |= {"key": key[:, :, keys], "value": value[:, :, keys]}
             sizes = {"max_q": count, "max_k": keys.stop - keys.start}
-            grads = _run_kernel(kernel, **given, **sizes, is_causal=is_causal, scale=scale)
+            grads = _run_block(kernel, **given, **sizes, is_causal=is_causal, scale=scale)
             grad_query[:, :, rows] += grads[0]
             grad_key[:, :, keys] += grads[1]
             grad_value[:, :, keys] += grads[2]
@@ -185,12 +170,5 @@ def _(grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> t
     return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
 
 
-@rule_of("autotp_graph::causal_attention", "autotp_graph::causal_attention_backward")
-def _by_heads(call: Call) -> Rule | None:
-    """tp cuts these by heads, as it does the kernels inside."""
-    operands = heads_first_operands(call)
-    if operands is None:
-        return None
-    if not call.is_backward:
-        return Rule(call, operands, [heads_second(result) for result in call.results])
-    return Rule(call, operands, [operands[name] for name in ("query", "key", "value")])
+# tp cuts these as it does the kernels inside. A key head that ranks share gets a term of its gradient from each.
+rule_of("autotp_graph::causal_attention", "autotp_graph::causal_attention_backward")(by_heads)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..attention_rules import HEADS_FIRST
-from ..call import Arguments, Call, members, replaced, unnamed
+from ..call import Arguments, Call, members, replaced
+from ..kernel_operands import run_kernel
 from ..movement_rules import RESHAPES
 from ..placement import PARTIAL, WHOLE
 from ..rule_table import USER_RULES
@@ -45,8 +46,7 @@ def run_local(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Any:
 
 
 def _run(call: Call, arguments: Arguments, /, **changes: Any) -> Any:
-    args, kwargs = unnamed(call.op, arguments | changes)
-    return call.op(*args, **kwargs)
+    return run_kernel(call.op, arguments | changes)
 
 
 def _first_stripe(choice: Choice) -> Stripe:

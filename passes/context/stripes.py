@@ -66,7 +66,8 @@ Spread = Stripe | Placement  # a tensor that is not striped is ``WHOLE``, or a `
 
 
 def is_worth_striping(length: int, ranks: int) -> bool:
-    return ranks > 1 and length >= 2 * ranks
+    """A chunk then has at least two tokens, as some attention kernels need."""
+    return ranks > 1 and length > 2 * ranks
 
 
 def positions(slots: Tensor, rows: Any, ranks: int) -> Tensor:

@@ -38,7 +38,7 @@ def _nll_loss(call: Call) -> Rule | None:
         return None
     per_token = "t" if call["reduction"] == 0 else ""
     operands: dict[str, Dims] = {"self": ["t", None], "target": "t", "grad_output": per_token}
-    return Rule(call, operands, [["t", None]] if call.is_backward else [per_token, ""])
+    return Rule(call, operands, [["t", None]] if call.is_backward else [per_token, ""], copied="t")
 
 
 def _slice(call: Call) -> Rule | None:

@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotp.passes import local_attention, rules
 from autotp.passes.call import Call, as_list, members, named, replaced
+from autotp.passes.context import attention
 from autotp.passes.local_ops import run_local
 from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.redistribute import Group, redistribute, routes
+from autotp.passes.rule import Part, Rule
 from autotp.passes.site import Site
 from autotp.passes.spans import Spans
 from autotp.passes.strategy import Settings, candidates, choose
@@ -66,6 +68,20 @@ def cross_entropy(reduction, *extra, **options):
     return lambda: F.cross_entropy(r(4, 7, *extra), target, reduction=reduction, **options)
 
 
+def on_a_stripe(key_heads):
+    """The ops that the context-parallel pass leaves in a graph, which tp then cuts."""
+
+    def program():
+        query, key, value = (x.detach() for x in (r(2, 6, 4, 4), r(2, key_heads, 7, 4), r(2, key_heads, 7, 4)))
+        kernel, place = "aten._scaled_dot_product_flash_attention_for_cpu", (None, 1, 2)
+        out, statistics = attention.causal_attention(query, key, value, f"{kernel}.default", *place)
+        saved = (query, key, value, out, statistics)
+        attention.causal_attention_backward(out.cos(), *saved, f"{kernel}_backward.default", *place)
+        return r(1)
+
+    return program
+
+
 # Each program's ops are recorded, forward and backward.
 PROGRAMS = {
     "arithmetic": lambda: (r(4, 6) + r(6)) * r(4, 1) / r(4, 6).exp() - r(4, 6) + 1.5,
@@ -111,6 +127,7 @@ PROGRAMS = {
     "one_key_head": lambda: F.scaled_dot_product_attention(
         r(2, 4, 3, 4), r(2, 1, 3, 4), r(2, 1, 3, 4), enable_gqa=True
     ),
+    **{f"stripe_with_{count}_key_heads": on_a_stripe(count) for count in (1, 2, 6)},
     "embedding": lambda: F.embedding(ids(7, 3, 5), r(7, 4), padding_idx=2, scale_grad_by_freq=True),
     "index_select": lambda: r(3, 7, 4).index_select(1, ids(7, 5)),
     "gather": lambda: r(3, 7).gather(1, ids(7, 3, 2)) + r(3, 2).scatter(1, ids(2, 3, 1), 2.0),
@@ -141,8 +158,8 @@ def test_rule_on_pieces_equals_whole(name):
     calls, cut_runs = record(PROGRAMS[name]), []
 
     @settings(max_examples=25)
-    @given(st.data(), st.integers(2, 4))
-    def run(data, ranks):
+    @given(st.data(), st.integers(2, 4), st.booleans())
+    def run(data, ranks, are_views):
         for call, arguments, expected in calls:
             rule = rules.rule_for(call)
             given_as = {
@@ -152,6 +169,8 @@ def test_rule_on_pieces_equals_whole(name):
             for strategy in candidates(rule, given_as, Settings(ranks)):
                 operands = dict(members(arguments, lambda value: isinstance(value, torch.Tensor)))
                 pieces = {key: scatter(x.detach(), strategy.operands[key], ranks) for key, x in operands.items()}
+                if are_views:
+                    pieces = {key: [with_gaps(piece) for piece in each] for key, each in pieces.items()}
 
                 def local(group, call=call, strategy=strategy, arguments=arguments, pieces=pieces):
                     mine = {key: each[group.rank] for key, each in pieces.items()}
@@ -168,6 +187,12 @@ def test_rule_on_pieces_equals_whole(name):
     assert any(cut_runs)
 
 
+def with_gaps(x):
+    """The same values in a view of a larger tensor, as a rank's piece of a whole tensor is."""
+    room = x.new_zeros([size + 2 for size in x.shape])
+    return room[tuple(slice(size) for size in x.shape)].copy_(x)
+
+
 def serially(ranks, function):
     return [function(Group("", rank, ranks)) for rank in range(ranks)]
 
@@ -182,6 +207,14 @@ def meta(*shape):
 
 def test_rules_print_as_einsum():
     assert str(rules.rule_for(call_of(aten.addmm.default, meta(5), meta(3, 4), meta(4, 5)))) == "n,mk,kn->mn"
+
+
+@pytest.mark.parametrize("result", [[None], [Part("n", repeat=3)]], ids=["lacks it", "has it in groups"])
+def test_a_rule_that_forgets_a_sum_does_not_cut_that_factor(result):
+    call = Call.of(aten.sum.default, (meta(6),), {}, meta(2))
+    placed, group = {"self": place(deal(6, 6), 0)}, [["self"]]
+    assert choose(Rule(call, {"self": "n"}, [result], group), placed, Settings(6)).cut is None
+    assert choose(Rule(call, {"self": "n"}, [result], group, summed="n"), placed, Settings(6)).results[0].partial
 
 
 @pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])

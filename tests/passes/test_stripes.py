@@ -69,7 +69,7 @@ def test_a_reshape_of_the_stripe_is_the_stripe_of_the_reshape(ranks, length, new
         on_threads(ranks, compare)
 
 
-@given(st.integers(2, 4), st.integers(8, 23), st.sampled_from([1, 2]))
+@given(st.integers(2, 4), st.integers(9, 23), st.sampled_from([1, 2]))
 def test_causal_attention_on_stripes(ranks, length, key_heads):
     query, grad = torch.randn(2, 2, 4, length, 8, dtype=torch.float64)
     key, value = torch.randn(2, 2, key_heads, length, 8, dtype=torch.float64)

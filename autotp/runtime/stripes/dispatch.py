@@ -13,12 +13,13 @@ from torch import Tensor
 from autotp.passes import choices
 from autotp.passes import torch_internals as internals
 from autotp.passes.attention_rules import ATTENTION
-from autotp.passes.call import as_list, replaced, unnamed
+from autotp.passes.call import as_list, replaced
 from autotp.passes.context.choosing import Choice, Setting, choose, on_whole_tensors, tokens_given_up
 from autotp.passes.context.local import run_local
 from autotp.passes.context.moves import Mover
 from autotp.passes.context.stripes import Spread, Stripe
 from autotp.passes.context.token_rules import token_rule
+from autotp.passes.kernel_operands import run_kernel
 from autotp.passes.placement import PARTIAL, WHOLE
 from autotp.passes.strategy import is_random
 from autotp.runtime import slow_paths
@@ -55,8 +56,7 @@ class StripedDispatch(Dispatch):
                 striped[name].gather_memory()
             return NotImplemented
         wholes = {name: tensor.spread_as(WHOLE) for name, tensor in striped.items()}
-        args, kwargs = unnamed(self.op, replaced(self.arguments, wholes))
-        return self.op(*args, **kwargs)
+        return run_kernel(self.op, replaced(self.arguments, wholes))
 
     def _setting(self, spreads: Mapping[str, Spread]) -> Setting:
         tokens = [spread for spread in spreads.values() if isinstance(spread, Stripe) and spread.of_tokens]
