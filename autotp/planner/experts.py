@@ -2,6 +2,8 @@
 
 A module counts as one if its result is the same when its rows are dealt to copies that each hold some of its experts.
 That is just what expert parallelism does, so nothing is assumed of the module's code.
+
+The trial runs on the CPU. Most of its calls are wrong guesses, and on a GPU a bad index ends the process.
 """
 
 from __future__ import annotations
@@ -19,7 +21,6 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.layout import experts_of, layout_of
-from autotp.core.mesh import local_device
 
 from .model_copy import copy_structure
 
@@ -91,7 +92,7 @@ def find_experts(model: nn.Module) -> dict[nn.Module, Experts]:
             numbers = tuple((name, value) for name, value in vars(module).items() if type(value) in (int, bool))
             kind = type(module), tuple(map(_whole_shape, module.parameters())), numbers
             if kind not in _known:
-                _known[kind] = next((way for way in _ways(module) if _works(module, way)), None)
+                _known[kind] = _way_that_works(module, type(module).forward)
             if experts := _known[kind]:
                 found[module] = experts
     return found
@@ -129,19 +130,29 @@ def _ways(module: nn.Module) -> Iterator[Experts]:
                 yield Experts(count, form, tuple(formal.name for formal in named[:length]), counters)
 
 
-@torch.no_grad()
-def _works(module: nn.Module, experts: Experts) -> bool:
-    device = local_device()
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16  # as GPU kernels need
+def _way_that_works(module: nn.Module, forward: Callable[..., Tensor]) -> Experts | None:
+    """A forward that never runs, as when it hands over to a GPU kernel, is tried as the function that it wraps."""
+    has_run = False
+    for way in _ways(module):
+        for is_same in _trials(module, forward, way):
+            if is_same:
+                return way
+            has_run = True
+    wrapped = getattr(forward, "__wrapped__", None)
+    return None if has_run or wrapped is None else _way_that_works(module, wrapped)
+
+
+def _trials(module: nn.Module, forward: Callable[..., Tensor], experts: Experts) -> Iterator[bool]:
+    """For each width of rows that the module takes when called this way, whether it is the same in parts."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
 
     @functools.cache
     def made_up(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
-            return noise(*tensor.shape) if tensor.is_meta else tensor.to(device)
+            return noise(*tensor.shape) if tensor.is_meta else tensor.cpu()
         one = torch.empty(_whole_shape(tensor)[1:], device="meta")
         memory = noise(one.numel() + _SHIFT * experts.count) * max(one.shape, default=1) ** -0.5
         return memory.as_strided((experts.count, *one.shape), (_SHIFT, *one.stride()))
@@ -150,15 +161,17 @@ def _works(module: nn.Module, experts: Experts) -> bool:
         def part(tensor: Tensor) -> Tensor:
             return made_up(tensor)[held.start : held.stop] if isinstance(tensor, nn.Parameter) else made_up(tensor)
 
-        return copy_structure(module, part).eval()
+        copied = copy_structure(module, part).eval()
+        vars(copied)["forward"] = functools.partial(forward, copied)
+        return copied
 
-    widths = dict.fromkeys(size for weight in module.parameters() for size in _whole_shape(weight)[1:])
-    for width in widths:
-        # A wrong guess at the call may fail in any way.
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            if _is_same_in_parts(holding, experts, _example(experts, width, noise)):
-                return True
-    return False
+    for width in dict.fromkeys(size for weight in module.parameters() for size in _whole_shape(weight)[1:]):
+        try:
+            with torch.no_grad(), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
+                is_same = _is_same_in_parts(holding, experts, _example(experts, width, noise))
+        except Exception:  # a wrong guess at the call may fail in any way
+            continue
+        yield is_same
 
 
 def _example(experts: Experts, width: int, noise: Callable[..., Tensor]) -> tuple[Any, ...]:
@@ -168,11 +181,11 @@ def _example(experts: Experts, width: int, noise: Callable[..., Tensor]) -> tupl
         return (noise(count * 2, width) if experts.form == "even" else noise(count, 2, width),)
     rows = noise(_TOKENS, width)
     if experts.is_routed:
-        first = torch.arange(_TOKENS, device=rows.device) * (count - 1) // (_TOKENS - 1)
+        first = torch.arange(_TOKENS) * (count - 1) // (_TOKENS - 1)
         routing = torch.stack([first, (first + count // 2) % count], 1), noise(_TOKENS, 2).abs()
         return rows, *(routing if experts.form == "routed" else routing[::-1])
     counts = [2, *[0] * (count - 2), _TOKENS - 2]
-    return rows, counts if experts.form == "counted" else torch.tensor(counts, device=rows.device)
+    return rows, counts if experts.form == "counted" else torch.tensor(counts)
 
 
 def _is_same_in_parts(holding: Callable[[range], nn.Module], experts: Experts, args: tuple[Any, ...]) -> bool:
@@ -187,5 +200,6 @@ def _is_same_in_parts(holding: Callable[[range], nn.Module], experts: Experts, a
         with experts.counting(part, len(held)):
             own = (rows[tokens], chosen[tokens, slots] - held.start, factors[tokens, slots])
             total.index_add_(0, tokens, experts.call(part, len(held), *own).float())
-    tolerance = 8 * torch.finfo(rows.dtype).eps if rows.itemsize < 4 else 1e-4
+    is_rounded = expected.bfloat16().float().equal(expected)  # the module computes in bfloat16, whatever it is given
+    tolerance = 8 * torch.finfo(torch.bfloat16).eps if is_rounded else 1e-4
     return bool((total - expected).norm() < tolerance * expected.norm())

@@ -1,9 +1,9 @@
 """What happens when a module of a sharded model is called.
 
 A call passes through these functions in turn: ``_forward`` stands in for the module's own, ``_call`` tells calls from
-outside the model from nested ones, ``_run_outermost`` does what is needed once a forward, ``_run`` lends the weights,
-``_run_parallel`` brings the tokens to their ranks, and ``_run_region`` chooses between a compiled graph and the
-module's own code.
+outside the model from nested ones, ``_run_outermost`` and ``_run_in_step`` do what is needed once a forward, ``_run``
+lends the weights, ``_run_parallel`` brings the tokens to their ranks, and ``_run_region`` chooses between a compiled
+graph and the module's own code.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.weight import Unit
 
-from . import kv_cache, out_of_memory
+from . import devices, kv_cache, out_of_memory
 from .choices import AgreeOnChoices
 from .context import Context
 from .experts.modules import AROUND, HeldExperts
@@ -252,10 +252,18 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
         args, kwargs = _first_order_only(args, kwargs)
     if context.options.kept_share < 1 and not context.compiled and torch.is_grad_enabled():
         context.slow_paths.warn_once("recompute", "recompute= does nothing until the model is compiled")
-    device = device_of([next(module.parameters(), None)])
-    if coordinator and coordinator.host:  # ``model.device`` is then the host, and users send their inputs there
+    if coordinator and coordinator.host:
         device = coordinator.host.device
-        args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs), Tensor)
+        return devices.call_on(device, functools.partial(_run_in_step, module, state, device), args, kwargs)
+    return _run_in_step(module, state, device_of([next(module.parameters(), None)]), args, kwargs)
+
+
+def _run_in_step(
+    module: nn.Module, state: _State, device: torch.device, args: tuple[Any, ...], kwargs: Keywords
+) -> Any:
+    """Run a call together with the other ranks, and make its outputs ready for the script."""
+    context = state.context
+    coordinator = context.coordinator
     context.device = device
     batch = Batch()
     if context.mesh.cp_tp.size > 1:

@@ -11,6 +11,7 @@ from torch import nn
 
 from autotp.planner.choosing import device_memory
 
+from . import devices
 from .context import Context
 from .replaying import Replayer
 
@@ -27,11 +28,17 @@ def adapt_generation(model: nn.Module, context: Context) -> None:
 def _generate(model: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
     """Gather the weights once if they fit. Otherwise, and under ep, no rank may finish before the others."""
     assert context.coordinator is not None
+
+    def generate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return type(model).generate(model, *args, **kwargs)
+
     with context.coordinator.keeping_copies(_spare_bytes()) as keeps:
         if (not keeps or context.mesh.ep.size > 1) and context.mesh["dp"].size > 1:
             # ``Seq2SeqTrainer`` and others pass False, since they know only of DeepSpeed and FSDP.
             kwargs = kwargs | {"synced_gpus": True}
-        return type(model).generate(model, *args, **kwargs)
+        if context.coordinator.host is None:
+            return generate(args, kwargs)
+        return devices.call_on(context.coordinator.host.device, generate, args, kwargs)
 
 
 def _spare_bytes() -> int:

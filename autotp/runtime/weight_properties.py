@@ -17,6 +17,7 @@ from autotp.core.layout import ExpertLayout, layout_of
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, decode, encode
 
+from . import devices
 from .access import keep_state_dict_whole
 from .calls import in_forward
 from .context import Context, cannot_pickle, context_of
@@ -42,11 +43,12 @@ def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts
             placements[name] = encode(layout.placement, context.tp_group)
         if coordinator and (weight := coordinator.weight_of(parameter)):
             slots[name] = coordinator.lender.slot_of(weight)
-    if not placements and not slots:
+    has_device = devices.note_device(module, coordinator.host if coordinator else None)
+    if not (placements or slots or has_device):
         return
     vars(module).update(_autotp_placements=placements, _autotp_slots=slots, _autotp_stand_ins={})
     vars(module)["_autotp_experts"] = experts
-    module.__class__ = _with_weight_properties(type(module), tuple(placements | slots))  # type: ignore[arg-type]
+    module.__class__ = _with_weight_properties(type(module), tuple(placements | slots), has_device)  # type: ignore[arg-type]
     keep_state_dict_whole(module)
 
 
@@ -66,9 +68,11 @@ def _named_weights(module: nn.Module, prefix: str, parameters: Any) -> Iterator[
 
 
 @functools.cache
-def _with_weight_properties(cls: type, names: tuple[str, ...]) -> type:
+def _with_weight_properties(cls: type, names: tuple[str, ...], has_device: bool) -> type:
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     properties = {name: _weight_property(name) for name in names}
+    if has_device:
+        properties["device"] = devices.device_property(cls)
     methods = {"__reduce_ex__": _refuse_pickle, "__copy__": _shallow_copy, "_autotp_plain_class": cls}
     return type(cls.__name__, (cls,), namespace | properties | methods)
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import transformers
 from testbed import compare
 from testbed.ranks import as_under_torchrun
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autotp
 from autotp.core.mesh import local_device
@@ -44,6 +45,7 @@ def assert_near(model, reference, ours, theirs, tolerance):
 
 def same_gradients(reference, batch, dtype, compiled=True, **options):
     tp = dist.get_world_size() // options.get("cp", options.get("ep", 1))
+    options |= {"plan": options["plan"](reference)} if "plan" in options else {}
     model = (autotp.compile if compiled else autotp.shard)(copy.deepcopy(reference), tp, **options)
     for each in (model, reference):
         each(**batch).loss.backward()
@@ -105,6 +107,92 @@ def test_cp_with_gathered_keys(ranks, dtype, is_padded):
     ranks(2, gathered_keys, dtype, is_padded)
 
 
+def test_one_key_head_under_tp_and_cp(ranks):
+    ranks(4, gathered_keys, torch.bfloat16, False)
+
+
+def on_kernel(kernel):
+    """A CPU has only one."""
+    backend = getattr(SDPBackend, f"{kernel}_ATTENTION")
+    return sdpa_kernel(backend) if torch.cuda.is_available() else contextlib.nullcontext()
+
+
+def short_rows(kernel):
+    """Some of these lengths leave a rank a chunk of one token."""
+    for length in range(3, 8):
+        with on_kernel(kernel):
+            reference = build(dtype=torch.bfloat16, kv_heads=1, heads=1 if kernel == "EFFICIENT" else 8)[0]
+            same_gradients(reference, tokens(0, 2, length), torch.bfloat16, compiled=False, **CP)
+
+
+def with_whole_projections(reference):
+    plan = autotp.plan(reference, 2)
+    for letter in "qkv":
+        plan[f"*.{letter}_proj.*"] = "replicated"
+    return plan
+
+
+def heads_of_a_whole_attention(kernel, **options):
+    """Forward attends with all heads, and backward with a view of this rank's."""
+    with on_kernel(kernel):
+        reference = build(dtype=torch.bfloat16, kv_heads=8)[0]
+        same_gradients(reference, tokens(0, 2, 40), torch.bfloat16, plan=with_whole_projections, **options)
+
+
+KERNELS = ["FLASH", "EFFICIENT", "CUDNN"]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_short_rows_under_cp(ranks, kernel):
+    ranks(2, short_rows, kernel)
+
+
+@pytest.mark.parametrize("options", [{"compiled": False}, {"inductor": False}, {}], ids=["eager", "graph", "inductor"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_backward_of_some_heads(ranks, kernel, options):
+    ranks(2, heads_of_a_whole_attention, kernel, **options)
+
+
+def devices_under_offload():
+    reference = build()[0]
+    model = autotp.compile(copy.deepcopy(reference), zero=3, offload="cpu", inductor=False)
+    assert model.device == model.model.device == local_device() and isinstance(model, type(reference))
+
+    def own_loss(each, device):
+        ids = tokens(0)["input_ids"].to(device)
+        return torch.nn.functional.cross_entropy(each(ids).logits.flatten(0, 1), ids.flatten())
+
+    own_loss(reference, local_device()).backward()
+    settings = {"max_new_tokens": 3, "do_sample": False}
+    prompt = tokens(0)["input_ids"]
+    for device in (model.device, next(model.parameters()).device):
+        model.zero_grad()
+        own_loss(model, device).backward()
+        assert_near(model, reference, autotp.get_full_grad, lambda p: p.grad, TOLERANCES[torch.float32])
+        answer = model.generate(prompt.to(device), **settings)
+        assert answer.device == device and answer.equal(reference.generate(prompt, **settings).to(device))
+    assert copy.deepcopy(model).device == local_device()
+
+
+class Indexed(torch.nn.Module):
+    """Called with a wrong number of experts, it looks up rows past the end."""
+
+    def __init__(self):
+        super().__init__()
+        self.count, self.weight = 4, torch.nn.Parameter(torch.randn(4, 8, 8))
+
+    def forward(self, x, chosen, factors):
+        weights = self.weight[torch.arange(4, device=x.device)][chosen]
+        return torch.einsum("tk,tkio,ti->to", factors, weights, x)
+
+
+def wrong_guesses_at_experts():
+    model = torch.nn.Sequential(Indexed()).to(local_device())
+    with pytest.raises(autotp.UsageError, match="found no experts"):
+        autotp.shard(model, ep=2)
+    assert torch.ones(2, device=local_device()).sum().item() == 2  # a failed assertion on a GPU would raise here
+
+
 def padded():
     batch = tokens(0)
     mask = torch.ones_like(batch["input_ids"])
@@ -162,9 +250,10 @@ def different_batches():
     assert all(map(torch.equal, before, model.parameters()))
 
 
-@pytest.mark.parametrize(
-    "case", [padded, many_rows, recomputed, under_autocast, dropout, exact_dropout, generation, different_batches]
-)
+CASES = [padded, many_rows, recomputed, under_autocast, dropout, exact_dropout, generation, different_batches]
+
+
+@pytest.mark.parametrize("case", [*CASES, devices_under_offload, wrong_guesses_at_experts])
 def test_case(ranks, case):
     ranks(2, case)
 

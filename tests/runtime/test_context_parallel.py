@@ -80,6 +80,21 @@ def test_any_lengths_and_packed_documents(ranks, compiled):
     ranks(2, same_steps_only, "llama", batches, compiled, sizes={"kv_heads": 1})
 
 
+@pytest.mark.parametrize(
+    ("name", "compiled", "sizes"),
+    [
+        ("llama", True, {"kv_heads": 1}),
+        ("llama", False, {"heads": 6, "kv_heads": 3}),
+        ("gpt_bigcode", False, {"kv_heads": 1}),
+        slow("gemma", True, {"kv_heads": 1}),
+        slow("qwen3", True, {"heads": 6, "kv_heads": 3}),
+        slow("deepseek_v3", False, {"heads": 3, "kv_heads": 3}),
+    ],
+)
+def test_key_heads_that_tp_ranks_share(ranks, name, compiled, sizes):
+    ranks(4, same_steps_only, name, [tokens(13), padded(13)], compiled, sizes, tp=2)
+
+
 @pytest.mark.parametrize("name", ["mamba", slow("lfm2"), slow("bamba")])
 def test_one_row_trades_tokens_for_channels(ranks, name):
     ranks(2, same_steps_only, name, [tokens(10, rows=1)], name == "lfm2")

@@ -1,6 +1,7 @@
 """Expert parallelism, against one process."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -80,7 +81,7 @@ class Stack(nn.Module):
 
 class Normalising(Stack):
     def forward(self, x, factors, chosen):
-        return super().forward(x, factors / factors.sum(1, keepdim=True), chosen)
+        return Stack.forward(self, x, factors / factors.sum(1, keepdim=True), chosen)
 
 
 class Mixture(nn.Module):
@@ -214,6 +215,30 @@ def test_only_modules_that_treat_each_choice_alone_count_as_experts():
     (found,) = find_experts(Mixture()).values()
     assert (found.form, found.counters) == ("routed, factors first", ("count",))
     assert not find_experts(Mixture(stack=Normalising))
+
+
+class OnlyOnGpus(Stack):
+    @functools.wraps(Stack.forward)
+    def forward(self, x, factors, chosen):
+        raise RuntimeError("this kernel needs a GPU")
+
+
+class WrappedAndNormalising(Stack):
+    forward = functools.wraps(Stack.forward)(lambda *args: Normalising.forward(*args))
+
+
+def test_a_forward_that_needs_a_gpu_is_tried_as_the_one_that_it_wraps():
+    assert find_experts(Mixture(stack=OnlyOnGpus))
+    assert not find_experts(Mixture(stack=WrappedAndNormalising))
+
+
+class InBfloat16(Stack):
+    def forward(self, x, factors, chosen):
+        return super().forward(x, factors, chosen).bfloat16().to(x.dtype)
+
+
+def test_experts_that_round_to_bfloat16_count():
+    assert find_experts(Mixture(stack=InBfloat16))
 
 
 def refusals():
