@@ -250,6 +250,15 @@ def _of_causal_models(results):
     return [results.figures[label_of(model)] for model in SURVEY if model["task"] == "causal-lm"]
 
 
+def combinations(results):
+    counts = collections.Counter(results.figures["all"])
+    outcomes = ["right", "wrong", "crashed", "hung", "refused", "unbuilt"]
+    met = f"{counts['meetings'] - counts['unmet']:,} of {counts['meetings']:,}"
+    return markdown(
+        [*map(str.capitalize, outcomes), "Pairs and triples met"], [[*(counts[key] for key in outcomes), met]]
+    )
+
+
 def awkward(results):
     right = sum("error" in figures for figures in results.figures.values())
     return markdown(["Architectures", "Right"], [[len(results.figures), right]])
