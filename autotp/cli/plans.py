@@ -52,9 +52,10 @@ class Request:
         model = finding.empty_model(finding.load_config(self.model))
         if lora is None:
             return model
-        replace_lora_on_parameters()
         with torch.device("meta"):
-            return with_lora(model, lora)
+            model = with_lora(model, lora)
+        replace_lora_on_parameters(model)
+        return model
 
 
 def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | None) -> None:

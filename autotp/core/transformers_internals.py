@@ -18,9 +18,10 @@ from torch import Tensor, nn
 
 from autotp.passes.torch_internals.versions import private_parts_of, require
 
+from . import patches
+
 AUTO_CLASS_MARK = "_from_auto"  # a keyword that Auto classes leave among a config's unused ones
-# Trainer has no public hook for its optimizer's files, so autotp.trainer overrides these.
-_TRAINER_METHODS = "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_from_checkpoint"
+_CAPTURING = "transformers.utils.output_capturing"
 
 
 @functools.cache
@@ -29,23 +30,13 @@ def require_supported_models() -> None:
     with private_parts_of("transformers"):
         import transformers
         from transformers import core_model_loading
-        from transformers.utils import hub, output_capturing
+        from transformers.utils import hub
 
         require(transformers.PreTrainedModel, "_init_weights _keys_to_ignore_on_save")
         require(transformers.AutoModel, "_model_mapping")
         require(core_model_loading, "revert_weight_conversion")
-        require(output_capturing._active_collector, "compiling global_var get")
         keywords = types.SimpleNamespace(**inspect.signature(hub.cached_files).parameters)
         require(keywords, "_raise_exceptions_for_missing_entries")
-
-
-def require_supported_trainer(trainer: type) -> None:
-    """Raise, with the supported versions, unless transformers has what ``autotp.trainer`` uses."""
-    with private_parts_of("transformers"):
-        import transformers
-
-        require(trainer, _TRAINER_METHODS)
-        require(transformers.TrainingArguments, "_setup_devices")
 
 
 def file_if_present(name_or_path: Any, file_name: str, **hub_options: Any) -> str | None:
@@ -123,11 +114,11 @@ def traceable_recording() -> Iterator[None]:
     They read a context variable, which Dynamo cannot, unless they are told to use a global instead. Each call gets
     empty lists there, or each layer would be compiled again.
     """
-    module = sys.modules.get("transformers.utils.output_capturing")  # a plain torch model never imports it
-    collector = getattr(module, "_active_collector", None)
-    if collector is None or collector.compiling:
+    module = sys.modules.get(_CAPTURING)  # a plain torch model never imports it
+    if module is None or not patches.check(f"{_CAPTURING}._active_collector") or module._active_collector.compiling:
         yield
         return
+    collector = module._active_collector
     collected = collector.get()
     fresh: dict[str, list[Any]] = {}
     for key, value in (collected or {}).items():

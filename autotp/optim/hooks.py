@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,29 +33,39 @@ def install() -> None:
     """Add the hooks, once. Each does nothing for an optimizer without a parameter of autotp's."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    stock_add, stock_save, stock_load = Optimizer.add_param_group, Optimizer.state_dict, Optimizer.load_state_dict
+    patches.wrap("torch.optim.Optimizer.zero_grad", on_plain_shards)
+    patches.wrap("torch.optim.Optimizer.add_param_group", _noting_new_groups)
+    patches.wrap("torch.optim.Optimizer.state_dict", _marking_the_rank)
+    patches.wrap("torch.optim.Optimizer.load_state_dict", _loading_own_part)
 
-    @functools.wraps(stock_add)
-    def add_param_group(self: Optimizer, param_group: dict[str, Any]) -> None:
-        stock_add(self, param_group)
+
+def _noting_new_groups(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def add_param_group(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
         note_new_group(self)
         if any(map(scope.is_entered, state_dicts.contexts_of(self))):
             vars(self)[MADE_UNDER_WHOLE] = True
 
-    @functools.wraps(stock_save)
-    def state_dict(self: Optimizer) -> dict[str, Any]:
-        return state_dicts.marked(self, stock_save(self))
+    return add_param_group
 
-    @functools.wraps(stock_load)
-    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+
+def _marking_the_rank(stock: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    @functools.wraps(stock)
+    def state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return state_dicts.marked(self, stock(self, *args, **kwargs))
+
+    return state_dict
+
+
+def _loading_own_part(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def load_state_dict(self: Optimizer, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         own = state_dicts.own_part(self, state_dict)
-        stock_load(self, own)
+        stock(self, own, *args, **kwargs)
         state_dicts.after_loading(self, own)
 
-    patches.replace("torch.optim.Optimizer.zero_grad", on_plain_shards(Optimizer.zero_grad))
-    patches.replace("torch.optim.Optimizer.add_param_group", add_param_group)
-    patches.replace("torch.optim.Optimizer.state_dict", state_dict)
-    patches.replace("torch.optim.Optimizer.load_state_dict", load_state_dict)
+    return load_state_dict
 
 
 def _parameters_by_model(optimizer: Optimizer) -> dict[Context, list[Tensor]]:

@@ -92,8 +92,8 @@ def make_stock_clipping_global() -> None:
 
     The function behind both is replaced. That changes nothing for other tensors.
     """
-    patches.replace("torch.nn.utils.clip_grad._get_total_norm", _global_total_norm)
-    patches.replace("torch.nn.utils.get_total_norm", _global_total_norm)
+    patches.wrap("torch.nn.utils.clip_grad._get_total_norm", lambda _: _global_total_norm)
+    patches.wrap("torch.nn.utils.get_total_norm", lambda _: _global_total_norm)
 
 
 @functools.wraps(internals.stock_total_norm)

@@ -26,7 +26,7 @@ _PARAMETER = "_autotp_copy_of"
 
 @functools.cache
 def watch_data_attribute() -> None:
-    patches.replace("torch.Tensor.data", property(data, _set_data))
+    patches.wrap("torch.Tensor.data", lambda _: property(data, _set_data))
 
 
 def mark_as_weight(copy: Tensor, parameter: Tensor) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -29,13 +28,15 @@ def watch(context: Context) -> None:
 
 @functools.cache
 def _explain_at_exit() -> None:
-    stock = sys.excepthook
+    patches.wrap("sys.excepthook", _explaining)
 
+
+def _explaining(stock: Any) -> Any:
     def hook(kind: Any, error: BaseException, traceback: Any) -> None:
         explain(error)
         stock(kind, error, traceback)
 
-    patches.replace("sys.excepthook", hook)
+    return hook
 
 
 def explain(error: BaseException) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pkgutil
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -27,8 +25,7 @@ _ON_PARAMETERS = "peft.tuners.lora.ParamWrapper.forward"
 def watch_peft(shard_again: ShardAgain) -> None:
     """Wrap the calls by which PEFT adds parameters. It must be installed."""
     for target in patches.PEFT_ENTRIES:
-        patches.replace(target, _then_sharding(pkgutil.resolve_name(target), shard_again))
-    replace_lora_on_parameters()
+        patches.wrap(target, functools.partial(_then_sharding, shard_again=shard_again))
 
 
 def knowing_peft(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -36,16 +33,19 @@ def knowing_peft(function: Callable[Arguments, Result]) -> Callable[Arguments, R
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if sys.modules.get("peft"):
-            replace_lora_on_parameters()
+        for model in (value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)):
+            replace_lora_on_parameters(model)
         return function(*args, **kwargs)
 
     return call
 
 
-@functools.cache
-def replace_lora_on_parameters() -> None:
-    patches.replace(_ON_PARAMETERS, without_parametrizing(pkgutil.resolve_name(_ON_PARAMETERS)))
+def replace_lora_on_parameters(model: nn.Module) -> None:
+    """PEFT's layers are recognised by their attributes, so that it need not be installed."""
+    if any(
+        hasattr(type(layer), "adapter_layer_names") and "parameter_name" in vars(layer) for layer in model.modules()
+    ):
+        patches.wrap(_ON_PARAMETERS, without_parametrizing)
 
 
 def _reads_base_weights(config: Any) -> bool:

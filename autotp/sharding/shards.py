@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
+from autotp.core import patches
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import ExpertLayout, Layout, is_packed, keep_own_shard, layout_of, mark_as_packed
@@ -44,7 +45,7 @@ from autotp.runtime.outside.wrappers import refuse_wrapped
 from autotp.zero.building import is_lent, make_host
 from autotp.zero.offload.host import Host
 
-from .adding import watch_peft
+from .adding import replace_lora_on_parameters, watch_peft
 from .installing import install
 from .originals import uninstall
 
@@ -55,6 +56,8 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     ``sources`` has the values of the tensors that are on the meta device.
     """
     with shared_errors():
+        patches.check_all("torch")
+        replace_lora_on_parameters(model)
         _require_shardable(model, sources or ())
         converting.convert(model)
     everyone().require_same("an option", options.shared_by_ranks())
@@ -100,6 +103,7 @@ def shard_again(model: nn.Module, context: Context, options: Options | None = No
     ``model`` may be a wrapper around the one that was sharded. Every rank must call this.
     """
     mesh, old_host = context.mesh, context.coordinator.host if context.coordinator else None
+    replace_lora_on_parameters(model)
     uninstall(model)
     context.options = options = options or context.options
     outline = _at_whole_shapes(model)

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autotp.core import patches
@@ -23,8 +22,10 @@ _roots: list[Tensor] = []  # what the running backward started from
 @functools.cache
 def _watch_roots() -> None:
     """autograd does not tell a running backward's roots, so they are noted on the way in."""
-    stock = torch.autograd.backward
+    patches.wrap("torch.autograd.backward", _noting_roots)
 
+
+def _noting_roots(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         outer_roots = _roots[:]
@@ -35,7 +36,7 @@ def _watch_roots() -> None:
         finally:
             _roots[:] = outer_roots
 
-    patches.replace("torch.autograd.backward", backward)
+    return backward
 
 
 class ScaledPathCheck:

@@ -52,7 +52,6 @@ _CAPTURE_SETTINGS: dict[str, Any] = {
 }
 require(config, " ".join(["recompile_limit", "ignore_logging_functions", *_CAPTURE_SETTINGS]))
 require(InstructionTranslator, "current_tx")
-require(utils, "_get_dynamo_config_for_logging")
 expect_any_size = torch._dynamo.maybe_mark_dynamic  # have even the first graph take any size of a dimension
 assume = torch._check  # tell a trace something about its sizes that it cannot prove
 _get_data_attr = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
@@ -66,9 +65,9 @@ def tracing_one_graph() -> bool:
 
 def _without_config_in_metrics() -> contextlib.AbstractContextManager[Any]:
     """Keep torch 2.11 from writing its settings as JSON after each capture, which fails loudly on functions."""
-    if torch.__version__ >= "2.13":
+    if torch.__version__ >= "2.13" or not hasattr(utils, "_get_dynamo_config_for_logging"):
         return contextlib.nullcontext()
-    return mock.patch.object(utils, "_get_dynamo_config_for_logging", lambda: None)
+    return mock.patch.object(utils, "_get_dynamo_config_for_logging", lambda *_, **__: None)
 
 
 def never_compiled(function: Function) -> Function:

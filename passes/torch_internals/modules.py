@@ -29,7 +29,7 @@ __all__ = [
     "unsaved_buffers",
 ]
 
-require(nn.Module(), "_parameters _buffers _non_persistent_buffers_set _forward_pre_hooks")
+require(nn.Module(), "_parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks")
 require(nn.Module(), "_call_impl _apply _save_to_state_dict _load_from_state_dict")
 require(nn.Module(), "_state_dict_hooks _load_state_dict_pre_hooks")
 

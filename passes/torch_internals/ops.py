@@ -86,9 +86,9 @@ def running_backward_node() -> str | None:
 def flex_attention_replaced(stand_in: Callable[..., Any]) -> Iterator[None]:
     """Have ``flex_attention`` call ``stand_in`` in place of its op, on any device and without compiling."""
     changes = {
-        "flex_attention_hop": stand_in,
+        "flex_attention_hop": lambda *args, **_: stand_in(*args),
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
-        "_validate_device": lambda *_: None,
+        "_validate_device": lambda *_, **__: None,
     }
     with mock.patch.multiple(flex_module, **changes):  # type: ignore[call-overload]
         yield

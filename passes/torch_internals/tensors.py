@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -18,8 +19,6 @@ from torch._C import _is_torch_function_enabled as has_subclass_functions
 from torch._utils import _flatten_dense_tensors as flatten
 from torch._utils import _unflatten_dense_tensors as unflatten
 from torch.nn.utils.clip_grad import _get_total_norm as stock_total_norm
-from torch.optim.optimizer import _foreach_supported_types
-from torch.utils import _foreach_utils
 
 from .versions import require
 
@@ -49,7 +48,7 @@ __all__ = [
 Class = TypeVar("Class", bound=type[Tensor])
 NO_TORCH_FUNCTION: Any = _disabled_torch_function_impl  # for a subclass that works at the level of ATen ops
 require(Tensor, "_version _make_wrapper_subclass _is_view _backward_hooks _post_accumulate_grad_hooks")
-require(_foreach_utils, "_foreach_supported_types")
+_FOREACH_CHOOSERS = ("torch.optim.optimizer", "torch.utils._foreach_utils")  # each has a list of classes
 
 
 def version_of(tensor: Tensor) -> int:
@@ -85,8 +84,10 @@ def refuse_pointer(tensor: Tensor) -> None:
 
 def allow_foreach(cls: Class) -> Class:
     """Let optimizers and clipping choose their many-tensor kernels for tensors of this class."""
-    _foreach_supported_types.append(cls)
-    _foreach_utils._foreach_supported_types.append(cls)
+    for module in _FOREACH_CHOOSERS:
+        classes = getattr(sys.modules.get(module), "_foreach_supported_types", None)
+        if isinstance(classes, list):  # otherwise they take one tensor at a time, and ``compile`` warns
+            classes.append(cls)
     return cls
 
 

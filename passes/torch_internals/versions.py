@@ -6,7 +6,21 @@ import contextlib
 import importlib.metadata
 from collections.abc import Iterator
 
-SUPPORTED = {"torch": "2.11 to 2.16", "transformers": "5.17 to 5.27", "lightning": "2.6"}
+SUPPORTED = {
+    "torch": "2.11 to 2.16",
+    "transformers": "5.17 to 5.27",
+    "accelerate": "1.14 to 1.16",
+    "peft": "0.20 to 0.22",
+    "trl": "1.14 to 1.21",
+    "lightning": "2.6",
+}
+
+
+def unsupported(library: str, difference: object) -> ImportError:
+    return ImportError(
+        f"autotp supports {library} {SUPPORTED[library]}, and {library} {importlib.metadata.version(library)} "
+        f"has changed something that it uses: {difference}. Install a supported version"
+    )
 
 
 @contextlib.contextmanager
@@ -15,10 +29,7 @@ def private_parts_of(library: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"autotp supports {library} {SUPPORTED[library]}, and {library} {importlib.metadata.version(library)} "
-            f"lacks something that it uses: {error}. Install a supported version"
-        ) from error
+        raise unsupported(library, error) from error
 
 
 def require(owner: object, names: str) -> None:

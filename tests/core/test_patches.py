@@ -1,7 +1,10 @@
 """What autotp changes in other libraries, and what it says when their private parts have moved."""
 
+import ast
 import importlib
+import inspect
 import pkgutil
+import re
 import sys
 import types
 from concurrent.futures import ProcessPoolExecutor
@@ -12,16 +15,23 @@ import pytest
 import torch
 import transformers
 from stored import ROOT
+from test_layers import SOURCES, nodes
 
-from autotp.core import transformers_internals
+import autotp
+from autotp.core import patches, transformers_internals
+from autotp.core.expectations import Has, Takes
 from autotp.core.patches import PATCHES
 from autotp.passes import torch_internals
 
 TARGETS = {target for patch in PATCHES for target in patch.targets}
+LISTED_NAMES = {target.rpartition(".")[2] for target in TARGETS}
 
 
 def test_the_manual_has_the_list():
-    rows = [f"| {', '.join(f'`{name}`' for name in patch.targets)} | {patch.when} | {patch.why} |" for patch in PATCHES]
+    rows = [
+        f"| {', '.join(f'`{name}`' for name in each.targets)} | {each.when} | {each.why} | {each.if_changed.value} |"
+        for each in PATCHES
+    ]
     section = (ROOT / "docs" / "interface.md").read_text().split("## What autotp changes in other libraries")[1]
     table = [line for line in section.split("\n## ")[0].splitlines() if line.startswith("| `")]
     assert table == rows, "the table should be:\n" + "\n".join(rows)
@@ -36,8 +46,6 @@ def is_ours(value):
 
 def ours_in_libraries():
     """The functions of autotp that libraries hold after a step in float16, in modules, classes and hook tables."""
-    import autotp
-
     model = autotp.compile(torch.nn.Linear(2, 2), dtype=torch.float16, inductor=False)
     model(torch.ones(2)).sum().backward()
     torch.optim.SGD(model.parameters()).step()
@@ -51,7 +59,8 @@ def ours_in_libraries():
                     found[f"{name}.{key}"] = value
                 if key.endswith("_hooks") and isinstance(value, dict) and any(map(is_ours, value.values())):
                     found[f"{name}.{key}"] = None
-    listed = [pkgutil.resolve_name(target) for target in TARGETS if not target.startswith(("trl", "peft"))]
+    listed = [pkgutil.resolve_name(target) for target, seen in patches._seen.items() if seen.is_wrapper]
+    listed.append(pkgutil.resolve_name("torch.nn.attention.flex_attention.flex_attention"))  # routed as a kernel
     return {name: any(value is each for each in listed) for name, value in found.items()}
 
 
@@ -69,6 +78,99 @@ def test_the_list_has_all_that_is_changed():
     assert found["torch.autograd.backward"] and found["torch.optim.Optimizer.add_param_group"]
 
 
+def imported_from_libraries(tree):
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+        if isinstance(node, ast.ImportFrom) and not node.level and not node.module.startswith("autotp"):
+            names |= {alias.asname or alias.name for alias in node.names}
+    return names
+
+
+def test_no_name_of_a_library_is_assigned_to():
+    """That would go past the check in ``patches.wrap``."""
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            is_store = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+            is_setattr = isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr"
+            if is_store or is_setattr:
+                owner = re.match(r"\w*", ast.unparse(node.value if is_store else node.args[0]))[0]
+                assert owner not in imported_from_libraries(tree), f"{path}:{node.lineno}"
+
+
+def test_what_is_replaced_for_a_while_is_listed():
+    names = set()
+    for _, function in nodes(ast.FunctionDef):
+        if "mock.patch" in ast.unparse(function):
+            texts = [node.value for node in ast.walk(function) if isinstance(node, ast.Constant)]
+            names |= {text for text in texts if isinstance(text, str) and text.isidentifier()}
+    assert "_validate_device" in names and names <= LISTED_NAMES
+
+
+def test_what_is_set_on_a_librarys_object_is_listed():
+    stores = [node for _, node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
+    ours = {node.attr for node in stores if ast.unparse(node.value) in ("self", "cls")}
+    ours |= {node.id for _, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}  # declared in a class
+    private = {node.attr for node in stores if re.match(r"_(?!_|autotp)", node.attr)}
+    assert private - ours - LISTED_NAMES == {"_boxed_call"}  # a mark on functions of autotp's own
+
+
+def test_a_private_method_that_is_overridden_is_listed():
+    trl = pytest.importorskip("trl")
+    modules = ["accelerators.for_scripts", "accelerators.for_trainer"]
+    modules += ["strategies.choosing"] if importlib.util.find_spec("lightning") else []
+    for module in modules:
+        importlib.import_module(f"autotp.frontends.{module}")
+    classes = [autotp.trainer(getattr(trl, f"{name}Trainer")) for name in ("SFT", "DPO", "KTO", "GRPO", "Distillation")]
+    for name, module in list(sys.modules.items()):
+        classes += filter(inspect.isclass, list(vars(module).values())) if name.startswith("autotp.") else []
+    overridden = set()
+    for cls in classes:
+        ours = [base for base in cls.__mro__ if base.__module__.startswith("autotp")]
+        theirs = [base for base in cls.__mro__ if base not in ours]
+        methods = {name for base in ours for name, member in vars(base).items() if inspect.isfunction(member)}
+        overridden |= {
+            name for name in methods if re.fullmatch("_.*[^_]", name) and any(name in vars(b) for b in theirs)
+        }
+    assert "_load_from_checkpoint" in overridden and overridden <= LISTED_NAMES
+
+
+def test_a_name_that_is_not_listed_cannot_be_wrapped():
+    with pytest.raises(KeyError):
+        patches.wrap("torch.nn.Module._apply", lambda stock: stock)
+
+
+@pytest.mark.parametrize(
+    ("expectation", "value", "difference"),
+    [
+        (Takes("a b", "a b c"), lambda a, b, c=1: None, None),
+        (Takes("a b"), lambda b, a: None, "takes (b, a)"),
+        (Takes("a b"), lambda a, b, **more: None, "takes (a, b, **)"),
+        (Takes("a ..."), lambda a, b: None, None),
+        (Takes("a ..."), lambda b, a: None, "takes (b, a)"),
+        (Takes("a b"), lambda *args, **kwargs: None, None),
+        (Takes("..."), None, "is not a function"),
+        (Has("append"), (), "has no append"),
+    ],
+)
+def test_what_an_expectation_notices(expectation, value, difference):
+    assert expectation.difference(value) == difference
+
+
+def test_importing_needs_no_list_of_classes_for_foreach(monkeypatch):
+    monkeypatch.delattr(sys.modules["torch.optim.optimizer"], "_foreach_supported_types")
+    monkeypatch.setattr(sys.modules["torch.utils._foreach_utils"], "_foreach_supported_types", classes := [])
+    import_internals_again().allow_foreach(int)
+    assert classes == [int]
+
+
+def import_internals_again():
+    others = {key: module for key, module in sys.modules.items() if not key.startswith(torch_internals.__name__)}
+    with mock.patch.dict(sys.modules, others, clear=True), mock.patch.object(autotp.passes, "torch_internals"):
+        return importlib.import_module(torch_internals.__name__)
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
@@ -80,12 +182,8 @@ def test_the_list_has_all_that_is_changed():
 )
 def test_a_missing_part_of_torch_fails_at_import(monkeypatch, owner, name):
     monkeypatch.delattr(importlib.import_module(owner), name)
-    others = {key: module for key, module in sys.modules.items() if not key.startswith(torch_internals.__name__)}
-    with (
-        mock.patch.dict(sys.modules, others, clear=True),
-        pytest.raises(ImportError, match=f"supports torch 2.11 to .*{name}"),
-    ):
-        importlib.import_module(torch_internals.__name__)
+    with pytest.raises(ImportError, match=f"supports torch 2.11 to .*{name}"):
+        import_internals_again()
 
 
 def test_a_missing_part_of_transformers_names_the_versions(monkeypatch):

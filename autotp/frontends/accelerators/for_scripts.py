@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from autotp import api
 from autotp.checkpoint.saving import save
+from autotp.core import patches
 from autotp.core.errors import UsageError
 from autotp.core.mesh import arrange
 from autotp.core.options import Options
@@ -38,6 +39,7 @@ class ScriptAccelerator(GroupedAccelerator):
             raise UsageError('data may be prepared before the model, so tp cannot be "auto". autotp plan suggests one')
         kwargs.setdefault("cpu", not torch.cuda.is_available())  # or each rank would act as the only one
         super().__init__(**kwargs)
+        patches.check_all("accelerate.Accelerator", self)
         if self.distributed_type.name not in _OWN_WAYS or self.parallelism_config:
             raise UsageError("autotp shards the model itself. Leave out DeepSpeed, FSDP and parallelism_config")
         if self.mixed_precision not in _COMPUTE_TYPES:

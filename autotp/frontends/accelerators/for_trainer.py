@@ -19,12 +19,14 @@ from .grouped import GroupedAccelerator
 
 class TrainerAccelerator(GroupedAccelerator):
     compiled_model: Callable[[], nn.Module]  # a trainer's constructor may need it before it has ended
+    other_models: list[nn.Module]  # that were prepared beside the trained one
     writes_for_itself = False  # for code in which the main process writes a file that only it could read
 
     @classmethod
     def adopt(cls, stock: Any, compiled_model: Callable[[], nn.Module]) -> None:
         stock.__class__ = cls
         stock.compiled_model = compiled_model
+        stock.other_models = []
         stock.leave_precision_and_batches_to_autotp()
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -46,6 +48,8 @@ class TrainerAccelerator(GroupedAccelerator):
         api.move_unless_offloaded(model, self.device)
         for module in model.modules():
             adopt_forward(module)
+        if model not in self.other_models:
+            self.other_models.append(model)
         return model
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from autotp.core import patches
 from autotp.passes.torch_internals.versions import private_parts_of
 
 with private_parts_of("lightning"):
@@ -13,8 +14,11 @@ BackwardSyncControl: Any = _BackwardSyncControl
 
 
 def set_backward_sync_control(strategy: Any, control: Any) -> None:
+    patches.check_all("lightning.fabric.strategies.strategy._BackwardSyncControl")
+    patches.check_all("lightning.fabric.strategies.DDPStrategy", strategy)
     strategy._backward_sync_control = control
 
 
 def syncs_batchnorm(strategy: Any) -> bool:
-    return bool(strategy._layer_sync)
+    with private_parts_of("lightning"):
+        return bool(strategy._layer_sync)

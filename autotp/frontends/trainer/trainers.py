@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from autotp import api
 from autotp.checkpoint.loading import is_checkpoint
 from autotp.checkpoint.saving import require_shared_folder, save
-from autotp.core import transformers_internals
+from autotp.core import patches, transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.mesh import shared_errors
 from autotp.core.options import OPTION_NAMES
@@ -23,6 +24,7 @@ from autotp.huggingface.loading import load
 from autotp.optim.optimizers import AdamW
 from autotp.runtime.calls import adopt_forward
 from autotp.runtime.context import find_context, require_context
+from autotp.runtime.whole import whole
 
 from . import arguments, trl_support
 from .loss_scale import with_one_devices_loss
@@ -41,14 +43,12 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     """
     if not (isinstance(base, type) and hasattr(base, "create_accelerator_and_postprocess")):
         raise UsageError(f"autotp.trainer takes a class such as transformers.Trainer, not {base!r:.80}")
-    transformers_internals.require_supported_trainer(base)
+    patches.check_all("transformers.Trainer")
     if unknown := options.keys() - OPTION_NAMES:
         raise UsageError(f"autotp.trainer has no option {min(unknown)}")
-    if trl_support.is_trl_trainer(base):
-        trl_support.install()
     if tp is not None:
         options["tp"] = tp
-    bases = (_Parallel, *with_one_devices_loss(base))
+    bases = (*trl_support.install(base), _Parallel, *with_one_devices_loss(base))
     return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 
@@ -74,17 +74,22 @@ _Trainer: Any = object  # the class that comes next in the subclass's order
 class _Parallel(_Trainer):
     _autotp_options: dict[str, Any]
     _autotp_config: Source | None
+    _before_trainer: contextlib.ExitStack  # lasts until a subclass's constructor has called ``Trainer``'s
     optimizer: Any
     lr_scheduler: Any
     place_model_on_device = property(lambda self: False, lambda self, _: None)  # only its shards would fit
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # a subclass may add adapters, or replace the model's forward
+        with contextlib.ExitStack() as self._before_trainer:
+            if trl_support.is_trl_trainer(type(self)):  # it reads and copies the weights of an adapter
+                for model in (each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)):
+                    self._before_trainer.enter_context(whole(model))
+            super().__init__(*args, **kwargs)  # a subclass may add adapters, or replace the model's forward
         for module in self._compiled_model().modules():
             adopt_forward(module)
         if self.args.save_strategy != "no":
             require_shared_folder(Path(self.args.output_dir), self.accelerator.mesh)
-        trl_support.send_whole_weights(self, self.model, self.accelerator.mesh)
+        trl_support.serve_vllm(self)
 
     def _compiled_model(self) -> nn.Module:
         """The model is compiled when the constructor ends, or earlier if that prepares data or another model."""
@@ -140,6 +145,9 @@ class _Parallel(_Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         from ..accelerators.for_trainer import TrainerAccelerator  # accelerate is optional
 
+        self._before_trainer.close()
+        patches.check_all("transformers.TrainingArguments", self.args)
+        trl_support.check_precomputing(self)
         named = arguments.take_over(self.args)
         self._autotp_config = self._autotp_config or named
         _keep_to_one_gpu(self.args)

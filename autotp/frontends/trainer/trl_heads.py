@@ -1,108 +1,126 @@
-"""Stand-ins for the two autograd functions by which trl's trainers compute with the output head's weight."""
+"""Stand-ins for the two autograd functions by which trl's trainers compute with the output head's weight.
+
+They only save work. Where they cannot answer, trl's own function runs on whole tensors.
+"""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autotp.core.layout import layout_of
 from autotp.passes.placement import Placement
+from autotp.passes.torch_internals import pytree
 from autotp.runtime.choices import on_own_pieces
-from autotp.runtime.context import context_of
 from autotp.runtime.loss.distributions import HeadPiece, divergence, token_statistics
 from autotp.runtime.outputs import Postponed, whole
-from autotp.runtime.outside.parts import part_of
-from autotp.runtime.outside.whole_tensor import piece_of_parameter
-from autotp.runtime.split_tensor import SplitTensor, unwrap, wrap
+from autotp.runtime.split_tensor import SplitTensor, unwrap
+
+Arguments = Mapping[str, Any]
+# trl's names for what it may ask for beside the log-probabilities, in the order of its results, and ours.
+_OPTIONAL_OUTPUTS = {
+    "entropy": "entropy",
+    "log_sum_sq_probs": "log_sum_of_squares",
+    "mean_logits": "mean_logit",
+    "is_top1": "is_likeliest",
+}
 
 
-class LogProbabilities:
+class OnWholeTensors:
+    """One of trl's autograd functions, whatever its arguments are."""
+
     def __init__(self, stock: Any) -> None:
         self.stock = stock
 
-    def apply(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        temperature: float,
-        chunk_size: int,
-        cap: float | None,
-        scale: float,
-        *later: Any,
-    ) -> Any:
-        """trl 1.15 added the names of the wanted outputs, and 1.17 two lists of words. With them came more results."""
-        x, weight, bias = map(_as_in_forward, (x, weight, bias))
-        head = _head_piece(x, weight, bias, scale, cap, temperature)
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: whole(_read(tensor)), (args, kwargs))
+        return self.stock.apply(*args, **kwargs)
+
+
+class _OnPieces(OnWholeTensors):
+    """For a function whose parameters the list of patches knows. They are taken by their names."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self.signature = inspect.signature(stock.forward)
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            given = self.signature.bind(None, *map(_read, args), **kwargs)
+        except TypeError:
+            return super().apply(*args, **kwargs)
+        given.apply_defaults()
+        return self.on_pieces(given.arguments) or super().apply(*args, **kwargs)
+
+    def on_pieces(self, given: Arguments) -> tuple[Any, ...] | None:
+        """The function's results, or ``None`` if they cannot be computed on this rank's part of the vocabulary."""
+        raise NotImplementedError
+
+
+class LogProbabilities(_OnPieces):
+    """trl 1.15 added ``outputs``, and 1.17 two lists of words. With them came more results."""
+
+    def on_pieces(self, given: Arguments) -> tuple[Any, ...] | None:
+        if "outputs" in given and self.signature.parameters["outputs"].default != tuple(_OPTIONAL_OUTPUTS):
+            return None
+        head = _head_piece(given["hidden" if "hidden" in given else "last_hidden"], given)
         if head is None:
-            settings = (temperature, chunk_size, cap, scale, *later)
-            return self.stock.apply(*map(_whole, (x, weight, bias)), targets, *settings)
-        support, scored = later[1:] or (None, None)
+            return None
+        scored = given.get("score_ids")
         with on_own_pieces():
-            found = token_statistics(head, targets, support, scored)
-        if not later:
+            found = token_statistics(head, given["targets"], given.get("support_ids"), scored)
+        if "outputs" not in given:
             return found.log_probability, found.entropy
-        optional = {
-            "entropy": found.entropy,
-            "log_sum_sq_probs": found.log_sum_of_squares,
-            "mean_logits": found.mean_logit,
-            "is_top1": found.is_likeliest,
-        }
-        wanted = [value if name in later[0] else None for name, value in optional.items()]
-        if later[1:]:
-            wanted.append(None if scored is None else found.scores)
-        return found.log_probability, *wanted
+        optional = [
+            getattr(found, ours) if name in given["outputs"] else None for name, ours in _OPTIONAL_OUTPUTS.items()
+        ]
+        if "score_ids" in given:
+            optional.append(None if scored is None else found.scores)
+        return found.log_probability, *optional
 
 
-class Divergence:
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
-
-    def apply(self, *arguments: Any) -> Any:
-        operands = list(map(_as_in_forward, arguments[:6]))
-        beta, temperature, student_scale, student_cap, teacher_scale, teacher_cap = arguments[6:]
-        x, weight, bias, teacher_x, teacher_weight, teacher_bias = operands
-        student = _head_piece(x, weight, bias, student_scale, student_cap, temperature)
-        teacher = _head_piece(teacher_x, teacher_weight, teacher_bias, teacher_scale, teacher_cap, temperature)
-        if student and teacher and weight.placement == teacher_weight.placement:
-            return divergence(student, teacher, beta)
-        return self.stock.apply(*map(_whole, operands), *arguments[6:])
+class Divergence(_OnPieces):
+    def on_pieces(self, given: Arguments) -> tuple[Any, ...] | None:
+        student = _head_piece(given["student_hidden"], given, "student_")
+        teacher = _head_piece(given["teacher_hidden"], given, "teacher_")
+        if student and teacher and _spans(given["student_weight"]) == _spans(given["teacher_weight"]):
+            return divergence(student, teacher, given["beta"])
+        return None
 
 
-def _as_in_forward(tensor: Any) -> Any:
-    """Distillation reads the heads outside their models' forwards, and so gets the parameters themselves."""
-    if isinstance(tensor, Postponed):
-        return tensor.read()
-    layout, context = layout_of(tensor), context_of(tensor)
-    if layout is None or context is None or part_of(tensor) is None:
-        return tensor
-    piece = piece_of_parameter(tensor)
-    return wrap(piece, layout.placement, context) if layout.placement.cut else piece
+def _read(value: Any) -> Any:
+    return value.read() if isinstance(value, Postponed) else value
 
 
-def _whole(tensor: Any) -> Any:
-    return None if tensor is None else whole(tensor)
-
-
-def _head_piece(
-    x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperature: float
-) -> HeadPiece | None:
+def _head_piece(x: Tensor, given: Arguments, whose: str = "") -> HeadPiece | None:
     """``None`` unless each rank holds one span of the words, which no other rank holds."""
+    weight, bias = given[f"{whose}weight"], given[f"{whose}bias"]
     if not isinstance(weight, SplitTensor) or not _is_by_words(weight.placement, len(weight)):
         return None
     if bias is not None and getattr(bias, "placement", None) != weight.placement:
         return None
-    assert weight.placement.cut is not None
-    group = weight.context.tp_group
-    ((first, _),) = weight.placement.cut.over(len(weight))[group.rank].spans
+    words = given.get("vocab_size") or len(weight)  # rows beyond it only pad the head
+    spans, group = _spans(weight), weight.context.tp_group
+    if any(start >= words for start, _ in spans):
+        return None
+    first = spans[group.rank][0]
     x = whole(x)
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    own_bias = unwrap(bias) if isinstance(bias, SplitTensor) else None
-    return HeadPiece(x, unwrap(weight).to(x.dtype), own_bias, group, first, len(weight), scale, cap, temperature)
+    return HeadPiece(
+        x,
+        unwrap(weight)[: words - first].to(x.dtype),
+        None if bias is None else unwrap(bias)[: words - first],
+        group,
+        first,
+        words,
+        scale=given[f"{whose}logit_scale"],
+        cap=given[f"{whose}final_logit_softcapping"],
+        temperature=given["temperature"],
+    )
 
 
 def _is_by_words(placement: Placement, words: int) -> bool:
@@ -110,3 +128,9 @@ def _is_by_words(placement: Placement, words: int) -> bool:
     if cut is None or placement.dim != 0 or not cut.disjoint:
         return False
     return all(len(piece.spans) == 1 for piece in cut.over(words))
+
+
+def _spans(weight: SplitTensor) -> list[tuple[int, int]]:
+    """The rows that each rank holds."""
+    assert weight.placement.cut is not None
+    return [piece.spans[0] for piece in weight.placement.cut.over(len(weight))]

@@ -1,42 +1,64 @@
-"""What trl's trainers need beyond transformers' ``Trainer``. trl has no hooks for it, so its private names are here."""
+"""What trl's trainers need beyond transformers' ``Trainer``."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import functools
-import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from autotp.core import patches
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
-from autotp.runtime.outside.whole_tensor import plain
-from autotp.runtime.whole import whole
 
-from .trl_heads import Divergence, LogProbabilities
+from . import trl_distillation, trl_vllm
+from .trl_heads import LogProbabilities, OnWholeTensors
 
-_HEADS = {
-    "trl.trainer.utils._ChunkedLogProbFunction": LogProbabilities,
-    "trl.trainer.distillation_trainer.ChunkedDivergenceFunction": Divergence,
-}
+_GATHERS = ("gather", "gather_object")
 _accelerator: contextvars.ContextVar[Any] = contextvars.ContextVar("of the trainer that is in a step", default=None)
 
 
-def is_trl_trainer(cls: type) -> bool:
-    return any(base.__module__.startswith("trl.") for base in cls.__mro__)
+def _trl_modules(trainer: type) -> list[str]:
+    return [base.__module__ for base in trainer.__mro__ if base.__module__.startswith("trl.")]
 
 
-@functools.cache
-def install() -> None:
-    """Older versions lack some of these names, and then compute from the logits, which is right too."""
-    for target in (*_HEADS, *patches.TRL_GATHERS):
-        with contextlib.suppress(ImportError, AttributeError):
-            patches.replace(target, _HEADS.get(target, _over_dp)(pkgutil.resolve_name(target)))
+def is_trl_trainer(trainer: type) -> bool:
+    return bool(_trl_modules(trainer))
+
+
+def install(trainer: type) -> tuple[type, ...]:
+    """Wrap what this class of trainers uses. Returns the further bases that its subclass needs."""
+    modules = _trl_modules(trainer)
+    for module in modules:
+        _gather_over_dp(module)
+    if trl_distillation.MODULE in modules:
+        return (trl_distillation.Distilling,)
+    if modules:
+        patches.wrap("trl.trainer.utils._ChunkedLogProbFunction", LogProbabilities, OnWholeTensors)
+    return ()
+
+
+def check_precomputing(trainer: Any) -> None:
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
+        for module in _trl_modules(type(trainer)):
+            patches.check_all(module)
+
+
+def serve_vllm(trainer: Any) -> None:
+    generation = getattr(trainer, "vllm_generation", None)
+    if generation is not None:
+        _gather_over_dp(trl_vllm.MODULE)
+        trl_vllm.send_whole_weights(generation, trainer.accelerator.mesh)
+
+
+def _gather_over_dp(module: str) -> None:
+    for target in patches.targets_in(module):
+        if target.rpartition(".")[2] in _GATHERS:
+            patches.wrap(target, _over_dp)
 
 
 def _over_dp(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -80,25 +102,3 @@ def count_groups_as_processes(args: Any, mesh: Mesh) -> None:
             stacklevel=2,
         )
     args.generation_batch_size = size
-
-
-def send_whole_weights(trainer: Any, model: nn.Module, mesh: Mesh) -> None:
-    """Have vLLM get each weight whole, with its adapters merged, and one at a time."""
-    generation = getattr(trainer, "vllm_generation", None)
-    if generation is None:
-        return
-    if generation.mode == "colocate" and mesh.cp_tp.size > 1:
-        raise UsageError('with tp or cp > 1, vLLM cannot run in the same processes. Set vllm_mode="server"')
-    stock = generation._iter_named_params
-
-    def whole_weights() -> Iterator[tuple[str, Tensor]]:
-        weights = stock()
-        while True:
-            with whole(model):  # for trl's code alone, and not for the client's
-                found = next(weights, None)
-            if found is None:
-                return
-            name, weight = found
-            yield name, plain(weight).detach()
-
-    generation._iter_named_params = whole_weights

@@ -1,12 +1,15 @@
-"""The one place that uses private names of trl.
+"""Keep trl's own kernel from making postponed logits.
 
 On a GPU, trl's ``selective_log_softmax`` hands the logits to a Triton kernel of its own, which needs them made.
-Versions without that kernel use only torch's ops, which the fused loss follows. So a missing name is no error here.
+Without Triton it uses only torch's ops, which the fused loss follows.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,37 +20,54 @@ from autotp.core import patches
 from .promises import Blank, stand_in
 
 _UTILS = "trl.trainer.utils"
-_KERNEL = "_fused_logprob_entropy"
-_SUPPORTS = "_supports_trl_loss_kernel"  # whether the kernel can take some logits
 _CALLER_WITHOUT_ENTROPY = "selective_log_softmax"  # it drops the kernel's second result
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+Function = Callable[..., Any]
 
 
 def go_before(logits_class: Any) -> None:
     """If trl has that kernel, answer in its place where the logits are not made and no entropy is wanted."""
-    utils = sys.modules.get(_UTILS)
-    kernel = getattr(utils, _KERNEL, None)
-    if kernel is None or kernel.__module__ == __name__ or not hasattr(utils, _SUPPORTS):
+    if not _HAS_TRITON or _UTILS not in sys.modules:
         return
-    supports = getattr(utils, _SUPPORTS)
+    fused, made = functools.partial(_fused_if_unmade, logits_class), functools.partial(_on_made_logits, logits_class)
+    if patches.wrap(f"{_UTILS}._fused_logprob_entropy", fused, if_changed=made):
+        patches.wrap(f"{_UTILS}._supports_trl_loss_kernel", functools.partial(_without_reading, logits_class))
 
-    def is_unmade(logits: Tensor) -> bool:
-        return isinstance(logits, logits_class) and logits.can_be_fused
 
-    def supports_without_reading(logits: Any, *args: Any, **kwargs: Any) -> bool:
-        if is_unmade(logits):  # trl asks for the strides, which would make them
+def _is_unmade(logits_class: Any, logits: Tensor) -> bool:
+    return isinstance(logits, logits_class) and logits.can_be_fused
+
+
+def _without_reading(logits_class: Any, supports: Function) -> Function:
+    """To learn whether its kernel can take some logits, trl asks for their strides, which would make them."""
+
+    @functools.wraps(supports)
+    def supports_unmade(logits: Any, *args: Any, **kwargs: Any) -> bool:
+        if _is_unmade(logits_class, logits):
             logits = stand_in(Blank, logits.like, logits.device)
         return supports(logits, *args, **kwargs)
 
-    def kernel_or_fused(logits: Any, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None) -> Any:
-        caller = sys._getframe(1).f_code.co_name
-        if is_unmade(logits) and caller == _CALLER_WITHOUT_ENTROPY:
-            return _log_probabilities(logits, index, temperature, row_mask), None
-        if isinstance(logits, logits_class):
-            logits = logits.read()
-        return kernel(logits, index, temperature=temperature, row_mask=row_mask)
+    return supports_unmade
 
-    patches.replace(f"{_UTILS}.{_SUPPORTS}", supports_without_reading)
-    patches.replace(f"{_UTILS}.{_KERNEL}", kernel_or_fused)
+
+def _on_made_logits(logits_class: Any, kernel: Function) -> Function:
+    @functools.wraps(kernel)
+    def on_made_logits(*args: Any, **kwargs: Any) -> Any:
+        return kernel(*(value.read() if isinstance(value, logits_class) else value for value in args), **kwargs)
+
+    return on_made_logits
+
+
+def _fused_if_unmade(logits_class: Any, kernel: Function) -> Function:
+    on_made_logits = _on_made_logits(logits_class, kernel)
+
+    @functools.wraps(kernel)
+    def kernel_or_fused(logits: Any, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None) -> Any:
+        if _is_unmade(logits_class, logits) and sys._getframe(1).f_code.co_name == _CALLER_WITHOUT_ENTROPY:
+            return _log_probabilities(logits, index, temperature, row_mask), None
+        return on_made_logits(logits, index, temperature=temperature, row_mask=row_mask)
+
+    return kernel_or_fused
 
 
 def _log_probabilities(logits: Tensor, index: Tensor, temperature: float, row_mask: Tensor | None) -> Tensor:

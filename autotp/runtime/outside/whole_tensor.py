@@ -109,16 +109,19 @@ def as_whole(tensor: Tensor) -> Tensor:
     if part is None:
         return tensor
     with internals.without_subclass_functions():
-        return _AsWhole.apply(tensor, part)
+        return _AsWhole.apply(tensor, part, tensor.device)
 
 
-def piece_of_parameter(parameter: Tensor) -> Tensor:
-    """This rank's tp piece of a parameter, gathered over dp. Gradients flow back to the shard, averaged over dp."""
+def piece_of_parameter(parameter: Tensor, device: torch.device) -> Tensor:
+    """This rank's tp piece of a parameter, gathered over dp on ``device``.
+
+    Gradients flow back to the shard, averaged over dp.
+    """
     part = part_of(parameter)
     assert part is not None
     layout = dataclasses.replace(part.layout, shape=part.layout.piece_shape, placement=WHOLE)
     with internals.without_subclass_functions():
-        return plain(_AsWhole.apply(parameter, dataclasses.replace(part, layout=layout)))
+        return plain(_AsWhole.apply(parameter, dataclasses.replace(part, layout=layout), device))
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -153,10 +156,11 @@ class _AsWhole(torch.autograd.Function):
     """A shard as the whole tensor. Backward: this rank's shard of the gradient, averaged over dp."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, part: Part) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, part: Part, device: torch.device) -> Tensor:
         ctx.part = part
+        ctx.device = shard.device
         ctx.is_parameter = shard is part.parameter
-        return WholeTensor.of(Memory(shard.detach(), part))
+        return WholeTensor.of(Memory(shard.detach().to(device), part))
 
     @staticmethod
     @once_differentiable
@@ -164,12 +168,12 @@ class _AsWhole(torch.autograd.Function):
         part = ctx.part
         if not isinstance(grad, WholeTensor):
             grad = _mean_over_dp(grad, part)
-        local = shard_from(grad, part).clone(memory_format=torch.contiguous_format)
+        local = shard_from(grad, part).to(ctx.device, copy=True, memory_format=torch.contiguous_format)
         coordinator = part.context.coordinator
         if coordinator and ctx.is_parameter:
             coordinator.take_outside_gradient(part.parameter, local)
-            return None, None
-        return local, None
+            return None, None, None
+        return local, None, None
 
 
 class _AsPlain(torch.autograd.Function):

@@ -1,0 +1,148 @@
+"""The weights that trl sends to vLLM: whole, unquantized, on the GPU, and from one rank."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.torch_version import TorchVersion
+
+from autotp.core import patches
+from autotp.core.errors import UsageError
+from autotp.core.mesh import Mesh
+from autotp.passes import torch_internals as internals
+from autotp.planner.quantized.linear import QuantizedLinear, widened
+from autotp.runtime.access import get_full_param
+from autotp.runtime.context import find_context
+from autotp.runtime.outside.whole_tensor import WholeTensor, as_whole
+from autotp.runtime.whole import whole
+
+MODULE = "trl.generation.vllm_generation"
+Weights = Iterator[tuple[str, Tensor]]
+
+
+def send_whole_weights(generation: Any, mesh: Mesh) -> None:
+    """For trl's ``VLLMGeneration``. The wrappers leave one whose model is not autotp's as it is."""
+    if generation.mode == "colocate" and mesh.cp_tp.size > 1:
+        raise UsageError('with tp or cp > 1, vLLM cannot run in the same processes. Set vllm_mode="server"')
+    if getattr(generation, "lora_sync", False):
+        patches.wrap(f"{MODULE}.save_lora_adapter", _gathering_only_adapters)
+        return
+    patches.wrap(f"{MODULE}.VLLMGeneration.sync_weights", _from_one_rank)
+    patches.wrap(f"{MODULE}.VLLMGeneration._iter_named_params", _one_whole_weight_at_a_time)
+    if _quantized_layers(generation.model) and TorchVersion(importlib.metadata.version("trl")) < "1.20":
+        raise UsageError("this trl merges adapters into the quantized weights for vLLM. Install trl 1.20 or later")
+
+
+def _from_one_rank(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM sends from each process whose index is 0, and all ranks of the first tp group have that index."""
+
+    @functools.wraps(stock)
+    def sync_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
+        grouped = self.accelerator
+        if find_context(self.model):
+            self.accelerator = copy.copy(grouped)
+            self.accelerator.mesh = None  # each rank then counts as a process
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            self.accelerator = grouped
+
+    return sync_weights
+
+
+def _one_whole_weight_at_a_time(stock: Callable[[Any], Weights]) -> Callable[[Any], Weights]:
+    """trl names the weights, and merges the adapters into them."""
+
+    def whole_weights(generation: Any) -> Weights:
+        weights = stock(generation)
+        with _reading_as_matrices(_quantized_layers(generation.model)):
+            while True:
+                with whole(generation.model):  # for trl's code alone, and not for the client's
+                    found = next(weights, None)
+                if found is None:
+                    return
+                name, weight = found
+                yield name, _gathered_on(weight, generation.accelerator.device)
+
+    @functools.wraps(stock)
+    def iterate(self: Any) -> Weights:
+        return whole_weights(self) if find_context(self.model) else stock(self)
+
+    return iterate
+
+
+def _gathered_on(weight: Tensor, device: torch.device) -> Tensor:
+    """NCCL cannot send an offloaded weight. Its shards go to the GPUs first, which gather faster than the hosts."""
+    weight = as_whole(weight).detach()
+    if not isinstance(weight, WholeTensor):
+        return weight.to(device)
+    return weight.view_in(dataclasses.replace(weight.memory, local=weight.memory.local.to(device)).gather())
+
+
+def _quantized_layers(model: nn.Module) -> list[QuantizedLinear]:
+    return [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
+
+
+class _Matrix(Tensor):
+    """Stands for a quantized weight. Whatever reads it gets the whole matrix, which is widened then and not kept."""
+
+    __torch_function__: Any = internals.NO_TORCH_FUNCTION
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, layer: QuantizedLinear, packed: Tensor) -> _Matrix:
+        shape = layer.out_features, layer.in_features
+        matrix = internals.wrapper_tensor(cls, shape, (layer.in_features, 1), 0, packed, layer.stored_as)
+        matrix.read = lambda: widened(get_full_param(packed), layer.kind, layer.stored_as)
+        return matrix
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self.read()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = internals.pytree.tree_map_only(_Matrix, lambda matrix: matrix.read(), (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _reading_as_matrices(layers: list[QuantizedLinear]) -> Iterator[None]:
+    """trl knows only bitsandbytes' own class, and would send autotp's packed bytes as they are."""
+    packed = [internals.parameter_table(layer)["weight"] for layer in layers]
+    for layer, weight in zip(layers, packed, strict=True):
+        internals.parameter_table(layer)["weight"] = _Matrix.of(layer, weight)
+    try:
+        yield
+    finally:
+        for layer, weight in zip(layers, packed, strict=True):
+            internals.parameter_table(layer)["weight"] = weight
+
+
+def _gathering_only_adapters(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """trl picks the adapter out of the model's ``state_dict``, which would gather the base model on every rank."""
+
+    @functools.wraps(stock)
+    def save_lora_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not find_context(model):
+            return stock(model, *args, **kwargs)
+        adapters = {
+            name: get_full_param(parameter)
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if any(word in model.peft_config for word in name.split("."))
+        }
+        vars(model)["state_dict"] = lambda: adapters
+        try:
+            return stock(model, *args, **kwargs)
+        finally:
+            del vars(model)["state_dict"]
+
+    return save_lora_adapter
