@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 AT_MEETING = "is at "  # how a note begins whose rank will raise an error by itself
 HAS_ENDED = "has ended"
+HAS_FAILED = "has ended with "  # and then the error
 TICK = 0.5  # seconds between two looks at a rank
 _SHOWN_RANKS = 8
 _VERDICT = "autotp/verdict"
@@ -16,6 +19,19 @@ _VERDICT = "autotp/verdict"
 
 def patience() -> float:
     return float(os.environ.get("AUTOTP_TIMEOUT", "40"))
+
+
+class Note(NamedTuple):
+    """What a rank does in place of working."""
+
+    text: str
+    collectives: dict[str, int]  # that it is in: their identities, and how many ranks each needs
+
+
+def _is_under_way(notes: list[Note]) -> bool:
+    """Whether some collective has all its ranks. It then waits only for a long transfer, or for a slow GPU."""
+    present = Counter(each for note in notes for each in note.collectives.items())
+    return any(count == needed for (_, needed), count in present.items())
 
 
 class Board:
@@ -33,29 +49,34 @@ class Board:
         """0 until that rank has begun to use autotp."""
         return self.store.add(f"autotp/pulse/{rank}", 0)
 
-    def post(self, note: str | None) -> None:
+    def post(self, note: Note | None) -> None:
         if note is None:
             self.store.delete_key(f"autotp/note/{self.rank}")
         else:
-            self.store.set(f"autotp/note/{self.rank}", note)
+            self.store.set(f"autotp/note/{self.rank}", json.dumps(note))
 
-    def note_of(self, rank: int) -> str | None:
-        return self._read(f"autotp/note/{rank}")
+    def text_of(self, rank: int) -> str | None:
+        note = self._note_of(rank)
+        return note.text if note else None
 
-    def settled_notes(self) -> list[str] | None:
-        """As ``all_notes``, if they stay the same for longer than a note outlives its wait."""
-        notes = self.all_notes()
-        if notes is None:
+    def standstill(self) -> list[str] | None:
+        """What each rank does, if none of them can go on. Notes must stay the same for longer than they may lag."""
+        notes = self._all_notes()
+        if notes is None or _is_under_way(notes):
             return None
-        time.sleep(3 * TICK)
-        return notes if self.all_notes() == notes else None
+        time.sleep(4 * TICK)
+        return [note.text for note in notes] if self._all_notes() == notes else None
 
-    def all_notes(self) -> list[str] | None:
+    def _all_notes(self) -> list[Note] | None:
         """By rank. ``None`` while some rank is still working."""
         if not self.store.check([f"autotp/note/{rank}" for rank in range(self.size)]):
             return None
-        notes = [self.note_of(rank) for rank in range(self.size)]
-        return None if None in notes else notes  # type: ignore[return-value]
+        notes = [note for note in map(self._note_of, range(self.size)) if note]
+        return notes if len(notes) == self.size else None
+
+    def _note_of(self, rank: int) -> Note | None:
+        text = self._read(f"autotp/note/{rank}")
+        return None if text is None else Note(*json.loads(text))
 
     def give_verdict(self, text: str) -> None:
         self.store.set(_VERDICT, text)

@@ -51,7 +51,7 @@ def _wait(board: Board, key: str) -> tuple[float, str | None]:
         if waited > patience():
             count = board.store.add("autotp/given up", 0)  # by another rank, whose note is then gone
             given_up = count if given_up is None else given_up
-            if (notes := board.settled_notes()) or count > given_up:
+            if (notes := board.standstill()) or count > given_up:
                 if board.store.check([key]):
                     break
                 board.store.add("autotp/given up", 1)

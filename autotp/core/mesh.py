@@ -9,25 +9,25 @@ import json
 import math
 import os
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autotp.passes.redistribute import Group
-from autotp.passes.torch_internals import chosen_timeout
+from autotp.passes.torch_internals import chosen_timeout, own_subgroup
 
-from . import agreement, meeting, restarts, watchdog
+from . import agreement, ending, meeting, restarts, watchdog
 from .errors import UsageError
 from .options import require_count
 
 AXES = ("dp", "cp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
 _MOST_CONNECTED = 8  # ranks of a gloo group that all connect to each other at once
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -175,11 +175,6 @@ def _joined(outer: Axis, inner: Axis) -> Axis:
     return Axis(outer.size * inner.size, outer.rank * inner.size + inner.rank)
 
 
-# Both are kept by the world's process group, which a script may end and make anew.
-_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Mesh]] = weakref.WeakKeyDictionary()
-_background_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
-
-
 def join_process_group(store: dist.Store | None = None) -> bool:
     """Use the existing process group, or join the one that torchrun describes. False if there is neither."""
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -191,7 +186,8 @@ def join_process_group(store: dist.Store | None = None) -> bool:
         if store is None and restarts.may_be_restarted():
             store = restarts.fresh_store(*next(dist.rendezvous("env://", timeout=dist.default_pg_timeout)))
         dist.init_process_group(_WITH_NCCL if gpus else "gloo", store=store, rank=rank, world_size=size)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        watchdog.start()  # its exit handler then runs after this one, which may wait
+        atexit.register(ending.close_process_group)
     return dist.is_initialized()
 
 
@@ -247,12 +243,17 @@ def _divisors(number: int) -> str:
     return ", ".join(str(size) for size in range(1, number + 1) if number % size == 0)
 
 
-def _made_once(key: Hashable, make: Callable[[], Mesh]) -> Mesh:
-    assert dist.group.WORLD is not None
-    meshes = _meshes.setdefault(dist.group.WORLD, {})
-    if key not in meshes:
-        meshes[key] = make()
-    return meshes[key]
+@functools.lru_cache(maxsize=1)
+def _made_in(world: dist.ProcessGroup) -> dict[Hashable, Any]:
+    """A script may end the world's group and make it anew. The old groups must go then, since each runs threads."""
+    return {}
+
+
+def _made_once(key: Hashable, make: Callable[[], _Made]) -> _Made:
+    made = _made_in(dist.group.WORLD)
+    if key not in made:
+        made[key] = make()
+    return made[key]
 
 
 def _device_backend() -> str | None:
@@ -266,8 +267,7 @@ def _carries_cpu() -> bool:
 
 def _connect(mesh: Mesh, device: torch.device) -> Mesh:
     """Give each axis its process groups. Without cp, the ``DeviceMesh`` that users see has no such dimension."""
-    if mesh.size > 1:
-        watchdog.start()
+    world_host = everyone().world_host
     sizes = {name: size for name, size in mesh.sizes.items() if name != "cp" or size > 1}
     grid = torch.arange(mesh.size).view(*sizes.values())
     axes = dict(mesh.axes)
@@ -280,7 +280,6 @@ def _connect(mesh: Mesh, device: torch.device) -> Mesh:
     if "cp" in sizes:
         dp_cp = _axis(_lines(grid.flatten(0, 1), 0), is_for_zero=True)
         cp_tp = _axis(grid.flatten(1, 2))
-    world_host = dist.group.WORLD if _carries_cpu() else _my_group(grid.view(1, -1), "gloo")
     return Mesh(axes, dp_cp, cp_tp, world_host, device_mesh)
 
 
@@ -318,9 +317,9 @@ def _axis(lines: torch.Tensor, is_for_zero: bool = False) -> Axis:
 
 
 def _my_group(lines: torch.Tensor, backend: str | None) -> dist.ProcessGroup:
-    """Make a process group of each row of ranks, and return the one that this rank is in."""
+    """The process group of the row of ranks that this rank is in. Every rank must call this."""
     _connect_lazily(lines.shape[1])
-    return dist.new_subgroups_by_enumeration(lines.tolist(), chosen_timeout(), backend)[0]
+    return own_subgroup(lines.tolist(), chosen_timeout(), backend)
 
 
 def _connect_lazily(ranks: int) -> None:
@@ -333,15 +332,23 @@ def for_background(mesh: Mesh) -> Mesh:
     """The same ranks on a host group of their own, so that a thread can use it. Every rank must call this."""
     if mesh.size == 1:
         return mesh
-    assert dist.group.WORLD is not None
-    if dist.group.WORLD not in _background_groups:
-        _background_groups[dist.group.WORLD] = _my_group(torch.arange(mesh.size).view(1, -1), "gloo")
-    return replace(mesh, world_host=_background_groups[dist.group.WORLD])
+    return replace(mesh, world_host=_made_once("background", _host_group_of_all))
 
 
 def everyone() -> Mesh:
-    """All ranks, for exchanging messages before any of them is trusted to want the same mesh."""
-    return arrange(1, torch.device("cpu"))
+    """All ranks, for exchanging messages before any of them is trusted to want the same mesh. It uses no GPU."""
+    return _made_once("everyone", _connect_hosts) if join_process_group() else Mesh.seen_by(0)
+
+
+def _connect_hosts() -> Mesh:
+    watchdog.start()
+    world_host = dist.group.WORLD if _carries_cpu() else _host_group_of_all()
+    dp = Axis(dist.get_world_size(), dist.get_rank(), dist.group.WORLD, world_host)
+    return Mesh(dict.fromkeys(AXES, Axis()) | {"dp": dp}, dp, Axis(), world_host)
+
+
+def _host_group_of_all() -> dist.ProcessGroup:
+    return _my_group(torch.arange(dist.get_world_size()).view(1, -1), "gloo")
 
 
 @contextlib.contextmanager

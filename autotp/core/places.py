@@ -54,8 +54,21 @@ def is_model_code(file: str) -> bool:
     """Whether a file can hold a model's code. Installed packages can, as transformers does."""
     if file.startswith((_AUTOTP, _TORCH, _GENERATED)):
         return False
+    return not _is_standard(file)
+
+
+def _is_standard(file: str) -> bool:
     is_installed = "site-packages" in file or "dist-packages" in file  # these may lie inside the standard library
-    return is_installed or not file.startswith(_STANDARD_LIBRARY)
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed
+
+
+def outside_standard_library(top: FrameType) -> FrameType | None:
+    """The innermost frame on a stack that is not one of Python's own modules."""
+    return next((frame for frame in _outwards(top) if not _is_standard(frame.f_code.co_filename)), None)
+
+
+def is_of_torch(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH)
 
 
 def model_line(top: FrameType) -> Line | None:

@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -21,7 +22,9 @@ import torch.distributed as dist
 
 from autotp.passes.torch_internals import own_store
 
-from .board import AT_MEETING, HAS_ENDED, TICK, Board, name_ranks, patience, summary
+from . import ending
+from .board import AT_MEETING, HAS_ENDED, HAS_FAILED, TICK, Board, Note, name_ranks, patience, summary
+from .python_internals import error_in_flight
 from .waits import Waits
 
 _LEAST_SILENCE = 10.0  # seconds without a pulse, before a rank counts as lost
@@ -38,17 +41,20 @@ class _Watchdog:
         self.declared: tuple[str, float] | None = None  # a wait that the training thread has announced, and since when
         self._waits = Waits(threading.get_ident())
         self._waited = 0.0  # seconds of the present wait
-        self._note: str | None = None
-        self._posted: str | None = None
+        self._note: Note | None = None
+        self._posted: Note | None = None
+        self._unshown: BaseException | None = None  # an error that is held up on its way out of the script
         self._answered_at = time.monotonic()  # by the store
         self._neighbour = (0, 0.0)  # the pulse of the next rank, and when that changed
         self._busy = {"watch": threading.Lock(), "talk": threading.Lock()}
         for name, work in (("watch", self._watch), ("talk", self._talk)):
             threading.Thread(target=self._repeat, args=(name, work), name=f"autotp {name}", daemon=True).start()
         atexit.register(self._end)
+        ending.limit_shutdown()
 
     def follow(self, board: Board) -> None:
-        self.board, self._posted, self._answered_at = board, None, time.monotonic()
+        self._note = self._posted = None
+        self.board, self._answered_at = board, time.monotonic()
 
     def _repeat(self, name: str, work: Any) -> None:
         while True:
@@ -60,36 +66,48 @@ class _Watchdog:
         """Stop both threads. One that was inside torch while Python shuts down would abort the process."""
         if all(lock.acquire(timeout=TICK) for lock in self._busy.values()) and self.board:
             with contextlib.suppress(RuntimeError):  # the store has gone first
-                self.board.post(HAS_ENDED)
+                self.board.post(Note(ending.last_words(ending.uncaught_error()), {}))
 
     def _watch(self) -> None:
-        declared = self.declared
-        self._waited = time.monotonic() - declared[1] if declared else self._waits.sample()
-        if self._waited <= patience():
-            self._note = None
-        elif declared or self._note is None or self._note.startswith(AT_MEETING):
-            self._note = declared[0] if declared else self._waits.describe()
-        if self._note and min(self._waited, time.monotonic() - self._answered_at) > _silence():
-            _fail(f"the host of the process group's store, most often the first, is lost. This rank {self._note}")
+        if self.world is None or self.world() is None or self.world() is not dist.group.WORLD:
+            self._waited, self._note = 0.0, Note(HAS_ENDED, {})
+            return
+        self._waited, text = self._look(self._waits.sample())
+        self._note = Note(text, {each.identity: each.ranks for each in self._waits.collectives()}) if text else None
+        if text and min(self._waited, time.monotonic() - self._answered_at) > _silence():
+            _fail(f"the host of the process group's store, most often the first, is lost. This rank {text}")
+
+    def _look(self, waited: float) -> tuple[float, str | None]:
+        """For how long this rank has waited for the others, and what it has to tell them."""
+        self._unshown = error_in_flight(self._waits.thread) if self._waits.is_closing_groups() else None
+        if self._waits.is_closing_groups() or not threading.main_thread().is_alive():
+            return 0.0, ending.last_words(self._unshown or ending.uncaught_error())
+        if declared := self.declared:
+            waited = time.monotonic() - declared[1]
+        if waited <= patience():
+            return waited, None
+        return waited, declared[0] if declared else self._waits.describe()
 
     def _talk(self) -> None:
-        board = self.board
+        board, note = self.board, self._note
         if board is None:
             return
+        has_ended = note is not None and note.text.startswith(HAS_ENDED)
         try:
             board.beat()
             self._answered_at = time.monotonic()
-            note = self._note if dist.is_initialized() else HAS_ENDED
             if note != self._posted:
                 board.post(note)
                 self._posted = note
-            verdict = self._judge(board) if self._waited else None
+            verdict = board.verdict() if has_ended else self._judge(board) if self._waited else None
         except RuntimeError:  # the store has gone
             if self.board is board:
                 self.board = None
             return
         if verdict:
-            _fail(verdict)
+            if self._unshown:
+                traceback.print_exception(self._unshown)
+            _fail(verdict, is_to_blame=has_ended)
         if not self._waited:
             self._neighbour = (0, 0.0)
 
@@ -100,15 +118,18 @@ class _Watchdog:
         return verdict
 
     def _deadlock(self, board: Board) -> str | None:
-        if self._note is None or self._note.startswith(AT_MEETING):
+        note = self._note
+        if note is None or note.text.startswith(AT_MEETING):
             return None
-        notes = board.settled_notes()
-        if notes is None or self._note is None or any(note.startswith(AT_MEETING) for note in notes):
+        texts = board.standstill()
+        if texts is None or self._note != note or any(text.startswith(AT_MEETING) for text in texts):
             return None
+        if failed := [rank for rank, text in enumerate(texts) if text.startswith(HAS_FAILED)]:
+            return f"{name_ranks(failed)} failed, and the others wait for it.{summary(texts)}"
         return (
             f"all ranks have waited for {patience():.0f} s in collective calls that the others do not make. "
             "Forward, backward, reading logits, clipping and the optimizer's step must run on every rank."
-            + summary(notes)
+            + summary(texts)
         )
 
     def _lost_ranks(self, board: Board) -> str | None:
@@ -117,23 +138,24 @@ class _Watchdog:
         pulse = board.pulse(neighbour)
         if pulse != self._neighbour[0]:
             self._neighbour = pulse, now
-        if not pulse or now - self._neighbour[1] < _silence() or board.note_of(neighbour) == HAS_ENDED:
+        if not pulse or now - self._neighbour[1] < _silence() or (board.text_of(neighbour) or "").startswith(HAS_ENDED):
             return None
         before = [board.pulse(rank) for rank in range(board.size)]
         time.sleep(6 * TICK)
         lost = [rank for rank, count in enumerate(before) if count == board.pulse(rank) and rank != board.rank]
         if neighbour not in lost:
             return None
-        notes = [None if rank in lost else board.note_of(rank) for rank in range(board.size)]
+        notes = [None if rank in lost else board.text_of(rank) for rank in range(board.size)]
         return (
             f"{name_ranks(lost)} gave no sign of life for {_silence():.0f} s: its host is lost, or it was stopped. "
             f"If it only held Python's lock for that long, raise AUTOTP_TIMEOUT.{summary(notes)}"
         )
 
 
-def _fail(message: str) -> NoReturn:
+def _fail(message: str, is_to_blame: bool = False) -> NoReturn:
+    """A launcher reports the rank that ends first. The others stay until all have seen the message."""
     print(f"autotp: error: {message}", file=sys.stderr, flush=True)
-    time.sleep(4 * TICK)  # the other ranks see it too, before their connections break
+    time.sleep((2 if is_to_blame else 6) * TICK)
     os._exit(1)
 
 
@@ -142,6 +164,8 @@ _watchdog = functools.cache(_Watchdog)
 
 def start() -> None:
     """Watch the calling thread, in the present process group."""
+    if dist.get_world_size() == 1:
+        return
     watchdog = _watchdog()
     if dist.get_backend() == "fake":
         watchdog.board = None

@@ -3,31 +3,44 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory  # it defines the ops of async TP
 from torch._C import _distributed_c10d
 from torch._C._distributed_c10d import _dump_fr_trace_json  # type: ignore[attr-defined]
-from torch.distributed.distributed_c10d import _get_default_store, _get_default_timeout
+from torch.distributed.distributed_c10d import (
+    _get_default_store,
+    _get_default_timeout,
+    _is_barrier_after_init,
+    _new_process_group_helper,
+    _world,
+)
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from .versions import require
 
 __all__ = [
+    "Collective",
     "all_gather_flat",
     "chosen_timeout",
+    "collective_of_frame",
     "default_store",
-    "gpu_groups_behind",
+    "group_progress",
     "join_fake_group",
     "own_store",
+    "own_subgroup",
     "reduce_scatter_flat",
     "symmetric_memory_is_mocked",
     "unfinished_collectives",
 ]
 
 require(symmetric_memory, "_is_test_mode")
+require(_world, "group_count pg_names")
+_SIZES_MAY_DIFFER = ("all_to_all", ":gather", ":scatter")  # between the ranks of one collective
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -64,19 +77,83 @@ def chosen_timeout() -> timedelta | None:
     return None if timeout == _get_default_timeout(dist.get_backend()) else timeout
 
 
-def unfinished_collectives(on_gpu: bool) -> list[dict[str, Any]]:
-    """What torch's flight recorder has of the collectives that were begun and not finished, the oldest first."""
-    return [entry for entry in _recorded(on_gpu, with_entries=True).get("entries", ()) if not entry["retired"]]
+def own_subgroup(lines: list[list[int]], timeout: timedelta | None, backend: str | None) -> dist.ProcessGroup:
+    """As ``new_subgroups_by_enumeration``, but a rank makes only the group that it is in. Every rank must call this.
+
+    torch has all ranks make every group, so that they count them alike, and under ``device_id`` each is a split of
+    the whole world. Here the count skips the other lines, and one split serves them all. ``use_local_synchronization``
+    would hang once a script has made a group of only some ranks, since it names a group by how many a rank is in.
+    """
+    if _is_barrier_after_init():  # all ranks then meet in each group's name
+        return dist.new_subgroups_by_enumeration(lines, timeout, backend)[0]
+    rank, first = dist.get_rank(), _world.group_count
+    own = next(index for index, line in enumerate(lines) if rank in line)
+    _world.group_count = first + own
+    try:
+        return dist.new_group(lines[own], timeout, backend)
+    finally:
+        _world.group_count = first + len(lines)
 
 
-def gpu_groups_behind() -> dict[str, int]:
-    """For each NCCL group with a collective that is not finished, the number of its last that is. This is cheap."""
-    behind = {}
-    for group, status in _recorded(on_gpu=True, with_entries=False).get("pg_status", {}).items():
-        finished = int(status["last_completed_collective"])
-        if int(status["last_enqueued_collective"]) > max(finished, 0):
-            behind[group] = finished
-    return behind
+class Collective(NamedTuple):
+    """A collective call that this rank has begun."""
+
+    text: str
+    identity: str  # the same on the ranks whose calls match
+    ranks: int  # how many must make it
+    thread: int | None = None  # that made it, if it is known and not one of autograd's
+
+
+def group_progress(on_gpu: bool) -> dict[str, tuple[int, int]]:
+    """For each group, the numbers of its last collective that was begun and of the last that finished. This is cheap.
+
+    On a GPU a collective is begun when the host enqueues it, which may be long before it runs.
+    """
+    statuses = _recorded(on_gpu, with_entries=False).get("pg_status", {})
+    return {
+        group: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        for group, status in statuses.items()
+    }
+
+
+def unfinished_collectives(on_gpu: bool) -> list[Collective]:
+    """From torch's flight recorder, the oldest first. A full recorder takes a tenth of a second to read."""
+    entries = _recorded(on_gpu, with_entries=True).get("entries", [])
+    if on_gpu:  # the parts of a coalesced call are never retired, but a group finishes its calls in order
+        last_retired = {entry.get("pg_id"): index for index, entry in enumerate(entries) if entry["retired"]}
+        entries = [entry for index, entry in enumerate(entries) if index > last_retired.get(entry.get("pg_id"), -1)]
+    sizes = {name: group.size() for group, name in list(_world.pg_names.items())}
+    return [_collective_of_entry(entry, sizes) for entry in entries if not entry["retired"]]
+
+
+def _collective_of_entry(entry: dict[str, Any], sizes: Mapping[Any, int]) -> Collective:
+    name, (group, _) = entry["profiling_name"], entry.get("process_group", ("", ""))
+    text = f"{name} of {entry['input_sizes']}"
+    call = name if any(kind in name for kind in _SIZES_MAY_DIFFER) else f"{text} {entry.get('input_dtypes')}"
+    is_of_script = "thread_id" in entry and not entry["thread_name"].startswith("pt_autograd")
+    thread = int(entry["thread_id"]) if is_of_script else None
+    return Collective(text, f"{group} {entry.get('collective_seq_id')} {call}", sizes.get(group, 0), thread)
+
+
+def collective_of_frame(frame: FrameType) -> Collective | None:
+    """The call that a frame of ``distributed_c10d`` runs.
+
+    The recorder lacks gloo's transfers, and a call that waits for its group to connect, as NCCL's first does.
+    """
+    name, values = frame.f_code.co_name, frame.f_locals
+    if "group_size" in values and name == _new_process_group_helper.__name__:
+        return Collective("new_group", f"{values['group_name']} new_group", values["group_size"])
+    group = (values["group"] or dist.group.WORLD) if "group" in values else None
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    if name not in ("send", "recv"):
+        return Collective(name, f"{group.group_name} {name}", group.size())
+    side = "dst" if name == "send" else "src"
+    peer, peer_in_group = values.get(side), values.get(f"group_{side}")
+    if peer is None and peer_in_group is not None:
+        peer = dist.get_global_rank(group, peer_in_group)
+    source, target = (dist.get_rank(), peer) if name == "send" else (peer, dist.get_rank())
+    return Collective("a transfer", f"{group.group_name} from {source} to {target}", 2)
 
 
 def _recorded(on_gpu: bool, with_entries: bool) -> dict[str, Any]:

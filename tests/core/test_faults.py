@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import slow
 from testbed import compare, models
 from testbed.ranks import processes
 from torch import nn
@@ -23,8 +25,10 @@ from torch import nn
 import autotp
 from autotp.cli import launch
 from autotp.core.batch_check import Batch
+from autotp.core.board import Board, Note
 from autotp.core.restarts import fresh_store
 from autotp.core.waits import Waits
+from autotp.passes.torch_internals import unfinished_collectives
 
 
 def different_batches():
@@ -110,6 +114,28 @@ def goes_on_alone(model, x):
     model(x)
 
 
+def spin(is_done=lambda: False):
+    while not is_done():
+        torch.ones(64, 64).square().sum()
+
+
+def goes_on_alone_beside_a_busy_thread(model, x):
+    threading.Thread(target=spin, daemon=True).start()
+    model(x)
+
+
+def goes_on_alone_in_a_thread(model, x):
+    ThreadPoolExecutor().submit(model, x).result()
+
+
+def receives_alone(model, x):
+    dist.recv(x, 0)
+
+
+def makes_a_group_alone(model, x):
+    dist.new_group()
+
+
 def is_slow(model, x):
     time.sleep(5)
 
@@ -135,6 +161,10 @@ def supervise(job):
         (exhausts, ["allocate memory", "rank 1 failed"]),
         (is_killed, ["rank 1 was killed by SIGKILL"]),
         (goes_on_alone, ["rank 0 waits at", "`dist.barrier()`", "rank 1 waits at", "`model(x)`", "gloo:all_gather"]),
+        (goes_on_alone_beside_a_busy_thread, ["rank 0 waits at", "rank 1 waits at", "`model(x)`"]),
+        slow(goes_on_alone_in_a_thread, ["rank 0 waits at", "rank 1 waits at", "gloo:all_gather"]),
+        (receives_alone, ["rank 0 waits at", "`dist.recv(x, 0)`", "a transfer"]),
+        slow(makes_a_group_alone, ["rank 0 waits at", "`dist.new_group()`"]),
         (is_stopped, ["rank 1 gave no sign of life", "rank 0 waits at", "gloo:barrier"]),
         (is_slow, []),
     ],
@@ -181,19 +211,102 @@ def test_the_scripts_timeout_reaches_our_groups(tmp_path):
     assert process.exitcode == 77
 
 
-def test_a_collective_that_stays_unfinished_on_nccl_is_a_wait():
-    status = {"last_enqueued_collective": "7", "last_completed_collective": "5"}
-    entry = {"retired": False, "profiling_name": "nccl:all_reduce", "input_sizes": [[8, 4]]}
+def compiles_with_a_collective_begun():
+    """Rank 0 is idle and has a collective that is unfinished, but what it waits for is another process."""
+    autotp.shard(models.Mlp(), 2)
+    other = dist.new_group()
+    with mock.patch.dict(os.environ, AUTOTP_TIMEOUT="0.2"):
+        if dist.get_rank() == 0:
+            begun = dist.barrier(other, async_op=True)
+            subprocess.run(["sleep", "5"])
+        dist.barrier()
+        (begun if dist.get_rank() == 0 else dist.barrier(other, async_op=True)).wait()
+
+
+def test_a_rank_that_waits_for_a_compiler_is_waited_for(ranks):
+    ranks(2, compiles_with_a_collective_begun)
+
+
+def saves_alone_beside_a_busy_thread(folder):
+    model, stop = autotp.shard(models.Mlp(), 2), threading.Event()
+    for _ in range(2000):  # a full recorder is dear to read
+        dist.barrier()
+    with mock.patch.dict(os.environ, AUTOTP_TIMEOUT="0.2"):
+        if dist.get_rank() == 0:
+            with pytest.raises(autotp.UsageError, match=r"(?s)only 1 of 2.*rank 1 waits at .*gloo:barrier"):
+                autotp.save(folder, model)
+        else:
+            threading.Thread(target=spin, args=(stop.is_set,)).start()
+        dist.barrier()
+    stop.set()
+
+
+def test_a_call_on_one_rank_is_named_however_busy_the_other_process_is(ranks, tmp_path):
+    ranks(2, saves_alone_beside_a_busy_thread, tmp_path)
+
+
+@pytest.fixture
+def nccl():
+    """A stand-in for NCCL's records. Group 1 has two collectives to go, and group 2 many."""
+    statuses = {
+        group: {"last_enqueued_collective": begun, "last_completed_collective": "5"}
+        for group, begun in (("1", "7"), ("2", "90"))
+    }
+    common = {"pg_id": 1, "profiling_name": "nccl:all_reduce"}
+    entries = [
+        common | {"retired": False, "input_sizes": [[1]]},  # a part of a coalesced call
+        common | {"retired": True, "input_sizes": [[2]]},
+        common | {"retired": False, "input_sizes": [[8, 4]]},
+    ]
 
     def dump(includeCollectives, onlyActive):
-        return json.dumps({"pg_status": {"1": status}} | ({"entries": [entry]} if includeCollectives else {}))
+        return json.dumps({"pg_status": statuses} | ({"entries": entries} if includeCollectives else {}))
 
     with mock.patch.object(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, create=True):
-        waits = Waits(threading.get_ident())
-        assert waits.sample() == 0 < waits.sample()
-        assert "nccl:all_reduce of [[8, 4]]" in waits.describe()
-        status["last_completed_collective"] = "6"
+        yield statuses
+
+
+def test_a_gpu_waits_only_while_none_of_its_groups_advances(nccl):
+    waits = Waits(threading.get_ident())
+    assert waits.sample() == 0 < waits.sample()
+    assert "nccl:all_reduce of [[8, 4]]" in waits.describe()
+    for finished in range(6, 9):
+        nccl["2"]["last_completed_collective"] = str(finished)
         assert waits.sample() == 0
+
+
+@pytest.mark.parametrize(
+    ("collectives", "stands_still"),
+    [
+        ([{"a": 2}, {"a": 2}, {"b": 3}], False),
+        ([{"a": 3}, {"a": 3}, {"b": 3}], True),
+        ([{"a": 2, "b": 2}, {"c": 2}, {"b": 2}], False),
+        ([{}, {"a": 2}, {"b": 2}], True),
+    ],
+)
+def test_a_collective_that_has_all_its_ranks_is_slow_and_no_hang(collectives, stands_still):
+    store = dist.HashStore()
+    for rank, each in enumerate(collectives):
+        Board(store, rank, 3).post(Note("waits", each))
+    with mock.patch("autotp.core.board.TICK", 0):
+        assert Board(store, 0, 3).standstill() == (["waits"] * 3 if stands_still else None)
+
+
+def identities_of_a_begun_reduction():
+    group, identities = dist.new_group(), []
+    for first in range(2):  # each rank in turn is there before the other
+        if dist.get_rank() == first:
+            begun = dist.all_reduce(torch.ones(3), group=group, async_op=True)
+            identities = [(each.identity, each.ranks) for each in unfinished_collectives(on_gpu=False)]
+        dist.barrier()
+        (begun if dist.get_rank() == first else dist.all_reduce(torch.ones(3), group=group, async_op=True)).wait()
+        dist.barrier()
+    return group.group_name, identities
+
+
+def test_a_collective_is_known_by_its_group_number_and_sizes(ranks):
+    for number, (group, identities) in enumerate(ranks(2, identities_of_a_begun_reduction), 1):
+        assert (f"{group} {number} gloo:all_reduce of [[3]] ['Float']", 2) in identities
 
 
 class Greedy(nn.Linear):
