@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 import torch
+from simulated_gpu import plugin
 from testbed.ranks import Ranks
 
 if not torch.cuda.is_available():
@@ -12,14 +13,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="without a GPU, run the GPU tests that a CPU can run")
+    plugin.add_options(parser)
     parser.addoption("--patience", type=float, default=300, help="seconds after which ranks are taken to hang")
 
 
-def pytest_runtest_setup(item):
-    gpu = item.get_closest_marker("gpu")
-    if gpu and not torch.cuda.is_available() and not (gpu.kwargs.get("rehearses") and item.config.option.rehearse):
-        pytest.skip("needs a GPU")
+def pytest_configure(config):
+    config.pluginmanager.register(plugin.for_this_process(config))
 
 
 @pytest.fixture(scope="session")

@@ -7,24 +7,32 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+sys.path.append(str(Path(__file__).parents[2] / "tests"))  # benchmarks use the tests' simulated GPU too
+import simulated_gpu
+
+HAS_REAL_GPU = torch.cuda.is_available() and not simulated_gpu.is_active()
 processes = multiprocessing.get_context("forkserver")  # a new process has the imports already
 IMPORTS = ["autotp.cli", "transformers.modeling_utils", "torch._inductor.compile_fx"]
-processes.set_forkserver_preload([] if torch.cuda.is_available() else IMPORTS)  # an import may start CUDA
+processes.set_forkserver_preload([] if HAS_REAL_GPU else IMPORTS)  # an import may start CUDA
 
 
 def _serve(rank, pipe):
     torch.set_num_threads(1)
     faulthandler.enable(2)
     faulthandler.register(signal.SIGUSR1, 2)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     gc.freeze()
     current = None
     while job := pipe.recv():
@@ -36,7 +44,7 @@ def _serve(rank, pipe):
                 dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world)
                 current = store
             torch.manual_seed(0)
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), simulated_gpu.failing_on_faults():
                 warnings.filterwarnings("error", "autotp")  # a test that expects the slow path says so
                 reply = (True, function(*args, **kwargs))
             pipe.send_bytes(pickle.dumps(reply))  # by value: tensors must not go through shared memory
@@ -51,20 +59,20 @@ def as_under_torchrun():
 
 
 class Ranks:
-    """``ranks(2, function, *args)`` runs a module-level function on two ranks and returns each one's result."""
+    """``ranks(2, function, *args)`` runs a module-level function on two ranks and returns each one's result.
 
-    def __init__(self, timeout=300):
+    With ``simulated``, each rank has a CUDA device: a real one where there is one, and otherwise the simulated one.
+    """
+
+    def __init__(self, timeout=300, simulated=False):
         self.timeout = timeout
+        self.needs_simulation = simulated and not torch.cuda.is_available()
         self.folder = tempfile.TemporaryDirectory()
         self.workers, self.store, self.world = [], None, 0
 
     def __call__(self, world, function, /, *args, **kwargs):
         while len(self.workers) < world:
-            ours, theirs = processes.Pipe()
-            process = processes.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
-            process.start()
-            theirs.close()
-            self.workers.append((process, ours))
+            self._start_rank()
         if world != self.world:
             self.store, self.world = os.path.join(self.folder.name, str(time.monotonic_ns())), world
         pipes = [pipe for _, pipe in self.workers[:world]]
@@ -92,6 +100,16 @@ class Ranks:
             raise AssertionError("rank {} failed:\n{}".format(*failures[0]))
         assert len(replies) == world, f"ranks {sorted(set(range(world)) - set(replies))} hung"
         return [replies[rank][1] for rank in range(world)]
+
+    def _start_rank(self):
+        ours, theirs = processes.Pipe()
+        # The simulation has to be loaded before torch, which the fork server has imported.
+        context = multiprocessing.get_context("spawn") if self.needs_simulation else processes
+        process = context.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
+        with mock.patch.dict(os.environ, simulated_gpu.environment() if self.needs_simulation else {}):
+            process.start()
+        theirs.close()
+        self.workers.append((process, ours))
 
     def _show_stacks(self, ranks):
         for rank in ranks:
