@@ -6,10 +6,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/autotp train HuggingFaceTB/SmolLM2-135M --tp 2
 
-test: .venv/installed
+test: .venv/tests-installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: .venv/installed
+test-all: .venv/tests-installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed
@@ -65,4 +65,8 @@ gpu-kernels: gpu-build
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/tests-installed: .venv/installed requirements-test.txt
+	$(BIN)/pip install --quiet -r requirements-test.txt
 	touch $@

@@ -41,6 +41,7 @@ def outcomes_in(path):
 def sweep(arguments, ranks):
     space = Space(arguments.ranks, inductor=arguments.inductor)
     cases = list(itertools.islice(space.combinations(arguments.seed), arguments.count))
+    cases.sort(key=lambda case: case["entry"] == "compile")  # the others take a tenth of the time
     name = f"combinations-{arguments.ranks}{'-inductor' * arguments.inductor}"
     progress = Path("build", f"{name}-{local_device().type}.jsonl")
     progress.parent.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ Here it may be a view of some heads, or have been joined from pieces, and the ke
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def run_kernel(op: Op, arguments: Arguments) -> Any:
     return op(*args, **kwargs)
 
 
-def _in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
     """Without gaps, and with its dimensions in this order in memory, the outermost first."""
     if x.permute(order).is_contiguous():
         return x
@@ -74,8 +74,8 @@ _ATTENTION: dict[str, Arranger] = {
     **dict.fromkeys(("logsumexp", "lse", "softmax_lse"), _packed),
 }
 _EFFICIENT = _ATTENTION | {"attn_bias": _with_aligned_rows, "out": _tokens_before_heads}
-# cuDNN keeps a plan for each layout of query, key and value, with the strides that ``out`` had when it was made.
-_CUDNN = _ATTENTION | {"out": _like_the_query}
+# cuDNN keeps a plan for each layout of query, key and value, with the strides that these had when it was made.
+_CUDNN = _ATTENTION | dict.fromkeys(("out", "grad_out"), _like_the_query)
 _NORM: dict[str, Arranger] = dict.fromkeys(("mean", "rstd"), _packed)
 _BATCH_NORM: dict[str, Arranger] = {"input": _channels_first_or_last}
 

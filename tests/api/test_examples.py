@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
@@ -12,7 +11,6 @@ from testbed.models import make_tokenizer
 from testbed.ranks import as_under_torchrun
 
 import autotp
-from autotp.passes import torch_internals
 
 SOURCES = {path.name: path.read_text() for path in sorted((ROOT / "examples").glob("*.py"))}
 SOURCES["README"] = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
@@ -21,16 +19,18 @@ GUIDE = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "getting-started.md"
 
 @pytest.fixture
 def folder(tmp_path):
-    compare.build("llama", vocab=129)[0].save_pretrained(tmp_path / "model")
-    make_tokenizer().save_pretrained(tmp_path / "model")
+    compare.build("llama", heads=2, kv_heads=2, vocab=129)[0].save_pretrained(tmp_path / "model")
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "model")
     return tmp_path
 
 
 def execute(source, folder):
     names = {}
-    with contextlib.chdir(folder), mock.patch.object(torch_internals, "inductor_can_run", return_value=False):
-        exec(source.replace("HuggingFaceTB/SmolLM2-135M", str(folder / "model")), names)
-    return names["model"]
+    with contextlib.chdir(folder):
+        exec(re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", str(folder / "model"), source), names)
+    return names["trainer"].model if "trainer" in names else names["model"]
 
 
 def on_a_rank(source, folder):
@@ -40,15 +40,18 @@ def on_a_rank(source, folder):
     return where.tp, where.dp, sum(parameter.numel() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(
-    ("name", "dp", "written"),
-    [
-        ("README", 1, "finished/model.safetensors"),
-        ("loop.py", 2, "loop-checkpoint/autotp.json"),
-        pytest.param("lora_trainer.py", 1, "lora-adapter/adapter_model.safetensors", marks=pytest.mark.slow),
-    ],
-)
-def test_it_runs(ranks, folder, name, dp, written):
+OUTCOMES = {  # dp, and a file that it writes
+    "README": (1, "finished/model.safetensors"),
+    "dpo.py": (1, "dpo/model.safetensors"),
+    "grpo.py": (1, "grpo/model.safetensors"),
+    "loop.py": (2, "loop-checkpoint/autotp.json"),
+    "lora_trainer.py": (1, "lora-adapter/adapter_model.safetensors"),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_it_runs(ranks, folder, name):
+    dp, written = OUTCOMES[name]
     assert {result[:2] for result in ranks(2 * dp, on_a_rank, SOURCES[name], folder)} == {(2, dp)}
     assert (folder / written).exists()
 

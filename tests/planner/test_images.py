@@ -111,7 +111,6 @@ DENOISERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", DENOISERS)
 def test_a_denoiser_needs_no_example(name):
     model = getattr(pytest.importorskip("diffusers"), name)(**DENOISERS[name])

@@ -83,7 +83,7 @@ def test_any_lengths_and_packed_documents(ranks, compiled):
 @pytest.mark.parametrize(
     ("name", "compiled", "sizes"),
     [
-        ("llama", True, {"kv_heads": 1}),
+        slow("llama", True, {"kv_heads": 1}),
         ("llama", False, {"heads": 6, "kv_heads": 3}),
         ("gpt_bigcode", False, {"kv_heads": 1}),
         slow("gemma", True, {"kv_heads": 1}),
