@@ -1,9 +1,9 @@
 """Train combinations of models, options and scripts on real ranks, each against one plain process.
 
-python benchmarks/combinations.py [--ranks 4] [--count 300] [--inductor] [--seed 0] [--part 0/2] [--shrink]
+python benchmarks/combinations.py [--ranks 4] [--count 300] [--inductor] [--seed 0] [--minutes 10] [--shrink]
 python benchmarks/combinations.py --case "{'tp': 2, 'cp': 2, 'heads': '2 and 1'}" [--shrink]
 
-Outcomes are noted in build/ as they come, and a sweep goes on where the last one stopped. Failures run again.
+Outcomes are noted in build/ as they come, and a sweep goes on where the last one stopped. What was not right runs again.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import ast
 import collections
 import itertools
 import json
+import math
 import sys
+import time
 from pathlib import Path
 
 import harness
@@ -46,8 +48,10 @@ def sweep(arguments, ranks):
     progress = Path("build", f"{name}-{local_device().type}.jsonl")
     progress.parent.mkdir(exist_ok=True)
     part, parts = map(int, arguments.part.split("/"))
-    done = outcomes_in(progress)
-    for number, case in enumerate(case for case in cases[part::parts] if done.get(str(case)) in (None, *FAILURES)):
+    done, deadline = outcomes_in(progress), time.monotonic() + 60 * arguments.minutes
+    for number, case in enumerate(case for case in cases[part::parts] if done.get(str(case)) != "right"):
+        if time.monotonic() > deadline:
+            break
         if number % 25 == 0:  # compiled code is never freed
             ranks.close()
         result = check(case, ranks, arguments.shrink)
@@ -70,6 +74,7 @@ def main():
     parser.add_argument("--inductor", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--part", default="0/1", help="K/N: every Nth combination, so that N commands share a sweep")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no combination after that long")
     parser.add_argument("--case", type=ast.literal_eval, action="append", help="run only this one, as it was printed")
     parser.add_argument("--shrink", action="store_true", help="find the least case of each failure")
     arguments = parser.parse_args()

@@ -20,6 +20,7 @@ from .cluster import Cluster
 from .cost_terms import Cost, Setting
 from .costs import Costs, cost_of
 from .profile import Profile
+from .tracing import checkpointed_modules
 
 _LARGEST_TP = 32
 _FEWEST_TOKENS = 256  # of a row on one cp rank. With fewer, its kernels would be slower than the cost model thinks
@@ -106,7 +107,7 @@ def choose_options(model: nn.Module, options: Options, ranks: int, memory: int) 
     config = getattr(model, "config", None)
     length = min(getattr(config, "max_position_embeddings", None) or _LENGTH, _LENGTH)
     lengths = [x.shape[1] for x in _example_tensors(options.example_inputs) if x.ndim > 1]
-    checkpoints = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
+    checkpoints = bool(checkpointed_modules(model))
     zero = options.zero_settings
     given = {
         "cp": options.cp,

@@ -18,6 +18,7 @@ from .expert_splits import tp_parts, with_whole_experts
 from .plans import Plan
 from .profile import Profile
 from .step_sizes import SizedTrace, StepSizes
+from .tracing import checkpointed_modules
 
 __all__ = ["BATCH", "LENGTH", "TP", "Cost", "Costs", "cost", "cost_of"]
 
@@ -50,7 +51,7 @@ def cost(
         ep=ep,
         group_size=group_size,
         sequence_parallel=sequence_parallel,
-        recompute="blocks" if checkpointing else recompute,
+        recompute="blocks" if checkpointing or checkpointed_modules(model) else recompute,
         offload=offload is not None,
         offloads_parameters=bool(checked.offload_settings and checked.offload_settings.parameters),
     )

@@ -8,7 +8,7 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -120,6 +120,8 @@ class Trace:
         self._stand_ins: dict[int, Tensor] = {}
 
         copied = copy_structure(model, self._stand_in)
+        for module in checkpointed_modules(copied):  # the cost model works out what recomputing blocks would change
+            vars(module)["gradient_checkpointing"] = False
         self.blocks = watch_blocks(copied, fold)
         raw_parameters = dict(copied.named_parameters())
         self._parameters = self._shadow_parameters(copied)
@@ -155,7 +157,7 @@ class Trace:
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         with self._recording():
             seed = torch.ones(loss.shape, dtype=loss.dtype, device=loss.device)
-            grads = torch.autograd.grad([loss], list(trained.values()), [seed], allow_unused=True)
+            grads = _gradients(loss, seed, list(trained.values()))
         nodes = {name: recorder.node_of(grad) for name, grad in zip(trained, grads, strict=True) if grad is not None}
         return [recorder.node_of(loss)], nodes
 
@@ -233,6 +235,24 @@ class Trace:
                 yield
         finally:
             log.disabled = was_disabled
+
+
+def checkpointed_modules(model: nn.Module) -> list[nn.Module]:
+    """Those whose flag, as transformers and diffusers name it, has backward run their forward again."""
+    return [module for module in model.modules() if getattr(module, "gradient_checkpointing", False) is True]
+
+
+def _gradients(loss: Tensor, seed: Tensor, weights: list[Tensor]) -> Sequence[Tensor | None]:
+    """A reentrant checkpoint takes part only in a backward that writes ``grad``."""
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [child for child, _ in node.next_functions]
+    if not any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        return torch.autograd.grad([loss], weights, [seed], allow_unused=True)
+    loss.backward(seed)
+    return [weight.grad for weight in weights]
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

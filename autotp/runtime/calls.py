@@ -291,9 +291,9 @@ def _run_in_step(
         outputs = run(args, kwargs)
     tensors = [leaf for leaf in internals.pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
     coordinator.require_no_raw_reads(tensors, first_node)
+    coordinator.scaler.note_forward(first_node)
     if torch.is_grad_enabled():
         outputs = map_tensors(functools.partial(_prepare_output, leaving), outputs, Tensor)
-    coordinator.scaler.note_forward(first_node)
     return release(outputs, context, leaving)
 
 

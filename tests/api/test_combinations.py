@@ -72,6 +72,11 @@ def test_stage_3_and_cp_and_recomputation_by_default_through_inductor(ranks):
 
 LEAST_CASES = {
     "one key head under tp and cp": {"tp": 2, "cp": 2, "heads": "2 and 1", "entry": "compile"},
+    "a reentrant checkpoint under tp and ep": {
+        **{"tp": 2, "ep": 2, "dp": 2},
+        **{"model": "mixtral", "checkpointing": "reentrant"},
+    },
+    "float16 with split logits and the script's loss": {"tp": 2, "dtype": "float16", "loss": "the script's"},
 }
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from testbed import compare
+from testbed import compare, models
 from testbed.compare import build
 from typer.testing import CliRunner
 
@@ -51,6 +51,24 @@ def test_traffic_and_state_are_exact(ranks, tp, dp, stage, checkpointing):
     if checkpointing and "__call__" in vars(transformers.GradientCheckpointingLayer):
         pytest.skip("this transformers checkpoints a block from outside, so all of it runs again")
     ranks(tp * dp, predicted_and_counted, tp, dp, stage, checkpointing)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_model_that_checkpoints_costs_what_checkpointing_is_predicted_to(is_reentrant):
+    model = build("llama")[0]
+    expected = autotp.cost(model, 2, checkpointing=True).at(2, 64)
+    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    assert autotp.cost(model, 2).at(2, 64) == expected
+
+
+def test_a_scripts_own_reentrant_checkpoint_can_be_priced():
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self[1], self[0](x), use_reentrant=True)
+
+    layers, inputs = (torch.nn.Linear(16, 16), models.Mlp()), (torch.ones(3, 16),)
+    ours, plain = (autotp.cost(cls(*layers), 2, example_inputs=inputs) for cls in (Checkpointed, torch.nn.Sequential))
+    assert ours.at(3, 1).flops > plain.at(3, 1).flops and ours.at(3, 1).state == plain.at(3, 1).state
 
 
 def test_the_cost_is_symbolic():

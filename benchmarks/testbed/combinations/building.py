@@ -56,10 +56,10 @@ def _config_of(case):
     changes = dict.fromkeys(("intermediate_size", "moe_intermediate_size", "d_ff", "n_inner"), width)
     changes |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), case["experts"])
     changes |= {"output_router_logits": True, "router_aux_loss_coef": 0.3, "initializer_range": 0.08}
-    if case["dtype"]:  # a rounding could tip a router's choice, and no tolerance would cover that
-        changes["num_experts_per_tok"] = case["experts"]
-    if name == "gemma2":
-        changes["sliding_window"] = 4
+    if case["dtype"]:  # a rounding could tip a router's choice or a ReLU, and no tolerance would cover that
+        changes |= {"num_experts_per_tok": case["experts"], "dense_act_fn": "gelu"}
+    if name == "gemma3_text":
+        config.sliding_window, config.final_logit_softcapping = 4, 5.0
     if task_of(case) == "causal-lm":
         changes["tie_word_embeddings"] = case["tied"]
     for key, value in changes.items():

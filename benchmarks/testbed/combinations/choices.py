@@ -30,7 +30,7 @@ ZERO = {
     "buckets": [None, None, "small", "persistent", "reused"],
 }
 MODEL = {
-    "model": ["llama", "llama", "gemma2", "gpt_bigcode", *WITH_EXPERTS, "bert", "t5", "lfm2", "bamba"],
+    "model": ["llama", "llama", "gemma3_text", "gpt_bigcode", *WITH_EXPERTS, "bert", "t5", "lfm2", "bamba"],
     "heads": ["4 and 4", "2 and 1", "3 and 1", "5 and 5", "6 and 2", "6 and 3"],  # of queries, and of keys
     "vocabulary": [128, 61, 97],
     "width": [96, 50, 67],
