@@ -3,7 +3,7 @@
 python benchmarks/combinations.py [--ranks 4] [--count 300] [--inductor] [--seed 0] [--minutes 10] [--shrink]
 python benchmarks/combinations.py --case "{'tp': 2, 'cp': 2, 'heads': '2 and 1'}" [--shrink]
 
-Outcomes are noted in build/ as they come, and a sweep goes on where the last one stopped. What was not right runs again.
+Outcomes are noted in build/ as they come, and a sweep goes on where the last one stopped. Failures run again.
 """
 
 import argparse

@@ -6,6 +6,7 @@ With ``--rehearse`` they run on a CPU too.
 import contextlib
 import copy
 import os
+import warnings
 
 import pytest
 import torch
@@ -224,6 +225,7 @@ def dropout(exact_rng=False):
 
 
 def exact_dropout():
+    warnings.filterwarnings("ignore", category=autotp.SlowPathWarning)  # a fused kernel cannot draw a part of a mask
     dropout(exact_rng=True)
 
 
@@ -242,12 +244,12 @@ def different_batches():
     optimizer = autotp.AdamW(model.parameters())
     compare.step(model, tokens(0))
     optimizer.step()
-    before = [parameter.clone() for parameter in model.parameters()]
+    before = [autotp.get_local_param(parameter).clone() for parameter in model.parameters()]
     with pytest.raises(autotp.UsageError, match="different batches"):
         for _ in range(3):
             compare.step(model, tokens(dist.get_rank()))
             optimizer.step()
-    assert all(map(torch.equal, before, model.parameters()))
+    assert all(map(torch.equal, before, map(autotp.get_local_param, model.parameters())))
 
 
 CASES = [padded, many_rows, recomputed, under_autocast, dropout, exact_dropout, generation, different_batches]
