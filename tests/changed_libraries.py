@@ -22,7 +22,7 @@ def changed(target, takes_one_more):
     owner = pkgutil.resolve_name(path)
     seen = patches._seen.pop(target, None)
     stock = inspect.getattr_static(owner, name, None)
-    if seen and seen.is_wrapper:
+    if seen and seen.is_wrapper and seen.value is stock:
         stock = getattr(stock, "stock", None) or stock.__wrapped__
     change = _in_module if isinstance(owner, types.ModuleType) else _in_class
     try:

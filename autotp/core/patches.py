@@ -244,6 +244,11 @@ PATCHES = (
         "While autotp plans",
         "Plain attention stands in for FlexAttention, on any device",
     ),
+    Patch(
+        {"torch.distributed.distributed_c10d._world": Has("group_count")},
+        "While autotp makes its process groups",
+        "A rank makes only its own groups, and must count the others, since torch names a group by the count",
+    ),
     Patch({"threading.Thread": Has()}, "With several ranks", "Two daemon threads end a [job that hangs](clusters.md)"),
     Patch({"sys.excepthook": _ANY}, _SHARDED, "To say what a rank held when it ran out of memory"),
     Patch(

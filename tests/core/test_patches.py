@@ -25,6 +25,12 @@ from autotp.passes import torch_internals
 
 TARGETS = {target for patch in PATCHES for target in patch.targets}
 LISTED_NAMES = {target.rpartition(".")[2] for target in TARGETS}
+CHANGED_IN_PLACE = {
+    target.rpartition(".")[2]
+    for patch in PATCHES
+    for target, expected in patch.targets.items()
+    if isinstance(expected, Has) and expected.attributes
+}
 
 
 def test_the_manual_has_the_list():
@@ -96,7 +102,7 @@ def test_no_name_of_a_library_is_assigned_to():
             is_setattr = isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr"
             if is_store or is_setattr:
                 owner = re.match(r"\w*", ast.unparse(node.value if is_store else node.args[0]))[0]
-                assert owner not in imported_from_libraries(tree), f"{path}:{node.lineno}"
+                assert owner not in imported_from_libraries(tree) - CHANGED_IN_PLACE, f"{path}:{node.lineno}"
 
 
 def test_what_is_replaced_for_a_while_is_listed():
