@@ -41,4 +41,4 @@ def fitting_length(config: Any, wanted: int) -> int:
 
 def load_model(name: str, cls: Any) -> Any:
     with loading("weights", name):
-        return cls.from_pretrained(name, dtype=torch.float32).train()
+        return cls.from_pretrained(name, dtype=torch.float32, use_kernels=False).train()

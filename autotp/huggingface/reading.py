@@ -53,6 +53,7 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
                 cls = type(cls.from_config(copy.deepcopy(config)))
         weights = finding.weights(name, **file_options, **hub_options)
         lazy_weights = {key: Lazy.of(stored) for key, stored in weights.items()}
+        options["use_kernels"] = False  # by default, a model on a GPU would fetch code from the hub
         with _without_progress_bar():
             model = cls.from_pretrained(None, config=config, state_dict=lazy_weights, dtype=dtype, **options)
     model.name_or_path = os.fspath(name)

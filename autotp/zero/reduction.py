@@ -135,12 +135,13 @@ class Reducer:
     @torch.no_grad()
     def end_backward(self) -> None:
         self._expected.clear()
+        if self._mode is _Mode.REDUCING:
+            self._send_the_rest()
+        if self._host:
+            self._host.finish_downloads()
         if self._mode is _Mode.HOLDING:
             self._hold_back()
             return
-        if self._mode is _Mode.REDUCING:
-            self._send_the_rest()
-        self._wait_for_host()
         self._targets = None
         unused = set(self._weights) - self._used
         for weight in unused & self._had_no_grad:
@@ -161,11 +162,9 @@ class Reducer:
     @torch.no_grad()
     def add_finished(self, gradients: Sequence[tuple[Weight, Tensor]]) -> None:
         """Add shards of gradients that need no reducing. What ``no_sync`` holds back stays held."""
-        self._wait_for_host()
         for weight, grad in gradients:
             is_held = self._still_has_target(weight)
             add_gradients([weight], [grad])
-            self._wait_for_host()
             if is_held and self._targets:
                 self._targets[weight] = _Target(weight.parameter.grad, internals.version_of(weight.parameter.grad))
         given = {weight for weight, _ in gradients} - self._overlapping
@@ -177,7 +176,6 @@ class Reducer:
         self._expected.clear()
         self._unsent = {}
         self._targets = None
-        self._wait_for_host()
         for weight in self._weights:
             weight.parameter.grad = None
 
@@ -265,13 +263,12 @@ class Reducer:
             running.finish()
 
     def _discard_running(self) -> None:
+        """Drop what a backward that raised has left under way. The script may have cleared its gradients since."""
         if running := self._running:
             self._running = None
             running.wait()
-
-    def _wait_for_host(self) -> None:
         if self._host:
-            self._host.synchronize()
+            self._host.discard_downloads()
 
 
 def _is_held_alone(weight: Weight) -> bool:

@@ -60,6 +60,18 @@ def same_as_resident(folder, tp, stage, dtype, places, device="cpu"):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_gradients_of_a_backward_that_raised_do_not_arrive_later(device):
+    reference, rows = models.Mlp().to(device), torch.randn(3, 16, device=device)
+    model, failing = autotp.shard(copy.deepcopy(reference), offload="cpu"), rows.clone().requires_grad_()
+    failing.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(failing).sum().backward()
+    for each in (model, reference):
+        compare.step(each, (rows,))
+    compare.assert_same_gradients(model, reference.cpu())
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("stage", "dtype", "places"),
     [

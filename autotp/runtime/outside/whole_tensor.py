@@ -108,7 +108,12 @@ def as_whole(tensor: Tensor) -> Tensor:
     part = part_of(tensor)
     if part is None:
         return tensor
+    host = part.context.coordinator.host if part.context.coordinator else None
     with internals.without_subclass_functions():
+        if host and host.device != tensor.device and tensor.requires_grad and torch.is_grad_enabled():
+            # Autograd would run this backward and the GPU's on two threads, and each rank would start their
+            # collectives in another order. With one GPU to a process, the second thread gains nothing.
+            torch.autograd.set_multithreading_enabled(False)
         return _AsWhole.apply(tensor, part, tensor.device)
 
 

@@ -96,18 +96,21 @@ class Host:
             yield *places[position], bucket
 
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
-        """Copy between any two places, and return ``target``. A copy to a GPU is only started."""
+        """Copy between any two places, and return ``target``. A copy to a GPU is only started.
+
+        It then reads a buffer of its own, because ``source`` may be a parameter that the script writes meanwhile.
+        """
         if is_swapped(source):
             for _, span, (values,) in self.buckets([[source]]):
                 self.put(target.view(-1)[span], self.staging(values.shape, target.dtype).copy_(values))
-        elif target.is_cuda and source.is_cpu and source.dtype != target.dtype:
+        elif target.is_cuda and source.is_cpu:
             self.put(target, self.staging(source.shape, target.dtype).copy_(source))
         else:
             self.put(target, source)
         return target
 
     def put(self, target: Tensor, source: Tensor) -> None:
-        """As ``copy``, from memory. It can be called while buckets are streaming."""
+        """As ``copy``, from memory that nothing writes afterwards. It can be called while buckets are streaming."""
         if self._swap and is_swapped(target):
             swap.write(target, source.to("cpu", target.dtype).contiguous())
         else:
@@ -141,7 +144,7 @@ class Host:
         return lambda: torch.cuda.current_stream(self.device).wait_event(ended)
 
     def download(self, tensors: Sequence[Tensor], then: Callable[[Sequence[Tensor]], None]) -> None:
-        """Start copies to the host beside the computation. ``then`` gets them, at the latest in ``synchronize``."""
+        """Start copies to the host beside the computation. ``then`` gets them, by ``finish_downloads``."""
         with internals.named_range("autotp::offload"):
             arrived = [self.staging(tensor.shape, tensor.dtype) for tensor in tensors]
             ended = None
@@ -167,14 +170,21 @@ class Host:
             download.ended.synchronize()
         download.then(download.arrived)
 
-    def synchronize(self) -> None:
-        """Wait until no copy reads or writes host memory."""
+    def finish_downloads(self) -> None:
         with internals.named_range("autotp::offload"):
             while self._arriving:
                 self._finish_oldest_download()
-            if self._upload_stream:
+
+    def discard_downloads(self) -> None:
+        """Hand the results of those that are under way to nobody. Their sources stay held until they have ended."""
+        for download in self._arriving:
+            download.then = lambda _: None
+
+    def synchronize(self) -> None:
+        """Wait until no upload reads the host's copies of the weights, so that they can be written."""
+        if self._upload_stream:
+            with internals.named_range("autotp::offload"):
                 self._upload_stream.synchronize()
-                torch.cuda.current_stream(self.device).synchronize()
 
 
 def _expected_file_bytes(offload: Offload, trained: Sequence[int], frozen: Sequence[int]) -> int:
