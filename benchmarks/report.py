@@ -15,7 +15,10 @@ import tables
 from results import Results
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "architectures.md"]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "architectures", "simulated-gpu")),
+]
 TENSOR_PARALLEL = "tensor_parallel-vocabulary-32000-bfloat16-cpu"
 
 

@@ -262,3 +262,22 @@ def combinations(results):
 def awkward(results):
     right = sum("error" in figures for figures in results.figures.values())
     return markdown(["Architectures", "Right"], [[len(results.figures), right]])
+
+
+def gpu_architectures(results):
+    heads = ["Kernel", "Tried", "Right", "Of those, through the kernel", "Right on a later seed", "Fail without autotp"]
+    rows = []
+    for kernel in next(iter(results.figures.values())):
+        runs = [figures[kernel] for figures in results.figures.values()]
+        right = [run for run in runs if "error" in run]
+        counts = sum(run["is_fused"] for run in right), sum(run["seed"] > 0 for run in right)
+        rows.append([kernel, f"{len(runs)} of {len(SURVEY)}", len(right), *counts, sum("unbuilt" in x for x in runs)])
+    return markdown(heads, rows)
+
+
+def stream_waits(results):
+    rows = []
+    for name, figures in results.figures.items():
+        place, code = name.split(" ", 1)
+        rows.append([place, f"`{code}`", figures["test"] or "**none**", figures["by"]])
+    return markdown(["Place in the package", "What was removed", "The case that failed", "With"], rows)

@@ -44,6 +44,7 @@ def _serve(rank, pipe):
                 dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world)
                 current = store
             torch.manual_seed(0)
+            torch.autograd.set_multithreading_enabled(True)  # an earlier job may have turned it off
             with warnings.catch_warnings(), simulated_gpu.failing_on_faults():
                 warnings.filterwarnings("error", "autotp")  # a test that expects the slow path says so
                 reply = (True, function(*args, **kwargs))

@@ -4,6 +4,7 @@ A process is on it if it starts with ``environment()``, and so are its children.
 """
 
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from .building import obstacle
 __all__ = ["environment", "failing_on_faults", "is_active", "obstacle", "take_faults"]
 
 _SWITCH = "SIMULATED_GPU"
+_has_failed = False
 
 
 def is_active():
@@ -27,6 +29,7 @@ def environment():
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "TRITON_INTERPRET": "1",
         "TORCHAO_FORCE_SKIP_LOADING_SO_FILES": "1",  # they need CUDA's libraries
+        "USE_HUB_KERNELS": "NO",  # transformers would fetch CUDA kernels
     }
 
 
@@ -39,9 +42,15 @@ def take_faults():
 @contextlib.contextmanager
 def failing_on_faults():
     """Fail if the block caused a fault. If it fails by itself, the faults become notes of its error."""
+    global _has_failed
+    if _has_failed:  # the last error may have left work under way, which is not this block's fault
+        gc.collect()
+        take_faults()
+    _has_failed = False
     try:
         yield
     except BaseException as error:
+        _has_failed = is_active()
         for fault in take_faults()[:3]:
             error.add_note(f"The simulated GPU saw: {fault}")
         raise

@@ -14,6 +14,7 @@ AFTER = {
     "torch": ["runtime", "process_groups", "attention", "products", "precision"],
     "torch._inductor.compile_fx": ["inductor"],
     "triton.runtime.interpreter": ["triton_launches"],
+    "autotp.optim.gpu": ["large_updates"],
 }
 
 

@@ -113,6 +113,8 @@ def _properties(index):
         multi_processor_count=132,
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=65536,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
         warp_size=32,
         gcnArchName="",
     )

@@ -7,7 +7,8 @@ from triton.runtime import driver, interpreter
 from . import native
 
 _Executor, _Builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
-_run = _Executor.__call__
+_run, _patch_language = _Executor.__call__, interpreter._patch_lang
+_patched_for = set()  # the modules whose functions the running launch has called
 
 
 class _Driver:
@@ -25,7 +26,15 @@ def _launch(executor, *args, **kwargs):
         if getattr(argument, "is_cpu", False):
             raise ValueError(f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)")
     native.begin_kernel(f"Triton's {executor.fn.__name__}".encode())
+    _patched_for.clear()
     return _run(executor, *args, **kwargs)
+
+
+def _patch_language_once(function):
+    """The interpreter would do it at each call of a helper, which is most of a small kernel's time."""
+    is_patched = function.__module__ in _patched_for
+    _patched_for.add(function.__module__)
+    return None if is_patched else _patch_language(function)
 
 
 def _report(pointers, mask, writes):
@@ -46,6 +55,7 @@ def _reporting(name, pointers_at, mask_at, writes):
 
 
 driver.set_active(_Driver())
+interpreter._patch_lang = _patch_language_once
 _Executor.__call__ = _launch
 _Executor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)  # it would copy them to the host and back
 _Executor._restore_args_dev = lambda executor, *arguments: None

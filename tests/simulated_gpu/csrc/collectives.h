@@ -36,12 +36,15 @@ inline void finish_transfers(const std::function<bool(const Transfer&)>& is_need
 
 class Collective : public c10d::Work {
  public:
-  Collective(StreamId stream, Tensors inputs, Tensors outputs)
-      : stream_(stream), ended_(record_event(stream)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+  Collective(const Launch& launch, Tensors inputs, Tensors outputs)
+      : name_(launch.name), stream_(launch.stream), ended_(record_event(stream_)), inputs_(std::move(inputs)),
+        outputs_(std::move(outputs)) {}
 
-  // If nobody waits, NCCL's watchdog keeps the tensors until the collective has ended.
+  // NCCL's watchdog would keep the tensors until the collective has ended. But they are then held for an unknown time,
+  // and the next collective of another group may overtake this one.
   ~Collective() override {
     if (was_awaited_) return;
+    note_fault("dropped collective: nothing has waited for ", name_);
     for (const Tensors& tensors : {inputs_, outputs_}) {
       for (const at::Tensor& tensor : tensors) hold_for_stream(span_of(tensor).begin, stream_);
     }
@@ -58,6 +61,7 @@ class Collective : public c10d::Work {
   bool isCompleted() override {
     finish();
     host_waits_for(ended_);
+    was_awaited_ = true;
     return true;
   }
 
@@ -76,6 +80,7 @@ class Collective : public c10d::Work {
     finish_transfers([&](const Transfer& transfer) { return transfer.launch.ended_by(ended_); });
   }
 
+  std::string name_;
   StreamId stream_;
   Clock ended_;
   Tensors inputs_, outputs_;
@@ -277,7 +282,7 @@ class DeviceBackend : public c10d::Backend {
       unfinished_transfers.push_back(transfer);
     }
     if (capturing) capturing->add_step([begin] { begin()->wait(); });
-    auto collective = c10::make_intrusive<Collective>(launch.stream, inputs, outputs);
+    auto collective = c10::make_intrusive<Collective>(launch, inputs, outputs);
     if (launch.stream == current_streams[streams[launch.stream].device]) collective->wait();
     return collective;
   }
