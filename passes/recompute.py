@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import fx
@@ -18,17 +18,25 @@ from .overlap import is_collective, waits
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 _BUDGET_STEP = 0.05
 _SLACK = 1.08  # tensors are kept whole, and one more of them recomputed would overshoot by far more
+# Tensors of the size of a block's result that are kept outside the blocks: the first block's input, what a last norm
+# saves and gives, and the gradients that a fused loss computes ahead.
+_AROUND_THE_BLOCKS = 5
+_FEWEST_BLOCKS = 4  # to make up for all of those, fewer would have to repeat their dearest products
 
 
-def divide_keeping(share: float, joint: fx.GraphModule, divide: Callable[[fx.GraphModule], Halves]) -> Halves:
-    """Forward and backward, of which forward keeps about this share of what it would, or else the least it can.
+def divide_keeping(
+    share: float, blocks: int, joint: fx.GraphModule, divide: Callable[[fx.GraphModule], Halves]
+) -> Halves:
+    """Forward and backward, with which a model of that many ``blocks`` keeps about this share, or the least it can.
 
     The partitioner's budget leaves out a block's input and what must be kept, so it is lowered until the share is met.
+    Each block also makes up for its part of what is kept around the blocks.
     """
     if share == 1:
         return divide(joint)
     if share > 0:
-        allowed = _SLACK * share * _kept_bytes(divide(copy.deepcopy(joint)))
+        around = _AROUND_THE_BLOCKS * _result_bytes(joint) / max(blocks, _FEWEST_BLOCKS) if blocks > 1 else 0
+        allowed = _SLACK * share * (_kept_bytes(divide(copy.deepcopy(joint))) + around) - around
         _mark(joint.graph, everything=False)
         for steps in range(math.ceil(share / _BUDGET_STEP - 1e-9)):
             with internals.memory_budget(share - steps * _BUDGET_STEP):
@@ -39,18 +47,25 @@ def divide_keeping(share: float, joint: fx.GraphModule, divide: Callable[[fx.Gra
     return divide(joint)
 
 
+def _result_bytes(joint: fx.GraphModule) -> int:
+    results = _memory_of(internals.user_outputs(joint).values())
+    return max((estimate(storage.nbytes()) for storage in results), default=0)
+
+
 def _kept_bytes(halves: Halves) -> int:
-    """Of all that forward computes and returns. Its result counts too, since the next block keeps that."""
-    forward, _ = halves
-    computed = [node.meta.get("val") for node in forward.graph.output_node().all_input_nodes if not _is_input(node)]
-    tensors = [value for value in computed if isinstance(value, torch.Tensor)]
-    return sum(estimate(tensor.numel()) * tensor.itemsize for tensor in tensors)
+    """Of all that forward computes and returns. Its result counts too, since the next block keeps that.
+
+    A view keeps all the memory of its base, and several views of one base keep it once.
+    """
+    graph = halves[0].graph
+    given = _memory_of(graph.find_nodes(op="placeholder"))
+    kept = _memory_of(graph.output_node().all_input_nodes)
+    return sum(estimate(storage.nbytes()) for storage in kept - given)
 
 
-def _is_input(node: fx.Node) -> bool:
-    while getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node.op == "placeholder"
+def _memory_of(nodes: Iterable[fx.Node]) -> set[torch.UntypedStorage]:
+    values = [node.meta.get("val") for node in nodes]
+    return {value.untyped_storage() for value in values if isinstance(value, torch.Tensor)}
 
 
 def _mark(joint: fx.Graph, everything: bool) -> None:

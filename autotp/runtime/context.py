@@ -44,6 +44,7 @@ class Context:
     slow_paths: SlowPaths = field(default_factory=SlowPaths)
     family: object = field(default_factory=object)  # shared with its copies, which ``whole`` covers too
     root: nn.Module | None = None  # the model
+    blocks: int = 1  # how often its most repeated kind of region comes
     after_backward: AfterBackward | None = None  # without a coordinator
     on_own_experts: bool = False  # the ranks of a tp group are computing different things, and must not compare them
     replayer: Callable[..., Any] | None = None  # runs the forwards, while ``generate`` decodes with a static cache

@@ -189,7 +189,7 @@ class _Compiler:
             if share < 1 and internals.writes_to_inputs(joint):  # backward would start from the new values
                 self.context.slow_paths.warn_once("recompute", _CANNOT_RECOMPUTE)
                 share = 1
-            return divide_keeping(share, joint, lambda graph: divide(graph, joint_inputs, **kwargs))
+            return divide_keeping(share, self.context.blocks, joint, lambda x: divide(x, joint_inputs, **kwargs))
 
         def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
             return self._generate(self._lower(self._stripe(graph, ()), stop_at_split_outputs), example, "inference")

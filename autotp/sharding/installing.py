@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 
 from torch import nn
 
@@ -42,6 +43,7 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
     context.coordinator = make_coordinator(model, regions, options, mesh, host)
     context.own_code = code_of_model(model.modules())
     context.root = model
+    context.blocks = max(Counter(map(type, regions)).values(), default=1)
     for parameter in model.parameters():
         context.attach(parameter)
         if mesh.size > 1 or context.coordinator:

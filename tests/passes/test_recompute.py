@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import transformers
+from marks import slow
 from scripts import llama, mlp, seeded
 from testbed import compare
 from torch import nn
@@ -44,6 +46,26 @@ def test_half_the_memory_costs_little_arithmetic_and_no_collective(ranks):
     assert least[0] < 0.3 * full[0] and half[0] <= 0.55 * full[0]
     assert half[1] <= 1.1 * full[1] < least[1]
     assert full[2] == half[2] == least[2]
+
+
+def left_by_forward(recompute, tp, inductor):
+    """The bytes that a whole forward leaves allocated, also outside the blocks."""
+    sizes = {"hidden_size": 72, "intermediate_size": 200, "num_hidden_layers": 4, "num_attention_heads": 9}
+    reference = seeded(lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **sizes)))
+    batch = dict.fromkeys(("input_ids", "labels"), torch.randint(101, (1, 509)))
+    model = autotp.compile(reference, tp, recompute=recompute, inductor=inductor)
+    compare.step(model, batch)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        outputs = model(**batch)
+    outputs.loss.backward()
+    return sum(event.self_cpu_memory_usage for event in profile.key_averages())
+
+
+@pytest.mark.parametrize(("tp", "inductor"), [(3, False), slow(1, False), slow(2, False), slow(2, True)])
+def test_the_share_is_of_all_that_forward_leaves(ranks, tp, inductor):
+    full, half = (ranks(tp, left_by_forward, recompute, tp, inductor) for recompute in (None, 0.5))
+    print(shares := [ours / theirs for ours, theirs in zip(half, full, strict=True)])
+    assert all(0.4 < share <= 0.55 for share in shares)
 
 
 @pytest.mark.slow
