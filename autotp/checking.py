@@ -17,6 +17,7 @@ from autotp import api
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh, arrange
 from autotp.core.options import Precision
+from autotp.core.replicas import dense_gradient
 from autotp.passes.torch_internals import TorchDispatchMode, pytree, schema_of
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
 from autotp.runtime.access import get_full_grad
@@ -133,7 +134,9 @@ class _Reference:
         self.batches = batches
         self.loss_fn = loss_fn
         self.losses = self.step(model, batches)
-        self.gradients = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+        self.gradients = {
+            name: dense_gradient(each.grad) for name, each in model.named_parameters() if each.requires_grad
+        }
         sizes = [float(grad.abs().max()) for grad in self.gradients.values() if grad is not None]
         self.floor = _FLOOR * max(sizes, default=0.0)
 
@@ -149,7 +152,7 @@ class _Reference:
 
     def errors_of(self, model: nn.Module) -> list[float]:
         return [
-            _error(get_full_grad(model.get_parameter(name)), expected, self.floor)
+            _error(dense_gradient(get_full_grad(model.get_parameter(name))), expected, self.floor)
             for name, expected in self.gradients.items()
         ]
 

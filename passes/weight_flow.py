@@ -11,7 +11,7 @@ from torch import fx
 
 from . import reasons
 from . import torch_internals as internals
-from .call import name_of
+from .call import name_of, named
 from .placement import Cut, Placement
 from .product_rules import PRODUCTS
 from .propagate import Ops, Value
@@ -25,6 +25,11 @@ class WeightProduct(NamedTuple):
 
     activation: str
     weight: str
+
+
+def _memory_of(node: fx.Node) -> object:
+    value = node.meta.get("val")
+    return value.untyped_storage() if isinstance(value, torch.Tensor) and value.layout == torch.strided else node
 
 
 class WeightFlow:
@@ -43,24 +48,26 @@ class WeightFlow:
         self.products: dict[fx.Node, WeightProduct] = {}
         self.lookups: list[fx.Node] = []
         self.pinned: dict[fx.Node, str] = {}  # weights that must stay whole, and why
+        self._weights_by_memory = {_memory_of(node): node for node in weights}
         for node in graph.nodes:
             for marked in (self.from_data, self.from_weights, self.from_products):
                 if not marked.isdisjoint(node.all_input_nodes):
                     marked.add(node)
+            self._pin_if_written(node)
             if node in self.ops.operands and node in self.from_weights:
-                self._pin_if_written(node)
                 self._classify(node)
         self.pinned |= dict.fromkeys(raw, reasons.READ_RAW)
 
     def _pin_if_written(self, node: fx.Node) -> None:
-        writes = isinstance(node.target, internals.OpOverload) and internals.schema_of(node.target).is_mutable
-        if not writes or not self.ops.operands[node]:
+        """By memory, since ``.data`` may give a tensor that no op has made."""
+        if not isinstance(node.target, internals.OpOverload) or not internals.schema_of(node.target).is_mutable:
             return
-        written, _ = self.ops.operands[node][self.first_operand(node)]
-        while getattr(written.target, "is_view", False):
-            written, _ = self.ops.operands[written]["self"]
-        if written in self.weights:
-            self.pinned[written] = reasons.written(node)
+        arguments = named(node.target, node.args, node.kwargs)
+        formals = internals.schema_of(node.target).arguments
+        written = [arguments.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+        for target in internals.pytree.tree_leaves(written):
+            if isinstance(target, fx.Node) and (weight := self._weights_by_memory.get(_memory_of(target))):
+                self.pinned[weight] = reasons.written(node)
 
     def _classify(self, node: fx.Node) -> None:
         operands = self.ops.operands[node]

@@ -95,7 +95,8 @@ def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh, o
         for key, value in state.items():
             if is_elementwise(key, value, parameter):
                 elementwise_keys[name].append(key)
-                file.add_tensor(f"state/{key}/{name}", value, layout_on(mesh, parameter))
+                dense = value.to_dense() if value.is_sparse else value  # as SGD's momentum for a sparse gradient
+                file.add_tensor(f"state/{key}/{name}", dense, layout_on(mesh, parameter))
             elif isinstance(value, Tensor):
                 other_state[name][key] = value.detach().to("cpu", copy=True)
             else:

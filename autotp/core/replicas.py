@@ -38,6 +38,12 @@ def plain_gradient(gradient: Any) -> Any:
     return gradient.as_plain() if hasattr(type(gradient), "as_plain") else gradient
 
 
+def dense_gradient(gradient: Any) -> Any:
+    """As ``plain_gradient``, for one that is to be reduced or cut. That of an embedding may be sparse."""
+    gradient = plain_gradient(gradient)
+    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+
+
 def _agree_on_whole(gradients: Sequence[Tensor], mesh: Mesh) -> None:
     """For weights that tp does not split. ZeRO's shards of them line up across the group, so those will do too."""
     for bucket in _buckets(gradients):
@@ -123,9 +129,12 @@ def agree_on_gradients(parameters: Iterable[Tensor], mesh: Mesh) -> None:
     whole, overlapping = [], []
     for parameter in parameters:
         layout, gradient = layout_of(parameter), parameter.grad
-        if layout is None or gradient is None or gradient.is_sparse:
+        if layout is None or gradient is None:
             continue
-        if layout.placement.cut is None:
+        if gradient.is_sparse:  # the ranks have looked up the same rows
+            parameter.grad = gradient.coalesce()
+            whole.append(parameter.grad.values())
+        elif layout.placement.cut is None:
             whole.append(gradient)
         else:
             overlapping.append((layout, gradient))

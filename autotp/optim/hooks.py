@@ -23,6 +23,7 @@ from autotp.zero.weight import on_plain_shards
 from . import state_dicts
 from .optimizers import FusedOptimizer
 from .owners import MADE_UNDER_WHOLE
+from .sparse import require_sparse_gradients
 from .stand_in import parameters_of
 from .trial import Need, need_of, note_new_group
 from .whole_matrix import take_over_step
@@ -105,6 +106,7 @@ def _prepare_update(optimizer: Optimizer, models: dict[Context, list[Tensor]]) -
     for context, parameters in models.items():
         if context.coordinator:
             context.coordinator.finish_gradients()
+        require_sparse_gradients(optimizer, parameters)
         _guard_update(optimizer, context, parameters)
     if need_of(optimizer) is Need.KNOWN_ELEMENTS and not internals.has_step_hooks(optimizer):
         pause_watching()

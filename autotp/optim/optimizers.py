@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.options import Precision
 from autotp.passes.torch_internals import named_range
@@ -116,6 +117,11 @@ class FusedOptimizer(Optimizer):
         return updates
 
     def _update(self, parameter: Tensor, grad: Tensor, rates: Rates, seed: int) -> Update:
+        if grad.is_sparse:
+            raise UsageError(
+                f"{type(self).__name__} takes no sparse gradient. Pass sparse=False to the embedding, or give its "
+                "weight to SparseAdam, SGD or Adagrad"
+            )
         if parameter.dtype not in FLOATS or grad.layout != torch.strided:
             raise TypeError(
                 f"{type(self).__name__} takes {FLOATS} with dense gradients, not {parameter.dtype}, {grad.layout}"

@@ -149,6 +149,8 @@ def _whole(parameter: Tensor, local: Tensor, call: str) -> Tensor:
     """A new whole tensor from each rank's ``local``. ``call`` names the meeting, in case a rank is missing."""
     layout = layout_of(parameter)
     local = local.detach()
+    if local.is_sparse:  # only a weight that is whole has a sparse gradient
+        return local.clone()
     if layout and layout.is_split:
         layout.mesh.meet(f"{call} of {layout.name}")
     whole = layout.whole_from(local) if layout else local

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from autotp.core import patches
-from autotp.zero.lending import write_refused
 
 from .context import coordinator_of
+from .lent_memory import mark_as_weight, parameter_of, watch_for_writes
+from .loss.product import products_that_read
 from .outputs import Postponed, whole
 from .outside.whole_tensor import WholeTensor, plain
 from .split_tensor import SplitTensor
 
 _STOCK: Any = Tensor.data
-_PARAMETER = "_autotp_copy_of"
 
 
 @functools.cache
@@ -29,14 +29,16 @@ def watch_data_attribute() -> None:
     patches.wrap("torch.Tensor.data", lambda _: property(data, _set_data))
 
 
-def mark_as_weight(copy: Tensor, parameter: Tensor) -> None:
-    """Note that uncompiled code has been given this compute copy."""
-    vars(copy)[_PARAMETER] = parameter
-
-
 def data(tensor: Tensor) -> Tensor:
-    """For a compute copy this keeps the version counter, by which the lender sees a write."""
-    return tensor.detach() if _PARAMETER in vars(tensor) else _STOCK.__get__(tensor)
+    """A write to the result does not show in the tensor's version counter, by which ZeRO and the loss see it."""
+    alias = _STOCK.__get__(tensor)
+    if isinstance(alias, SplitTensor) and not isinstance(alias, Postponed):
+        alias.hide_writes()
+    elif not torch.compiler.is_dynamo_compiling():
+        watch_for_writes(alias)
+        for product in products_that_read(alias):
+            product.watch(alias)
+    return alias
 
 
 def _set_data(tensor: Tensor, value: Any) -> None:
@@ -50,16 +52,20 @@ def _set_data(tensor: Tensor, value: Any) -> None:
     if isinstance(value, SplitTensor):
         with torch.no_grad():
             value = whole(value)
-    if _PARAMETER in vars(tensor):
-        _give_to_parameter(vars(tensor)[_PARAMETER], value)
+    for product in products_that_read(tensor):
+        product.keep_weights()
+    parameter = parameter_of(tensor)
+    if parameter is not None:
+        _give_to_parameter(parameter, value)
     _STOCK.__set__(tensor, value)
+    if parameter is not None:
+        mark_as_weight(tensor, parameter)
 
 
 def _give_to_parameter(parameter: Tensor, value: Tensor) -> None:
     coordinator = coordinator_of(parameter)
     weight = coordinator.weight_of(parameter) if coordinator else None
-    assert weight is not None
-    if not weight.computes_with_parameter:
-        raise write_refused(weight)
+    assert coordinator is not None and weight is not None
+    coordinator.writes.note(weight)
     parameter.data = value
     weight.take_copy(weight.destination())

@@ -111,17 +111,27 @@ def _require_pure_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         raise NotCapturable(
             "a split tensor reaches it inside another object", "Pass the tensor as an argument, or inside a tuple"
         )
-    graphs = [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]
-    for graph in graphs:
-        for node in [node for node in graph.nodes if node.target in (UNSHARD, UNSTRIPE)]:
-            is_written = internals.version_of(node.meta["example_value"]) > 0
-            hides_writes = any(map(internals.reads_data_attribute, node.users))  # ``.data`` has a version of its own
-            if is_written or hides_writes:  # the write would land in a temporary, not in the piece
-                raise NotCapturable(
-                    "it writes to a split weight or input",
-                    "Compute a new tensor instead, or move the write out of forward",
-                    traced_line([node, *node.users]),
-                )
+    nodes = _nodes_of(module)
+    behind_data = {_memory_of(node.args[0]) for node in nodes if internals.reads_data_attribute(node)}
+    for node in [node for node in nodes if node.target in (UNSHARD, UNSTRIPE)]:
+        is_written = internals.version_of(node.meta["example_value"]) > 0
+        hides_writes = _memory_of(node) in behind_data  # ``.data``, also of a view, has a version of its own
+        if is_written or hides_writes:  # the write would land in a temporary, not in the piece
+            raise NotCapturable(
+                "it writes to a split weight or input",
+                "Compute a new tensor instead, or move the write out of forward",
+                traced_line([node, *node.users]),
+            )
+
+
+def _nodes_of(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for child in module.modules() if isinstance(child, fx.GraphModule) for node in child.graph.nodes]
+
+
+def _memory_of(node: Any) -> object:
+    """What a node of Dynamo's graph shares with its views. Without a storage, that is the node itself."""
+    value = node.meta.get("example_value")
+    return value.untyped_storage() if isinstance(value, Tensor) and value.layout == torch.strided else node
 
 
 def _require_no_shards(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -141,15 +151,15 @@ def _require_no_shards(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def _require_no_data_writes(module: fx.GraphModule) -> None:
     """Refuse a graph that assigns to ``.data``, or writes through it to an input. Autograd would not see either."""
-    for graph in [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]:
-        for node in graph.nodes:
-            reads_data = internals.reads_data_attribute(node) and node.args[0].op == "placeholder"
-            is_written = reads_data and internals.version_of(node.meta["example_value"]) > 0
-            writes_weight = is_written and node.args[0].meta["example_value"].requires_grad
-            if writes_weight or node.target in (Tensor.set_, "set_"):
-                raise NotCapturable(
-                    "it writes to a tensor's .data", "Compute a new tensor instead, or use copy_", traced_line([node])
-                )
+    inputs = module.graph.find_nodes(op="placeholder")
+    trained = {_memory_of(node) for node in inputs if getattr(node.meta.get("example_value"), "requires_grad", False)}
+    for node in _nodes_of(module):
+        reads_data = internals.reads_data_attribute(node) and _memory_of(node.args[0]) in trained
+        writes_weight = reads_data and internals.version_of(node.meta["example_value"]) > 0
+        if writes_weight or node.target in (Tensor.set_, "set_"):
+            raise NotCapturable(
+                "it writes to a tensor's .data", "Compute a new tensor instead, or use copy_", traced_line([node])
+            )
 
 
 class _Compiler:

@@ -36,6 +36,7 @@ class PieceHolder(SplitOperand):
     """A tensor of whole shape that holds only this rank's piece. ``SplitTensor`` adds the running of ops."""
 
     context: Context
+    is_weight = False  # a module's attribute gave this very tensor, of which others are views
     _memory: Memory
     _piece: Tensor
     _placement: Placement
@@ -80,7 +81,7 @@ class PieceHolder(SplitOperand):
                 f"forward assigns a {value.dtype} {tuple(value.shape)} to .data of a split {self.dtype} "
                 f"{tuple(self.shape)}. Use the new tensor itself. Seen at {users_line(sys._getframe())}"
             )
-        weight = self._memory.weight if self.shape == self._memory.shape else None
+        weight = self._memory.weight if self.is_weight else None
         with torch.no_grad():
             piece = piece_of(value, self._placement, self.context).detach()
         if weight is not None:
@@ -90,6 +91,11 @@ class PieceHolder(SplitOperand):
             piece = torch.empty_like(self._piece).copy_(piece)
         self._piece = piece
         self._memory = Memory(piece, self._placement, self.shape, self.stride(), weight)
+
+    def hide_writes(self) -> None:
+        """For ``.data`` of a weight. As on one device, a write to it must not trouble a backward that has saved it."""
+        if self._memory.weight is not None:
+            self._piece = self._piece.data
 
     def gather_memory(self) -> None:
         """Make this tensor and its views whole from now on, for a view or a write that pieces cannot express."""

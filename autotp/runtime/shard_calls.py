@@ -136,6 +136,8 @@ def _in_forward(function: Any, described: Function, types: Any, args: Arguments,
             return shard
         if shard is part.parameter:
             return weight_in_forward(shard)
+        if part.parameter is not None and part.layout is layout_of(part.parameter):  # its ``.data``
+            return weight_in_forward(part.parameter).data
         return plain(as_whole(shard))
 
     operands = tensors_in(args, kwargs)

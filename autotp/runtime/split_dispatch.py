@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autotp.core.errors import UsageError
+from autotp.core.places import users_line
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import Arguments, as_list, members, replaced
 from autotp.passes.kernel_operands import run_kernel
@@ -20,6 +22,7 @@ from autotp.passes.site import Site
 from autotp.passes.strategy import Strategy
 
 from . import slow_paths
+from .lent_memory import note_write
 from .piece_holder import PieceHolder, dim_order, piece_of
 from .split_decisions import Decision, decide
 
@@ -50,6 +53,9 @@ class Dispatch:
         self.fills = self.writes_others and has_rule(op) and not internals.is_out_variant(op)
 
     def run(self) -> Any:
+        for name in self.written:
+            if name in self.split and (weight := self.split[name]._memory.weight) is not None:
+                note_write(weight)
         decision = self._decide()
         return self._run_on_whole_tensors() if decision is None else self._run_on_pieces(decision)
 
@@ -172,7 +178,10 @@ class Dispatch:
             if memory.has_views and internals.packet_name(self.op) != "detach_":
                 raise UsageError(f"{self.op} reshapes a split tensor that has views. Use the op that is not in place")
         elif name in self.written and memory.weight is not None:
-            raise UsageError(f"forward writes to a split weight with {self.op}. Make it replicated in the plan")
+            raise UsageError(
+                f"forward writes to a split weight with {self.op}, which needs all of it. Make it replicated in the "
+                f"plan, or move that write out of forward. Seen at {users_line(sys._getframe())}"
+            )
 
 
 def _with_strides_like(piece: Tensor, like: Tensor) -> Tensor:

@@ -77,7 +77,10 @@ class SplitTensor(PieceHolder):
         return gathered(self).detach().clone()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return gathered(self).numpy(force=force)
+        array = gathered(self).numpy(force=force)
+        if self._memory.weight is not None:  # a write would be lost
+            array.setflags(write=False)
+        return array
 
     def tolist(self) -> Any:
         return gathered(self).tolist()
@@ -102,7 +105,7 @@ class _Wrap(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return piece_of(grad, ctx.placement, ctx.context), None, None, None
+        return piece_of(grad.to_dense() if grad.is_sparse else grad, ctx.placement, ctx.context), None, None, None
 
 
 class _Unwrap(torch.autograd.Function):
@@ -134,7 +137,7 @@ def wrap(piece: Tensor, placement: Placement, context: Context, cls: type[SplitT
 def wrap_weight(piece: Tensor, placement: Placement, context: Context) -> SplitTensor:
     """As ``wrap``, for a weight. It refuses a write that would land in a gathered copy and be lost."""
     weight = wrap(piece, placement, context)
-    weight._memory.weight = piece
+    weight._memory.weight, weight.is_weight = piece, True
     return weight
 
 

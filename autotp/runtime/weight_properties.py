@@ -21,8 +21,8 @@ from . import devices
 from .access import keep_state_dict_whole
 from .calls import in_forward
 from .context import Context, cannot_pickle, context_of
-from .data_attribute import mark_as_weight
 from .experts.modules import HeldExperts, Unreadable
+from .lent_memory import mark_as_weight
 from .region_arguments import pack, unpack
 from .split_tensor import wrap_weight
 
@@ -154,6 +154,7 @@ def weight_in_forward(parameter: Tensor) -> Tensor:
     if context.coordinator and (weight := context.coordinator.weight_of(parameter)):
         lent = context.coordinator.lender.slot_of(weight).tensor
         piece = context.coordinator.lender.borrow(weight) if lent is None else lent
+        mark_as_weight(piece, parameter)
     return wrap_weight(piece, layout.placement, context) if layout.placement.cut else piece
 
 

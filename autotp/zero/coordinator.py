@@ -13,8 +13,9 @@ from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 
+from .forward_writes import ForwardWrites
 from .gathering import Gatherer
-from .lending import Lender, write_refused
+from .lending import Lender
 from .lockstep import Action, Lockstep
 from .offload.host import Host
 from .raw_reads import RawReadCheck
@@ -54,9 +55,12 @@ class Coordinator:
         self._lockstep = Lockstep(weights, mesh, checks=any_sharded(weights) and self._releases, abandon=self._abandon)
         self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
         self._raw_reads = RawReadCheck(weights)
-        self.reducer = Reducer(weights, units, zero, precision, mesh, self._lockstep, host)
+        self.writes = ForwardWrites(mesh)
+        self.reducer = Reducer(weights, units, zero, precision, mesh, self._lockstep, self.writes, host)
         self.updates = UpdateTracker(weights)
-        self.lender = Lender(weights, units, self._gatherer, self.updates, self.reducer.expect, self._take_gradients)
+        self.lender = Lender(
+            weights, units, self._gatherer, self.updates, self.writes, self.reducer.expect, self._take_gradients
+        )
         self.scaler = Scaler(precision)
         self.verdict = Verdict(weights, precision, mesh, self.scaler)
 
@@ -68,10 +72,14 @@ class Coordinator:
         """A script has written to a parameter, perhaps in a way that its version counter does not show."""
         if weight := self.weight_of(parameter):
             weight.parameter.touched = True
-            if self._phase is Phase.FORWARD and not weight.computes_with_parameter:
-                raise write_refused(weight)
+            if self.is_in_forward:
+                self.writes.note(weight)
 
     # Forward
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self._phase is Phase.FORWARD
 
     @contextlib.contextmanager
     def forward(self, module: nn.Module, is_root: bool, device: torch.device) -> Iterator[None]:
@@ -90,6 +98,7 @@ class Coordinator:
             stack.callback(self._gatherer.finish_renewal)
             self._phase = Phase.FORWARD
             stack.callback(setattr, self, "_phase", Phase.IDLE)
+            self.writes.begin_forward()
             self.lender.begin_forward(module, is_root, trains)
             yield
             # A training forward may have one exchange between hosts. If that is spent, the ranks meet after backward.
@@ -97,6 +106,7 @@ class Coordinator:
             if not self._gatherer.keeps_all:
                 self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
             self.lender.end_forward(module)
+            self.writes.end_forward()
 
     @contextlib.contextmanager
     def keeping_copies(self, spare_bytes: int) -> Iterator[bool]:

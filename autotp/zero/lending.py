@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from autotp.core.errors import UsageError
-from autotp.core.places import users_line
-from autotp.core.replicas import plain_gradient
+from autotp.core.replicas import dense_gradient
 from autotp.passes import torch_internals as internals
 
+from .forward_writes import ForwardWrites
 from .gathering import Gatherer
 from .references import References, mark_as_lent
 from .updates import UpdateTracker
@@ -39,11 +37,13 @@ class Lender:
         units: Sequence[Unit],
         gatherer: Gatherer,
         updates: UpdateTracker,
+        writes: ForwardWrites,
         expect_gradients: Callable[[Unit], None],
         take_gradients: TakeGradients,
     ) -> None:
         """``expect_gradients`` is called for each use in a training forward, and ``take_gradients`` in its backward."""
         self._gatherer = gatherer
+        self._writes = writes
         self._expect_gradients = expect_gradients
         self._take_gradients = take_gradients
         self._references = References(updates, self._note_backward_use, self._acquire_for_backward)
@@ -52,7 +52,6 @@ class Lender:
         self._last_orders: dict[int, list[Unit]] = {}  # by the id of the module that was called from outside
         self._trains = False  # whether the latest forward records gradients
         self._uses: list[Unit] = []  # in the latest forward
-        self._borrowed: list[tuple[Weight, Tensor, int]] = []  # in the latest forward, with each copy's version then
         self._backward_uses: list[Unit] = []  # those of them that backward will need again
         self._backward_unit: Unit | None = None  # the one that backward is using now
 
@@ -68,16 +67,13 @@ class Lender:
     def begin_forward(self, module: nn.Module, is_root: bool, trains: bool) -> None:
         """Expect the order of the module's last forward, and then its reverse if there will be a backward."""
         self._trains = trains
-        self._uses, self._backward_uses, self._borrowed = [], [], []
+        self._uses, self._backward_uses = [], []
         self._backward_unit = None
         order = self._last_orders.get(id(module), self._first_order if is_root else [])
         self._gatherer.expect(order + order[::-1] if trains else order)
 
     def end_forward(self, module: nn.Module) -> None:
         self._last_orders[id(module)] = self._uses
-        for weight, witness, version in self._borrowed:
-            if internals.version_of(witness) != version:
-                raise write_refused(weight)
         if self._backward_uses:
             self._gatherer.expect(self._backward_uses[::-1])
         else:
@@ -106,18 +102,15 @@ class Lender:
                 slot.tensor = outer_copy
             self._release(unit)
         for weight, copy, version in zip(unit, copies, versions, strict=True):
-            if _version_of(copy) != version and not weight.computes_with_parameter:
-                raise write_refused(weight)
+            if _version_of(copy) != version:
+                self._writes.note(weight)
 
     def borrow(self, weight: Weight) -> Tensor:
         """The compute copy of a weight that is read outside its region. It lives as long as the caller holds it."""
         unit = (weight,)
         (copy,) = self._acquire(unit)
         self._release(unit)
-        if not weight.computes_with_parameter and not copy.is_inference():
-            witness = copy.detach()
-            witness.data = copy.new_empty(0)  # it keeps the version counter, and lets go of the memory
-            self._borrowed.append((weight, witness, internals.version_of(witness)))
+        self._writes.watch(weight, copy)
         return copy
 
     @on_plain_shards
@@ -173,13 +166,6 @@ class Lender:
         self.release_all()
 
 
-def write_refused(weight: Weight) -> UsageError:
-    return UsageError(
-        f"forward writes to {weight.layout.name}, which under zero= or dtype= is a copy. Move that write out of "
-        f"forward, into `with autotp.whole(model):`. Seen at {users_line(sys._getframe())}"
-    )
-
-
 def _version_of(copy: Tensor) -> int | None:
     """Tensors that were made in inference mode have no version counter."""
     return None if copy.is_inference() else internals.version_of(copy)
@@ -208,6 +194,6 @@ class _Lend(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         # ``backward(inputs=...)`` asks for some parameters alone.
         is_wanted = [node is not None and internals.will_run_in_backward(node) for node, _ in ctx.next_functions]
-        wanted = [plain_gradient(grad) if wanted else None for grad, wanted in zip(grads, is_wanted, strict=True)]
+        wanted = [dense_gradient(grad) if wanted else None for grad, wanted in zip(grads, is_wanted, strict=True)]
         ctx.take_gradients(ctx.lent_unit, wanted)
         return (None,) * (2 + len(grads))

@@ -31,7 +31,7 @@ from .weight import Weight
 
 _HISTORY = 4  # scripts since the last backward that say which one comes next
 _MOST_SCRIPTS = 64
-_MOST_SETS = 2  # of weights, that a meeting can unite
+_MOST_SETS = 3  # of weights, that a meeting can unite
 _MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
 
 Kind = Literal[

@@ -33,6 +33,10 @@ class OffloadedWeight(Weight):
     def device(self) -> torch.device:
         return self.host.device
 
+    @property
+    def computes_with_parameter(self) -> bool:
+        return False
+
     def _keep_off_device(self, value: Tensor) -> Tensor:
         return value if value.is_cpu else self._offloaded(value)
 

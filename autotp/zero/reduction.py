@@ -23,6 +23,7 @@ from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 
 from . import collectives
+from .forward_writes import ForwardWrites
 from .gradients import add_gradients, add_local_gradients
 from .lockstep import Action, Lockstep
 from .offload.host import Host
@@ -58,6 +59,7 @@ class Reducer:
         precision: Precision,
         mesh: Mesh,
         lockstep: Lockstep,
+        writes: ForwardWrites,
         host: Host | None,
     ) -> None:
         self._weights = weights
@@ -65,6 +67,7 @@ class Reducer:
         self._precision = precision
         self._mesh = mesh
         self._lockstep = lockstep
+        self._writes = writes
         self._host = host
         self._limit = bucket_limit(zero.reduce_bucket_size, units)
         self._with_replicas = [weight for weight in weights if replicas.has_copies(weight.layout)]
@@ -229,11 +232,13 @@ class Reducer:
         while self._waiting:
             self._send_next()
         # A gradient is late if it came after its bucket left, as with a weight shared by reentrant checkpoints.
-        used, late = self._lockstep.meet(Action("meet after backward"), self._used, self._unsent)
+        sets = self._used, self._unsent, self._writes.uncompared
+        used, late, written = self._lockstep.meet(Action("meet after backward"), *sets)
         self._used = set(used)
         for bucket in _plan_buckets(late, self._limit):  # the meeting has agreed on these, so they are not announced
             self._send(bucket, self._travelling_dtype(bucket))
         self._finish_running()
+        self._writes.require_same(written)
 
     def _send(self, bucket: Bucket, dtype: torch.dtype) -> None:
         self._finish_running()

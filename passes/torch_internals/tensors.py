@@ -14,7 +14,7 @@ from torch import _foreach_mul_ as multiply_each_
 from torch import _foreach_norm as norm_of_each
 from torch import _foreach_zero_ as zero_each_
 from torch._C import DisableTorchFunctionSubclass as without_subclass_functions
-from torch._C import _disabled_torch_function_impl, _set_throw_on_mutable_data_ptr
+from torch._C import _disabled_torch_function_impl, _has_storage, _set_throw_on_mutable_data_ptr
 from torch._C import _is_torch_function_enabled as has_subclass_functions
 from torch._utils import _flatten_dense_tensors as flatten
 from torch._utils import _unflatten_dense_tensors as unflatten
@@ -32,6 +32,7 @@ __all__ = [
     "flatten",
     "gradient_hooks",
     "has_own_memory",
+    "has_plain_storage",
     "has_subclass_functions",
     "is_view",
     "multiply_each_",
@@ -66,6 +67,11 @@ def wrapper_tensor(
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether a tensor is an ordinary one, or of a subclass that leaves the running of ops to torch."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Whether a tensor's elements lie in one storage, unlike those of a wrapper, a sparse tensor or one under vmap."""
+    return has_own_memory(tensor) and _has_storage(tensor)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -53,6 +53,7 @@ class Product:
         self.writes = 0  # to the logits or to anything derived from them
         self.saving_hook, _ = internals.saved_tensor_hooks()
         self._is_frozen = torch.is_grad_enabled() and x.requires_grad and not weight.requires_grad
+        self._aliases: list[tuple[Tensor, int]] = []  # ``.data`` of the weights, each with its version at first
         self._versions = self._current_versions()
         self._ledgers: dict[tuple[Transform, bool], Ledger] = {}
         _watch_optimizers()
@@ -82,7 +83,7 @@ class Product:
 
     def keep_weights(self) -> None:
         """Go on with copies of the weights, which are about to change while the logits may still be read."""
-        if self not in _unmade or self._versions != self._current_versions():
+        if self not in _unmade or self._has_changed():
             return
         _unmade.discard(self)
         self._ledgers.clear()
@@ -91,18 +92,39 @@ class Product:
                 self.weight = self.weight.clone()
             if self.bias is not None:
                 self.bias = self.bias.clone()
+        self._aliases = []
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
         operands = (self.x, self.weight, self.bias)
         return [internals.version_of(operand) for operand in operands if operand is not None]
 
+    def reads(self, tensor: Tensor) -> bool:
+        """Whether an ordinary tensor shares its memory with the weight or the bias."""
+        with internals.without_subclass_functions():
+            memory = tensor.untyped_storage()
+            return any(each is not None and each.untyped_storage() is memory for each in (self.weight, self.bias))
+
+    def watch(self, alias: Tensor) -> None:
+        self._aliases.append((alias, internals.version_of(alias)))
+
+    def _has_changed(self) -> bool:
+        is_written = any(internals.version_of(alias) != version for alias, version in self._aliases)
+        return is_written or self._versions != self._current_versions()
+
     def _require_unchanged(self) -> None:
-        if self._versions != self._current_versions():
+        if self._has_changed():
             raise UsageError(
                 "these logits were not computed before the head's weight or input changed. "
                 "Read them earlier, for example with logits.clone()"
             )
+
+
+def products_that_read(tensor: Tensor) -> list[Product]:
+    """Those that are not made yet, and would be changed by a write to a tensor's ``.data``."""
+    if not _unmade or not internals.has_plain_storage(tensor):
+        return []
+    return [product for product in list(_unmade) if product.reads(tensor)]
 
 
 def autocasts(device: torch.device) -> bool:

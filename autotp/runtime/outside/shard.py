@@ -7,11 +7,13 @@ import sys
 from types import FrameType
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from autotp.passes import torch_internals as internals
 from autotp.zero.weight import Master
 
+from ..loss.product import products_that_read
 from . import gradients, scope, warning
 from .parts import PART, Part, part_of
 from .scope import Sight
@@ -21,6 +23,7 @@ from .whole_tensor import WholeTensor, as_whole, plain, shard_from
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+_alias = torch.ops.aten.alias.default  # the backward of a view could not take a sparse gradient
 
 
 @internals.allow_foreach
@@ -36,6 +39,8 @@ class Shard(Tensor):
     def data(self) -> Tensor:
         with internals.without_subclass_functions():
             alias = super().data
+        for product in products_that_read(alias):
+            product.watch(alias)
         part = part_of(self)
         if part is None or not _is_watching():
             return alias
@@ -48,6 +53,8 @@ class Shard(Tensor):
     @data.setter
     @internals.never_compiled
     def data(self, value: Tensor) -> None:
+        for product in products_that_read(self):
+            product.keep_weights()
         part = part_of(self)
         if part and (_is_watching() or isinstance(value, WholeTensor)):
             value = _shard_to_assign(".data =", value, part, sys._getframe(1))
@@ -164,5 +171,5 @@ def beside_other_classes(function: Any, types: Any, args: Arguments, kwargs: Key
     if all(issubclass(cls, (Shard, StateCopy)) for cls in types):
         return on_shards(function, args, kwargs)
     with internals.without_subclass_functions():
-        args, kwargs = internals.pytree.tree_map_only(Shard, lambda shard: shard.view_as(shard), (args, kwargs))
+        args, kwargs = internals.pytree.tree_map_only(Shard, _alias, (args, kwargs))
     return function(*args, **kwargs)
