@@ -2,7 +2,8 @@
 # Takes every CPU figure, then writes the tables. Nothing else should run meanwhile.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-rm -f build/architectures*.json build/awkward*.json build/[ce]p.json
+rm -f build/architectures*.json build/awkward*.json build/[ce]p.json build/tp_cp*.json build/combinations*.jsonl
+rm -f build/gpu_architectures*.json
 while read -r script; do
     echo "== $script"
     "${PYTHON:-python3}" benchmarks/$script </dev/null
@@ -33,5 +34,12 @@ architectures.py --axis cp
 architectures.py --axis ep
 architectures.py
 architectures.py --awkward --uncompiled --tp 4
-report.py
+architectures.py --axis tp_cp
+combinations.py
+combinations.py --inductor --count 30
+combinations.py --ranks 8 --count 10
 LIST
+for script in stream_waits.py gpu_architectures.py; do
+    tests/simulated_gpu/run "${PYTHON:-python3}" benchmarks/$script
+done
+"${PYTHON:-python3}" benchmarks/report.py

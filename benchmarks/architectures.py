@@ -1,6 +1,6 @@
 """Check tiny versions of transformers' architectures against one process, and report each rank's share.
 
-python benchmarks/architectures.py [--tp 2 | --axis cp | --axis ep] [--awkward] [--uncompiled] [NAME ...]
+python benchmarks/architectures.py [--tp 2 | --axis cp | --axis ep | --axis tp_cp] [--awkward] [--uncompiled] [NAME ...]
 
 Results are noted in build/ as they come, and a sweep goes on where the last one stopped. Named models run again.
 zoo-peers.tsv holds what the peers did with the same models at tp=2.
@@ -27,7 +27,7 @@ from testbed.ranks import Ranks
 import autotp
 
 AWKWARD = {"heads": 12, "kv_heads": 6, "vocab": 263}
-SURVEYS = {"cp": axes.survey_stripes, "ep": axes.survey_experts}
+SURVEYS = {"cp": axes.survey_stripes, "ep": axes.survey_experts, "tp_cp": axes.survey_both_axes}
 
 
 def survey(task, name, sizes, compiled, axis):
@@ -40,7 +40,7 @@ def survey(task, name, sizes, compiled, axis):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         plan = autotp.plan(reference, 1 if axis else torch.distributed.get_world_size())
-        run = SURVEYS.get(axis, functools.partial(compare.survey, compiled=compiled, plan=plan))
+        run = functools.partial(SURVEYS.get(axis) or functools.partial(compare.survey, plan=plan), compiled=compiled)
         try:
             result = run(reference, batch)
         except AssertionError:
@@ -60,10 +60,12 @@ def survey(task, name, sizes, compiled, axis):
 
 def check(ranks, model, arguments):
     """Each figure is the worst rank's."""
-    sizes = AWKWARD if arguments.awkward else {}
+    sizes, world = AWKWARD if arguments.awkward else {}, arguments.tp
+    if arguments.axis == "tp_cp":
+        sizes, world = sizes | {"kv_heads": 1}, 4
     try:
         how = sizes, not arguments.uncompiled, arguments.axis
-        by_rank = ranks(arguments.tp, survey, model["task"], model["name"], *how)
+        by_rank = ranks(world, survey, model["task"], model["name"], *how)
     except AssertionError as error:
         print(str(error)[-2500:], file=sys.stderr)
         ranks.close()
@@ -76,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--tp", type=int, default=2)
-    parser.add_argument("--axis", choices=SURVEYS, help="in place of tp, two ranks along this axis")
+    parser.add_argument("--axis", choices=SURVEYS, help="in place of tp, two ranks along each of these")
     parser.add_argument("--awkward", action="store_true", help="12 heads, 6 key-value heads and a vocabulary of 263")
     parser.add_argument("--uncompiled", action="store_true", help="the same rules op by op, which starts much sooner")
     arguments = parser.parse_args()
@@ -98,6 +100,7 @@ def main():
         figures = done[tables.label_of(model)] = check(ranks, model, arguments)
         progress.write_text(json.dumps(done))
         outcome = tables.axis_cell(figures) if arguments.axis else tables.shortfall(figures) or "right"
+        outcome = outcome or figures.get("unbuilt", "")
         print(model["name"], outcome, *figures.get("slow", ()), flush=True)
     ranks.close()
     if not arguments.names:

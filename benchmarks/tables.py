@@ -223,11 +223,11 @@ def architectures(results):
 
 
 def axis_cell(figures):
-    """How a model did under cp or ep, with the share of the activations or of the experts that a rank held."""
+    """How a model did along other axes, with the share of the activations, experts or parameters that a rank held."""
     if "error" not in figures:
         return "fails" if "failed" in figures else ""
     gathers = ", gathered" if figures.get("weights_gathered") else ""
-    return f"right {figures.get('activations') or figures['experts']:.2f}{gathers}"
+    return f"right {figures.get('activations') or figures.get('experts') or figures['parameters']:.2f}{gathers}"
 
 
 def cp(results):
@@ -236,6 +236,13 @@ def cp(results):
     return markdown(
         ["Causal language models", "Right at cp=2", f"With at most {SMALL_SHARE} of the activations"], [counts]
     )
+
+
+def tp_cp(results):
+    runs = _of_causal_models(results)
+    counts = [len(runs), *(sum(key in figures for figures in runs) for key in ("error", "unbuilt"))]
+    heads = ["Causal language models", "Right at tp=2 and cp=2", "Fail with one key head without autotp"]
+    return markdown(heads, [counts])
 
 
 def ep(results):

@@ -231,7 +231,8 @@ def _experts_to_divide(model: nn.Module, mesh: Mesh) -> Collection[str]:
     if not weights:
         raise UsageError(
             f"ep={ep} found no experts. They must be one module whose weights count them in their first dimension, "
-            "called with rows and each row's experts and factors, or each expert's number of rows. Or leave ep out"
+            "called with rows and each row's experts and factors, or each expert's number of rows. Its forward must "
+            "also run on a CPU, where autotp tries it. Or leave ep out"
         )
     for name, experts in weights.items():
         if experts.count < ep:

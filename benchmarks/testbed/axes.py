@@ -1,6 +1,7 @@
-"""Compare a model under cp or ep with plain PyTorch, and measure what a rank holds."""
+"""Compare a model under cp, ep, or tp with cp, with plain PyTorch, and measure what a rank holds."""
 
 import copy
+import functools
 import math
 
 import torch
@@ -43,19 +44,32 @@ def assert_same_step_over_dp(model, reference, batches, tolerance=compare.TOLERA
     return max(error, compare.assert_same_gradients(model, reference, tolerance))
 
 
-def survey_stripes(reference, batch):
+def _parallel_copy(reference, compiled, **options):
+    make = functools.partial(autotp.compile, inductor=False) if compiled else autotp.shard
+    return make(copy.deepcopy(reference), **options)
+
+
+def survey_stripes(reference, batch, compiled=True):
     """At cp=2: the error, and the share of cp=1's activations that this rank keeps."""
-    model, alone = (compare.compiled_copy(reference, 1, cp=cp) for cp in (2, 1))
+    model, alone = (_parallel_copy(reference, compiled, cp=cp) for cp in (2, 1))
     error = compare.assert_same_step(model, reference, batch)
     return {"error": error, "activations": kept_bytes(model, batch) / kept_bytes(alone, batch)}
 
 
-def survey_experts(reference, batch):
+def survey_both_axes(reference, batch, compiled=True):
+    """At tp=2 and cp=2: the larger error of a padded batch and of one without a mask, which takes other paths."""
+    model = _parallel_copy(reference, compiled, tp=2, cp=2)
+    unmasked = {key: value for key, value in batch.items() if not key.endswith("attention_mask")}
+    error = max(compare.assert_same_step(model, reference, each) for each in (batch, unmasked))
+    return {"error": error, "parameters": compare.parameter_share(model, reference)}
+
+
+def survey_experts(reference, batch, compiled=True):
     """At ep=2, with a batch for each rank: the error, this rank's share of the experts, and the gathers of weights."""
     names = expert_weights(reference)
     if not names:
         return {}
-    model = autotp.compile(copy.deepcopy(reference), ep=2, inductor=False)
+    model = _parallel_copy(reference, compiled, ep=2)
     batches = [batch, {name: value[:1, :-1].flip(1).contiguous() for name, value in batch.items()}]
     error = assert_same_step_over_dp(model, reference, batches)
     work = compare.measure(lambda: compare.step(model, batches[autotp.topology(model).dp_rank]))
