@@ -17,7 +17,7 @@ from results import Results
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "architectures", "simulated-gpu")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "architectures", "combinations", "simulated-gpu")),
 ]
 TENSOR_PARALLEL = "tensor_parallel-vocabulary-32000-bfloat16-cpu"
 
