@@ -21,6 +21,7 @@ from autotp.core.replicas import dense_gradient
 from autotp.passes.torch_internals import TorchDispatchMode, pytree, schema_of
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
 from autotp.runtime.access import get_full_grad
+from autotp.runtime.data_parallel import keep_mean_of_means
 from autotp.runtime.graph_compiler import device_of
 
 _TOLERANCE = 1e-4
@@ -110,6 +111,7 @@ def check(
             mesh.take_from_first(tensor)
     options = {"example_inputs": inputs, "exact_rng": True} | options
     parallel = api.compile(copy.deepcopy(plain), tp, dtype=precision, **options)
+    keep_mean_of_means(parallel)  # as the reference does, which knows the losses and not their labels
 
     reference = _Reference(plain, _parts(arguments, mesh["dp"].size), loss_fn or _default_loss)
     expected = reference.losses[mesh["dp"].rank]

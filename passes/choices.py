@@ -46,15 +46,15 @@ def is_choice(op: internals.OpOverload, arguments: Arguments) -> bool:
 def agreed_result(arguments: Arguments, result: Any, group: Group) -> Any:
     """What a choice gave on the first rank. Selected values stay this rank's own, at the agreed indices."""
     if isinstance(result, Tensor):
-        return _from_first_rank(result, group)
+        return from_first_rank(result, group)
     source, dim = arguments["self"], arguments["dim"]
-    indices = _from_first_rank(result[1], group)
+    indices = from_first_rank(result[1], group)
     if indices.ndim < source.ndim:
         return source.gather(dim, indices.unsqueeze(dim)).squeeze(dim), indices
     return source.gather(dim, indices), indices
 
 
-def _from_first_rank(x: Tensor, group: Group) -> Tensor:
+def from_first_rank(x: Tensor, group: Group) -> Tensor:
     sent = x.to(torch.uint8) if x.dtype == torch.bool else x
     return _collectives.wait_tensor(_collectives.broadcast(sent.contiguous(), 0, group.name)).to(x.dtype)
 

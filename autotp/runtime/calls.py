@@ -32,6 +32,7 @@ from .context import Context
 from .experts.modules import AROUND, HeldExperts
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
+from .label_means import FindMeans, LabelMeans, means_of_forward
 from .logits import Logits, postponed_logits
 from .outputs import Postponed, leaving_for, release
 from .outside.gradients import first_order_only
@@ -73,6 +74,7 @@ class _Thread(threading.local):
     has_logits = False  # whether this forward has postponed a head's product
     has_all_tokens = False  # under cp: it is inside a call that must not be striped
     lengths: set[int] | None = None  # under cp, those of the batch's sequences, while it is outside the blocks
+    means: LabelMeans | None = None  # under dp, in training
 
 
 _thread = _Thread()
@@ -195,8 +197,10 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
         if not internals.recomputing():  # a checkpoint repeats a call as it was made
             state.outermost = True
         run = _run_outermost if state.outermost else _run
+        first_node = internals.next_node_number()
         with _in_forward(), internals.named_range("autotp::forward"):
             outputs = run(module, state, args, kwargs)
+        state.context.scaler.scale_attached_losses(outputs, first_node)
     if uncached:
         mark_missing_cache(outputs)
     return outputs
@@ -215,13 +219,13 @@ def _in_forward() -> Iterator[None]:
     finally:
         _thread.in_forward = False
         _thread.has_logits = False
-        _thread.lengths = None
+        _thread.lengths = _thread.means = None
         torch.backends.mha.set_fastpath_enabled(had_fastpath)
 
 
 def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """The caller's code was being watched for choices. autotp's own and compiled graphs need not be."""
-    modes = [internals.leave_function_mode(AgreeOnChoices), internals.leave_function_mode(StripeSquares)]
+    modes = [internals.leave_function_mode(cls) for cls in (AgreeOnChoices, StripeSquares, FindMeans)]
     try:
         return _run(module, state, args, kwargs)
     finally:
@@ -232,10 +236,12 @@ def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
 def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     context = state.context
     with contextlib.ExitStack() as modes:
+        if _thread.means:
+            modes.enter_context(FindMeans(_thread.means))
         if _thread.lengths:
             modes.enter_context(StripeSquares(_thread.lengths, context))
         if context.mesh["tp"].size > 1 and not context.on_own_experts:
-            modes.enter_context(AgreeOnChoices(context.tp_group, context.device))
+            modes.enter_context(AgreeOnChoices(context.mesh["tp"], context.device))
         return _original(module, args, kwargs)
 
 
@@ -285,6 +291,7 @@ def _run_in_step(
             return release(outputs, context, leaving)
 
     first_node = internals.next_node_number()
+    _thread.means = means_of_forward(coordinator.shares, kwargs)
     if coordinator.precision.dtype:
         args, kwargs = _cast_inputs(coordinator, args, kwargs)
     with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):

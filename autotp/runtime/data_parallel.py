@@ -46,6 +46,12 @@ def loss_denominator(model: nn.Module, tokens: int | Tensor) -> float:
     return all_tokens / mesh["dp"].size
 
 
+def keep_mean_of_means(model: nn.Module) -> None:
+    """Let each dp rank's loss weigh the same, however many labels it has. Every rank must call this."""
+    if coordinator := require_context(model).coordinator:
+        coordinator.shares.is_on = False
+
+
 def step_status(model: nn.Module) -> StepStatus:
     """How many optimizer steps were skipped for gradients that were not finite, and the loss scale."""
     return require_context(model).scaler.status

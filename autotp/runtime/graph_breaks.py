@@ -18,12 +18,18 @@ class NotCapturable(Exception):
         self.line = line
 
 
+class MeantToBreak(Exception):
+    """The region's own code must run, and its parts become regions. There is nothing for the user to mend."""
+
+
 def describe(error: Exception) -> str:
     """The cause of a failed capture, in words.
 
     It names no layer. A break is met again in each smaller region around it, and must count as one cause.
     """
     inner = error.inner_exception if isinstance(error, internals.BackendCompilerFailed) else error
+    if isinstance(inner, MeantToBreak):
+        return ""
     text = first_line(inner)
     explanation = re.search(r"Explanation: (.*)", str(inner))
     if explanation:

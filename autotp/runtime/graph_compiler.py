@@ -29,6 +29,7 @@ from autotp.passes.recompute import divide_keeping
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
+from autotp.zero.attached_losses import attaches_loss
 from autotp.zero.lending import is_lending_node
 
 from . import slow_paths
@@ -188,8 +189,15 @@ class _Compiler:
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], stop_at_split_outputs: bool) -> Compiled:
         """Compile, or with ``stop_at_split_outputs`` raise ``_Found`` if an output would have to be gathered."""
         weights = _lent_weights(module, inputs)
+        is_scaled = self.context.options.precision.dtype == torch.float16
+        may_attach_loss = is_scaled and any(map(internals.applies_custom_function, _nodes_of(module)))
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+            if may_attach_loss and attaches_loss(joint):
+                raise NotCapturable(
+                    "an autograd function attaches a loss in backward, which float16 must scale",
+                    "Return that loss from forward, or use bfloat16",
+                )
             joint = self._lower(self._stripe(joint, weights), stop_at_split_outputs)
             released = {index for index, value in enumerate(inputs) if getattr(value, "_autotp_released", False)}
             released_nodes = [node for index, node in internals.user_inputs(joint).items() if index in released]

@@ -21,6 +21,7 @@ from autotp.passes import torch_internals as internals
 from . import graph_breaks, kv_cache
 from .context import Context
 from .graph_compiler import Compiled, compile_graph, wants_inductor
+from .label_means import may_take_mean
 from .region_arguments import pack, pack_cache_layer, unpack
 from .stripes.crossing import stripe_outputs
 from .token_slices import slice_output
@@ -148,6 +149,9 @@ class Region:
             return self._compiled(*arguments)
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
+        coordinator = self.context.coordinator
+        if coordinator and coordinator.shares.is_on and may_take_mean(module):
+            raise graph_breaks.MeantToBreak  # backward must stop at the mean, to learn the other ranks' counts
         self.compilations += 1
         inductor = self.fuses and wants_inductor(self.context, inputs)
         slices = self.context.options.sequence_parallel and torch.is_grad_enabled()

@@ -64,7 +64,7 @@ def make_coordinator(
         unit = tuple(by_parameter[id(parameter)] for parameter in region.parameters() if is_lent(parameter))
         if unit:
             units.append(unit)
-    return Coordinator(weights, units, zero, precision, mesh, host)
+    return Coordinator(weights, units, zero, precision, mesh, host, model)
 
 
 def _offloads_parameters(host: Host | None) -> bool:

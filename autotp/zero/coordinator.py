@@ -13,8 +13,10 @@ from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 
+from .buffers import SharedBuffers
 from .forward_writes import ForwardWrites
 from .gathering import Gatherer
+from .label_shares import LabelShares
 from .lending import Lender
 from .lockstep import Action, Lockstep
 from .offload.host import Host
@@ -43,6 +45,7 @@ class Coordinator:
         precision: Precision,
         mesh: Mesh,
         host: Host | None,
+        model: nn.Module,
     ) -> None:
         self.precision = precision
         self.host = host
@@ -56,7 +59,11 @@ class Coordinator:
         self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
         self._raw_reads = RawReadCheck(weights)
         self.writes = ForwardWrites(mesh)
-        self.reducer = Reducer(weights, units, zero, precision, mesh, self._lockstep, self.writes, host)
+        self.shares = LabelShares(weights, zero, mesh, self._lockstep, self._begin_backward)
+        self._buffers = SharedBuffers(model, mesh, self._lockstep)
+        self.reducer = Reducer(
+            weights, units, zero, precision, mesh, self._lockstep, self.writes, self.shares, self._buffers, host
+        )
         self.updates = UpdateTracker(weights)
         self.lender = Lender(
             weights, units, self._gatherer, self.updates, self.writes, self.reducer.expect, self._take_gradients
@@ -96,6 +103,7 @@ class Coordinator:
             with internals.without_subclass_functions():
                 has_met = self._gatherer.refresh()
             stack.callback(self._gatherer.finish_renewal)
+            self._buffers.adopt()
             self._phase = Phase.FORWARD
             stack.callback(setattr, self, "_phase", Phase.IDLE)
             self.writes.begin_forward()
@@ -135,13 +143,13 @@ class Coordinator:
     # Backward
 
     @on_plain_shards
-    def _begin_backward(self, _grad: Tensor | None = None) -> None:
+    def _begin_backward(self, grad: Tensor | None = None) -> None:
         if self._phase is Phase.BACKWARD:
             return
         self.scaler.begin_backward()
         self._phase = Phase.BACKWARD
         self.verdict.reopen()
-        self.reducer.begin_backward(factor=1 / self.scaler.scale)
+        self.reducer.begin_backward(factor=1 / self.scaler.scale, first_gradient=grad)
         internals.after_backward(self._end_backward)
 
     @on_plain_shards
@@ -195,3 +203,4 @@ class Coordinator:
     @on_plain_shards
     def after_step(self, parameters: Sequence[Tensor]) -> None:
         self.updates.end_step(parameters)
+        self._buffers.adopt()

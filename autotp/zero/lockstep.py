@@ -26,6 +26,7 @@ from autotp.core.agreement import difference
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 
+from .label_counts import gather_counts
 from .transport import Gather, Reduce
 from .weight import Weight
 
@@ -35,7 +36,15 @@ _MOST_SETS = 3  # of weights, that a meeting can unite
 _MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
 
 Kind = Literal[
-    "use", "gather", "reduce", "end", "meet before forward", "meet after forward", "meet after backward", "meet to keep"
+    "use",
+    "gather",
+    "reduce",
+    "count labels",
+    "end",
+    "meet before forward",
+    "meet after forward",
+    "meet after backward",
+    "meet to keep",
 ]
 
 
@@ -78,7 +87,9 @@ class Lockstep:
         """Without ``checks`` there are only meetings. ``abandon`` is called before a disagreement is raised."""
         self.checks = checks
         self._weights = weights
+        self._mesh = mesh
         self._dp = mesh.dp_cp
+        self.has_news = False  # a rank sets it, and after the next exchange it is set on all
         self._abandon = abandon
         self._done: list[Action] = []  # since the last meeting
         self._script: Script | None = None  # that this rank is following; without one, every action is compared
@@ -113,19 +124,36 @@ class Lockstep:
         else:
             self.meet(Action("meet after forward"))
 
+    def poll(self, *flags: bool) -> Callable[[], list[bool]]:
+        """Ask, in no script, whether any rank has each of three flags at most. Only the function returned waits."""
+        padding = [False] * (len(self._weights) * _MOST_SETS - len(flags))
+        wait = self._start_exchange(Action("count labels"), [*flags, *padding])
+        return lambda: [bool(flag) for flag in wait()[: len(flags)]]
+
     def _compare(self, action: Action, sets: Sequence[Collection[Weight]]) -> list[list[Weight]]:
-        """Make the one exchange. It has the same size whatever the action, as ranks may come with different ones."""
+        flags = self._start_exchange(action, self._flags_of(sets))()
+        return [self._flagged_weights(flags, index) for index in range(len(sets))]
+
+    def _start_exchange(self, action: Action, flags: Sequence[bool]) -> Callable[[], list[int]]:
+        """Start the one exchange. It has the same size whatever the action, as ranks may come with different ones."""
         self._leave_script()
         position = len(self._done)
         digest = zlib.crc32(f"{position} {action.describe()} {action.dtype}".encode()) >> 1
         # The exchange takes the maximum, which for a negated number gives the minimum.
-        message = torch.tensor([digest, -digest, -position, *self._flags_of(sets)], dtype=torch.int32)
-        dist.all_reduce(message, dist.ReduceOp.MAX, self._dp.host_group)
-        highest, minus_lowest, minus_earliest, *flags = message.tolist()
-        if highest != -minus_lowest:
-            earliest = -minus_earliest
-            self._disagree([*self._done, action][earliest])
-        return [self._flagged_weights(flags, index) for index in range(len(sets))]
+        message = torch.tensor([digest, -digest, -position, self.has_news, *flags], dtype=torch.int32)
+        work = dist.all_reduce(message, dist.ReduceOp.MAX, self._dp.host_group, async_op=True)
+
+        def wait() -> list[int]:
+            if work is not None:
+                work.wait()
+            highest, minus_lowest, minus_earliest, has_news, *united = message.tolist()
+            if highest != -minus_lowest:
+                earliest = -minus_earliest
+                self._disagree([*self._done, action][earliest])
+            self.has_news |= bool(has_news)
+            return united
+
+        return wait
 
     def _flags_of(self, sets: Sequence[Collection[Weight]]) -> list[bool]:
         """For each set, whether it holds each weight. Empty sets fill the message up."""
@@ -153,6 +181,8 @@ class Lockstep:
             elif action.kind == "reduce":
                 assert action.dtype is not None
                 Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0).wait()
+            elif action.kind == "count labels":
+                gather_counts(None, self._weights[0].device, self._mesh["dp"])
 
     def _disagree(self, action: Action) -> NoReturn:
         """Raise on every rank. ``action`` is this rank's, at the first place where the ranks differ."""

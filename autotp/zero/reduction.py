@@ -23,8 +23,10 @@ from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 
 from . import collectives
+from .buffers import SharedBuffers
 from .forward_writes import ForwardWrites
 from .gradients import add_gradients, add_local_gradients
+from .label_shares import LabelShares
 from .lockstep import Action, Lockstep
 from .offload.host import Host
 from .transport import Reduce
@@ -60,6 +62,8 @@ class Reducer:
         mesh: Mesh,
         lockstep: Lockstep,
         writes: ForwardWrites,
+        shares: LabelShares,
+        buffers: SharedBuffers,
         host: Host | None,
     ) -> None:
         self._weights = weights
@@ -68,6 +72,8 @@ class Reducer:
         self._mesh = mesh
         self._lockstep = lockstep
         self._writes = writes
+        self._shares = shares
+        self._buffers = buffers
         self._host = host
         self._limit = bucket_limit(zero.reduce_bucket_size, units)
         self._with_replicas = [weight for weight in weights if replicas.has_copies(weight.layout)]
@@ -106,7 +112,7 @@ class Reducer:
         """Note a use in forward. A bucket leaves once each use of its weights has had its backward."""
         self._expected.update(weight for weight in unit if weight.parameter.requires_grad)
 
-    def begin_backward(self, factor: float) -> None:
+    def begin_backward(self, factor: float, first_gradient: Tensor | None) -> None:
         """The gradients will be multiplied by ``factor``, which undoes the loss scale."""
         self._factor = factor
         if self._mesh.dp_cp.size == 1:
@@ -115,6 +121,7 @@ class Reducer:
             self._begin(_Mode.HOLDING)
         else:
             self._begin(_Mode.REDUCING)
+        self._shares.begin_backward(first_gradient, is_held=self._mode is _Mode.HOLDING)
 
     @torch.no_grad()
     def deposit(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
@@ -138,8 +145,11 @@ class Reducer:
     @torch.no_grad()
     def end_backward(self) -> None:
         self._expected.clear()
+        self._shares.end_backward()
         if self._mode is _Mode.REDUCING:
-            self._send_the_rest()
+            with self._buffers.sharing():
+                self._send_the_rest()
+            self._shares.end_reduction()
         if self._host:
             self._host.finish_downloads()
         if self._mode is _Mode.HOLDING:
@@ -159,6 +169,7 @@ class Reducer:
     def flush(self) -> None:
         """Reduce what ``no_sync`` has held back."""
         if self._targets is not None:
+            self._shares.end_accumulation()
             self._begin(_Mode.REDUCING)
             self.end_backward()
 

@@ -19,6 +19,7 @@ from autotp.core.errors import NonFiniteError, SkippedStepWarning
 from autotp.core.options import Precision
 from autotp.core.readback import Readback
 
+from .attached_losses import AttachedLosses
 from .scaled_paths import ScaledPathCheck
 
 
@@ -51,6 +52,7 @@ class Scaler:
         self._is_dynamic = self._scales and precision.loss_scale is None
         self._scale = 1.0
         self._paths: ScaledPathCheck | None = None
+        self._attached = AttachedLosses(lambda: self._scale)
         if self._scales:
             self._scale = precision.loss_scale or precision.initial_scale
             self._paths = ScaledPathCheck(self._is_own_node)
@@ -104,6 +106,11 @@ class Scaler:
         """A forward has ended, whose first autograd node had this number."""
         if self._paths:
             self._paths.note_forward(first_node)
+
+    def scale_attached_losses(self, outputs: Any, first_node: int) -> None:
+        """A call has ended, perhaps one that a checkpoint repeats. Its first autograd node had this number."""
+        if self._scales:
+            self._attached.watch(outputs, first_node)
 
     def begin_backward(self) -> None:
         if self._is_dynamic:

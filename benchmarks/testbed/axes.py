@@ -8,8 +8,11 @@ import torch
 
 import autotp
 from autotp.planner.experts import expert_weights
+from autotp.zero.label_counts import MOST_MEANS
 
 from . import compare
+
+LABEL_COUNTS = (3 * (1 + MOST_MEANS),)  # the shape of what dp ranks gather in backward
 
 
 def kept_bytes(model, batch):
@@ -32,13 +35,9 @@ def kept_bytes(model, batch):
 
 
 def assert_same_step_over_dp(model, reference, batches, tolerance=compare.TOLERANCE):
-    """Each dp rank takes its own batch, and one process takes the mean over all."""
+    """Each dp rank takes its own batch, and one process accumulates all."""
     reference.zero_grad()
-    losses = []
-    for batch in batches:
-        loss = compare.loss_of(reference, batch)
-        (loss / len(batches)).backward()
-        losses.append(loss.detach())
+    losses = compare.accumulate(functools.partial(compare.loss_of, reference), batches)
     dp_rank = autotp.topology(model).dp_rank
     error = compare.assert_close(compare.step(model, batches[dp_rank]), losses[dp_rank], "loss", tolerance)
     return max(error, compare.assert_same_gradients(model, reference, tolerance))
@@ -78,5 +77,5 @@ def survey_experts(reference, batch, compiled=True):
     return {
         "error": error,
         "experts": held / total,
-        "weights_gathered": sum(math.prod(shape) >= smallest for shape in work.gathered),
+        "weights_gathered": sum(math.prod(shape) >= smallest for shape in work.gathered if shape != LABEL_COUNTS),
     }

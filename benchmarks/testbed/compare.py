@@ -50,6 +50,38 @@ def step(model, batch):
     return loss.detach()
 
 
+class _Means(torch.overrides.TorchFunctionMode):
+    """Notes the autograd node of each mean cross-entropy of plain PyTorch, with its number of labels."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        is_loss = function in (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss)
+        if is_loss and kwargs["reduction"] == "mean" and result.requires_grad:
+            self.found.append((result.grad_fn, (args[1] != kwargs["ignore_index"]).sum().item()))
+        return result
+
+
+def accumulate(loss_of_batch, batches, factor=1):
+    """The reference under dp: one process takes the ranks' batches, and every label weighs the same."""
+    losses, means = [], []
+    for batch in batches:
+        with _Means() as mode:
+            losses.append(loss_of_batch(batch))
+        means.append(mode.found)
+    for parts in zip(*means, strict=True):
+        total = sum(count for _, count in parts)
+        for node, count in parts:
+            share = count * len(parts) / max(total, 1)
+            node.register_prehook(lambda grads, share=share: (grads[0] * share, *grads[1:]))
+    for loss in losses:
+        (loss * factor / len(losses)).backward()
+    return [loss.detach() for loss in losses]
+
+
 def assert_close(actual, expected, what="", tolerance=TOLERANCE, floor=1e-30):
     """Within ``tolerance`` of the tensor's largest value, so that small gradients are held to the same standard."""
     assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,16 +30,19 @@ __all__ = [
     "autograd_inside_op",
     "current_backward",
     "current_node_number",
+    "custom_function_of",
     "in_custom_function",
     "keeps_graph",
     "next_node_number",
     "node_number",
     "recomputing",
+    "run_last",
     "saved_tensor_hooks",
     "will_run_in_backward",
+    "wrap_backward",
 ]
 
-require(torch._C._FunctionBase, "_sequence_nr")
+require(torch._C._FunctionBase, "_sequence_nr _set_sequence_nr")
 _engine = torch.autograd.Variable._execution_engine
 
 
@@ -91,3 +96,21 @@ def autograd_inside_op() -> Iterator[None]:
 def node_number(node: Any) -> int:
     """An autograd node's sequence number. Nodes are numbered in the order in which a thread makes them."""
     return node._sequence_nr()
+
+
+def run_last(nodes: Sequence[Any]) -> None:
+    """Have backward run these nodes only when no other is ready, the last of them first."""
+    for number, node in enumerate(nodes):
+        node._set_sequence_nr(number)
+
+
+def custom_function_of(node: Any) -> type | None:
+    """The ``autograd.Function`` that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def wrap_backward(node: Any, wrapper: Callable[..., Any]) -> None:
+    """Have a custom function's node call ``wrapper(its backward, *gradients)``."""
+    reference = weakref.ref(node)  # a cycle would keep the graph alive
+    apply = type(node).apply
+    node.apply = functools.partial(wrapper, lambda *grads: apply(reference(), *grads))

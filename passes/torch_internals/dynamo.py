@@ -27,6 +27,7 @@ __all__ = [
     "CAPTURE_ERRORS",
     "BackendCompilerFailed",
     "FailOnRecompileLimitHit",
+    "applies_custom_function",
     "assume",
     "capture_settings",
     "end_graph",
@@ -102,6 +103,11 @@ def reads_data_attribute(node: fx.Node) -> bool:
 def runs_subgraph(node: fx.Node) -> bool:
     """Whether a node of Dynamo's graph only hands its operands to another graph, as a checkpoint does."""
     return isinstance(node.target, HigherOrderOperator)
+
+
+def applies_custom_function(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph stands for a call of an ``autograd.Function``."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "autograd_function_apply"
 
 
 def traced_stack(error: Exception) -> list[traceback.FrameSummary]:

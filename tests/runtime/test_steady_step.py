@@ -45,13 +45,23 @@ class Stack(nn.Module):
         return x.mean()
 
 
+class WithLabelsAndBuffers(Stack):
+    def __init__(self, layers):
+        super().__init__(layers)
+        self.norm = nn.BatchNorm1d(64)
+
+    def forward(self, x):
+        x = self.norm(x + super().forward(x))
+        return nn.functional.cross_entropy(x, torch.arange(len(x), device=x.device))
+
+
 @pytest.fixture(scope="module")
 def alone():
     with ProcessPoolExecutor(1, processes) as pool:
         yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
 
 
-def settled_step(tp, dp, stage, dtype, fused, layers=1, device="cpu", **options):
+def settled_step(tp, dp, stage, dtype, fused, layers=1, kind=Stack, device="cpu", **options):
     """Forward, backward and the update as three functions, after two steps."""
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -59,7 +69,7 @@ def settled_step(tp, dp, stage, dtype, fused, layers=1, device="cpu", **options)
     torch.manual_seed(0)
     x, losses = torch.randn(3, 64, device=device), []
     precision = autotp.Precision(dtype, initial_scale=4)
-    model = autotp.shard(Stack(layers).to(device), tp, zero=stage, dtype=precision, example_inputs=(x,), **options)
+    model = autotp.shard(kind(layers).to(device), tp, zero=stage, dtype=precision, example_inputs=(x,), **options)
     optimizer = autotp.AdamW(model.parameters(), max_grad_norm=1.0) if fused else torch.optim.SGD(model.parameters())
 
     def update():
@@ -127,6 +137,12 @@ def counts(*args):
 def test_a_step_waits_for_no_device_and_exchanges_once_a_pass(alone, tp, dp, stage, dtype, fused):
     reads = [] if fused else ["hooks.py:_guard_update"]
     assert alone(counts, tp, dp, stage, dtype, fused) == Counts(reads, [int(tp > 1 or stage == 3), 1, 0], 0)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_labels_and_buffers_add_no_wait(alone, stage):
+    found = alone(counts, 1, 4, stage, torch.float16, True, 1, WithLabelsAndBuffers)
+    assert found == Counts([], [int(stage == 3), 1, 0], 0)
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -224,3 +240,8 @@ def without_waiting(*args):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_cuda_sees_no_wait(alone, tp, dp, stage, dtype):
     alone(without_waiting, tp, dp, stage, dtype, True)
+
+
+@pytest.mark.gpu
+def test_cuda_sees_no_wait_for_labels_and_buffers(alone):
+    alone(without_waiting, 1, 4, 1, torch.float16, True, 1, WithLabelsAndBuffers)

@@ -29,7 +29,7 @@ from autotp.optim.trial import need_of
 from autotp.optim.zenflow import ZenFlow
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.context import coordinator_of, require_context
-from autotp.runtime.data_parallel import no_sync, sampler, step_status
+from autotp.runtime.data_parallel import keep_mean_of_means, no_sync, sampler, step_status
 
 from .config import Config, Source
 
@@ -61,6 +61,7 @@ class Engine(nn.Module):
         mesh = require_context(module).mesh
         self.global_rank = mesh.rank
         self.world_size = mesh.size
+        keep_mean_of_means(module)  # as DeepSpeed does
 
     def __getattr__(self, name: str) -> Any:
         try:

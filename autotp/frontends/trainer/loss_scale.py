@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from autotp.runtime.context import require_context
+
 _Trainer: Any = object  # the class that comes next in the subclass's order
 
 
@@ -24,6 +26,12 @@ class _OneDevicesLoss(_Trainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch / dp)
         finally:
             self.args.average_tokens_across_devices = True
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """``Trainer`` logs the mean of what the ranks return, so each returns its loss as backward weighted it."""
+        loss = super().training_step(*args, **kwargs)
+        coordinator = require_context(self.model).coordinator
+        return coordinator.shares.as_weighed(loss, coordinator.scaler.scale) if coordinator else loss
 
 
 def with_one_devices_loss(base: type) -> tuple[type, ...]:

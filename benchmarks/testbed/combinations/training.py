@@ -1,6 +1,7 @@
 """Train one combination for three steps, and compare every loss, gradient and weight with one plain process."""
 
 import contextlib
+import functools
 import gc
 import time
 import warnings
@@ -12,6 +13,7 @@ import transformers
 
 import autotp
 
+from ..compare import accumulate
 from .building import batch_of, freeze, model_of, options_of, task_of
 from .choices import world_of
 
@@ -89,10 +91,13 @@ def _train(model, case, dp_ranks, is_parallel=False):
             freeze(model, case, step)
         for micro in range(micro_batches):
             is_quiet = is_parallel and case["accumulation"] == "no_sync" and micro == 0
-            for dp_rank in reversed(dp_ranks):
+            batches = [batch_of(case, step, micro, dp_rank) for dp_rank in reversed(dp_ranks)]
+            if is_parallel:
                 with autotp.no_sync(model) if is_quiet else contextlib.nullcontext():
-                    loss = _loss(model, case, batch_of(case, step, micro, dp_rank))
-                    (loss / micro_batches / len(dp_ranks)).backward()
+                    loss = _loss(model, case, *batches)
+                    (loss / micro_batches).backward()
+            else:
+                *_, loss = accumulate(functools.partial(_loss, model, case), batches, 1 / micro_batches)
             note("loss", f"step {step}.{micro}", loss)
         for name, parameter in parameters.items() if step != UNREAD_STEP else ():
             grad = read_grad(parameter)
