@@ -11,6 +11,7 @@ from autotp.frontends.deepspeed.engine import Engine, initialize
 from autotp.frontends.strategies import strategy
 from autotp.frontends.trainer.trainers import trainer
 from autotp.huggingface.loading import load
+from autotp.optim.access import get_full_state, get_local_state, set_full_state, set_local_state
 from autotp.optim.optimizers import Adam, AdamW, Lion
 from autotp.optim.zenflow import ZenFlow
 from autotp.planner.costs import Cost
@@ -19,16 +20,12 @@ from autotp.planner.user_rules import check_rule, register_rule
 from autotp.runtime.access import (
     get_full_grad,
     get_full_param,
-    get_full_state,
     get_local_grad,
     get_local_param,
-    get_local_state,
     set_full_grad,
     set_full_param,
-    set_full_state,
     set_local_grad,
     set_local_param,
-    set_local_state,
 )
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.data_parallel import loss_denominator, no_sync, sampler, step_status

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from autotp import api
 from autotp.core.errors import UsageError
+from autotp.core.layout import own_shard
 from autotp.core.mesh import Mesh, arrange
 from autotp.core.options import Precision
 from autotp.core.replicas import dense_gradient
@@ -175,7 +176,7 @@ class _Reference:
 
 
 def _elements(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+    return sum(own_shard(parameter).numel() for parameter in model.parameters())
 
 
 def _largest_over_ranks(figures: list[float], mesh: Mesh) -> list[float]:

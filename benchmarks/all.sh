@@ -23,6 +23,7 @@ cluster.py scale
 cluster.py kills
 zenflow.py --steps 60
 checkpoints.py
+lone_save.py
 post_training.py
 contract.py
 trainer.py curve
@@ -34,7 +35,7 @@ architectures.py --axis cp
 architectures.py --axis ep
 architectures.py
 architectures.py --awkward --uncompiled --tp 4
-architectures.py --axis tp_cp
+architectures.py --axis tp_cp --uncompiled
 combinations.py
 combinations.py --inductor --count 30
 combinations.py --ranks 8 --count 10

@@ -32,7 +32,8 @@ def measured(name, function, state, idle):
     start = time.perf_counter()
     result = function()
     dist.barrier()
-    seconds, own = time.perf_counter() - start, sum(x.nbytes for x in state(result))
+    seconds = time.perf_counter() - start
+    own = sum((x.memory.local if hasattr(x, "memory") else x).nbytes for x in state(result))
     over = torch.tensor(harness.resident("VmHWM") - idle - own)
     dist.all_reduce(over, dist.ReduceOp.MAX)
     memory = {"Own state, MB": own / 1e6, "Peak above it, MB": over.item() / 1e6} if own else {}

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import transformers
 from results import Results
 
-from autotp.passes.torch_internals import has_own_memory, without_subclass_functions
+from autotp.passes.torch_internals import has_own_memory
 
 
 def start(processes):
@@ -90,11 +90,10 @@ def profile(step):
 def live_tensor_bytes():
     """The CPU memory of every tensor that Python can reach, with its gradient."""
     gc.collect()
-    with without_subclass_functions():  # shards are watched by classes of their own
-        tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
-        tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
-        tensors = [getattr(x, "_local_tensor", x) for x in tensors]
-        storages = [x.untyped_storage() for x in tensors if has_own_memory(x) and x.is_cpu]
+    tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
+    tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+    tensors = [getattr(x, "_local_tensor", x) for x in tensors]
+    storages = [x.untyped_storage() for x in tensors if has_own_memory(x) and x.is_cpu]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

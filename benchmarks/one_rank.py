@@ -26,9 +26,10 @@ from transformers.distributed import DistributedConfig
 from autotp import api
 from autotp.cli import measuring, timeline
 from autotp.cli.bench import random_values
+from autotp.core.layout import own_shard
 from autotp.core.mesh import local_device
 from autotp.core.options import Options
-from autotp.passes.torch_internals import join_fake_group, without_subclass_functions
+from autotp.passes.torch_internals import join_fake_group
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -158,7 +159,7 @@ BUILDERS = {
 
 
 def local_tensors(module):
-    return [getattr(parameter, "_local_tensor", parameter).data for parameter in module.parameters()]
+    return [getattr(parameter, "_local_tensor", own_shard(parameter)).data for parameter in module.parameters()]
 
 
 def set_aside(module):
@@ -214,9 +215,8 @@ def contend(contender, arguments, pipe):
     pipe.send("ready")
     pipe.recv()
     restore()
-    with without_subclass_functions():
-        for x in local_tensors(model):  # a GPU multiplies zeros faster than it does real weights
-            x.normal_(float(x.ndim == 1), 0.02)
+    for x in local_tensors(model):  # a GPU multiplies zeros faster than it does real weights
+        x.normal_(float(x.ndim == 1), 0.02)
     pipe.send(measure(step, device, arguments.traces and arguments.traces / f"{contender}.json"))
 
 

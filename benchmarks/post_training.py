@@ -47,7 +47,10 @@ def loading(folder, **options):
 
     load("tiny")  # the process now has its code
     model, peak = peak_private_bytes(lambda: load("model"))
-    return {"Shard, MB": sum(parameter.nbytes for parameter in model.parameters()) / 1e6, "Peak, MB": peak / 1e6}
+    return {
+        "Shard, MB": sum(autotp.get_local_param(each).nbytes for each in model.parameters()) / 1e6,
+        "Peak, MB": peak / 1e6,
+    }
 
 
 def dpo_step(folder, trainer_class):

@@ -48,6 +48,12 @@ def axes(results):
     return markdown(["", "ms (quartiles)", "Against the fastest peer"], rows)
 
 
+def lone_save(results):
+    together = results.fastest("All ranks")
+    rows = [[name, _time(results, name), f"{results.speedup(together, name):.2f}x"] for name in results.figures]
+    return markdown(["", "ms (quartiles)", "Of the faster save by all ranks"], rows)
+
+
 def scale(results):
     return _plain(results, "Ranks", {"Host connections": ".1f", "Files opened to load": "d", "KB read": ",.0f"})
 

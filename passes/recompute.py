@@ -35,7 +35,7 @@ def divide_keeping(
     if share == 1:
         return divide(joint)
     if share > 0:
-        around = _AROUND_THE_BLOCKS * _result_bytes(joint) / max(blocks, _FEWEST_BLOCKS) if blocks > 1 else 0
+        around = _AROUND_THE_BLOCKS * _result_bytes(joint) / blocks if blocks >= _FEWEST_BLOCKS else 0
         allowed = _SLACK * share * (_kept_bytes(divide(copy.deepcopy(joint))) + around) - around
         _mark(joint.graph, everything=False)
         for steps in range(math.ceil(share / _BUDGET_STEP - 1e-9)):

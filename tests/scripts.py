@@ -20,6 +20,7 @@ SETTINGS = {
     "both": (4, {"tp": 2, "zero": STAGE_3}),
     "stage 0": (2, {}),
     "stage 1": (3, {"zero": 1}),
+    "ep": (2, {"ep": 2, "zero": STAGE_3}),
     "offload": (2, {"zero": STAGE_3, "offload": "cpu"}),
 }
 

@@ -14,10 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import layout_of
+from autotp.core.layout import face_of, layout_of
 from autotp.core.mesh import Mesh, shared_errors
-from autotp.runtime.access import settled_state
-from autotp.runtime.context import coordinator_of
+from autotp.optim.state import settled_state
+from autotp.runtime.context import context_of, coordinator_of
+from autotp.runtime.parameters import follow_shard
+from autotp.serving import changes
+from autotp.serving.history import UPDATES
 
 from . import files, folder, model_state, optimizer_state, rank_file
 from .deepspeed import reading as deepspeed
@@ -109,7 +112,9 @@ def restore(
         except UsageError as error:
             raise UsageError(f"cannot load {path}: {error}") from None
         own_values = contents.of_rank(mesh.topology)
-    with shared_errors(), torch.no_grad():
+    with shared_errors(), torch.no_grad(), contextlib.ExitStack() as updates:
+        for context in filter(None, dict.fromkeys(map(context_of, model.modules()))):
+            updates.enter_context(changes.changing(context.history, UPDATES, waits=True))
         if optimizer is not None:
             settled_state(optimizer)  # its work in the background would overwrite what is loaded
         _load_weights(contents, weights, model, own_values.get("buffers", {}))
@@ -164,6 +169,7 @@ def _load_weights(
             raise UsageError(f"{name} is on the meta device. Call autotp.compile first")
         if state and _lacks_master(tensor):
             tensor.data = tensor.data.float()  # it was frozen after it had trained, and keeps its master
+            follow_shard(face_of(tensor))
         if name in own_buffers:
             stored = Stored.of(own_buffers[name])
         elif tensor.dtype == torch.float32:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import Layout, layout_of
+from autotp.core.layout import Layout, layout_of, own_shard
 from autotp.core.mesh import Mesh, everyone
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
@@ -52,13 +52,13 @@ def whole_shape(tensor: Tensor) -> tuple[int, ...]:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers, under every name that they have. ``state_dict`` would gather them."""
+    """The parameters' shards and the persistent buffers, under every name that they have."""
     found: dict[str, Tensor] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, tensor in [*internals.parameter_table(module).items(), *internals.buffer_table(module).items()]:
             if tensor is not None and name not in internals.unsaved_buffers(module):
                 full_name = f"{prefix}.{name}" if prefix else name
-                found[full_name] = tensor
+                found[full_name] = own_shard(tensor)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import warnings
@@ -13,14 +14,14 @@ from torch.optim import Optimizer
 
 from autotp.core import agreement, values
 from autotp.core.errors import UsageError
-from autotp.core.layout import layout_of
+from autotp.core.layout import layout_of, own_shard
 from autotp.core.mesh import Mesh, shared_errors
 from autotp.optim import state_dicts
 from autotp.optim.optimizers import FusedOptimizer
-from autotp.optim.owners import OwnedState
+from autotp.optim.owners import assign
+from autotp.optim.state import State, innermost, is_elementwise, local_state, on_shards, settled_state
 from autotp.optim.zenflow import ZenFlow
 from autotp.passes.torch_internals import pytree
-from autotp.runtime.access import is_elementwise
 
 from .model_state import layout_on, whole_shape
 from .rank_file import RankFile
@@ -37,13 +38,14 @@ _ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_
 
 
 def _named_groups(optimizer: Optimizer, model: nn.Module) -> list[dict[str, Tensor]]:
-    """The parameters of each group, by their names in the model."""
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    """The parameters' shards of each group, by their names in the model."""
+    names = {id(own_shard(parameter)): name for name, parameter in model.named_parameters()}
     groups = []
     for number, group in enumerate(optimizer.param_groups):
-        if any(id(parameter) not in names for parameter in group["params"]):
+        shards = list(map(own_shard, group["params"]))
+        if any(id(shard) not in names for shard in shards):
             raise UsageError(f"the optimizer's group {number} has a parameter that is not in the model")
-        groups.append({names[id(parameter)]: parameter for parameter in group["params"]})
+        groups.append({names[id(shard)]: shard for shard in shards})
     return groups
 
 
@@ -60,13 +62,12 @@ def add_owned(file: RankFile, optimizer: Optimizer | None, model: nn.Module, mes
 
     Returns the state of all owners by parameter, with the names of its tensors in place of them.
     """
-    if optimizer is None or not isinstance(optimizer.state, OwnedState):
+    if optimizer is None or not isinstance(optimizer.state, State) or not optimizer.state.shards.owners:
         return {}
     with shared_errors():
         parameters = _named_parameters(_named_groups(optimizer, model))
-        mine = {
-            name: optimizer.state[parameter] for name, parameter in parameters if optimizer.state.is_mine(parameter)
-        }
+        state = local_state(optimizer)
+        mine = {name: state[parameter] for name, parameter in parameters if state.is_mine(parameter)}
         encoded = file.encode("the optimizer's state", mine)
     assert mesh.world_host is not None
     owned: dict[str, Any] = {}
@@ -82,10 +83,11 @@ def _refuse_array(name: str) -> Tensor:
 def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh, owned: dict[str, Any]) -> dict[str, Any]:
     """Add the elementwise state to the file, and return the rest as plain data. ``owned`` is from ``add_owned``."""
     groups = _named_groups(optimizer, model)
+    table = settled_state(optimizer)
     other_state: dict[str, dict[str, Any]] = {}
     elementwise_keys: dict[str, list[str]] = {}
     for name, parameter in _named_parameters(groups):
-        state = optimizer.state.get(parameter)
+        state = table.get(parameter)
         if name in owned:
             other_state[name] = owned[name]
         if name in owned or not state:
@@ -93,7 +95,7 @@ def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh, o
         other_state[name] = {}
         elementwise_keys[name] = []
         for key, value in state.items():
-            if is_elementwise(key, value, parameter):
+            if is_elementwise(key, value, parameter.shape):
                 elementwise_keys[name].append(key)
                 dense = value.to_dense() if value.is_sparse else value  # as SGD's momentum for a sparse gradient
                 file.add_tensor(f"state/{key}/{name}", dense, layout_on(mesh, parameter))
@@ -107,7 +109,7 @@ def add_to(file: RankFile, optimizer: Optimizer, model: nn.Module, mesh: Mesh, o
         "groups": settings,
         "state": other_state,
         "elementwise": elementwise_keys,
-        "common": {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
+        "common": {key: value for key, value in table.items() if not isinstance(key, Tensor)},
     }
 
 
@@ -151,6 +153,16 @@ def _loadable(saved: Settings, group: Settings, is_same_class: bool) -> Settings
 
 def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, model: nn.Module) -> None:
     """Give the optimizer the ``settings`` from :func:`match_groups`, and this rank's shards of the saved state."""
+    contexts, is_owned = state_dicts.contexts_of(optimizer), state_dicts.needs_owners(innermost(optimizer))
+    for context in contexts:
+        context.optimizers.add(innermost(optimizer))
+    with on_shards(optimizer) if contexts else contextlib.nullcontext():
+        _load_into_shards(contents, settings, optimizer, model, is_owned)
+
+
+def _load_into_shards(
+    contents: Contents, settings: list[Settings], optimizer: Optimizer, model: nn.Module, is_owned: bool
+) -> None:
     for group, saved in zip(optimizer.param_groups, settings, strict=True):
         group.update(saved)
         if "betas" in saved:
@@ -159,9 +171,11 @@ def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, mod
     numbered_states: dict[Any, Any] = dict(contents.common_state)
     parameters = _named_parameters(_named_groups(optimizer, model))
     owned = None
-    if state_dicts.needs_owners(optimizer):
+    if is_owned:
         stateful = [parameter for name, parameter in parameters if contents.state.get(name) and layout_of(parameter)]
-        owned = state_dicts.reassign(optimizer, stateful)
+        owned = local_state(optimizer)
+        owned.owners = {}
+        assign(owned, stateful)
     for number, (name, parameter) in enumerate(parameters):
         if owned is not None and parameter in owned.owners:
             owned.pop(parameter, None)
@@ -174,11 +188,9 @@ def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, mod
             optimizer.state[parameter] = state
         else:
             numbered_states[number] = state
-    if is_fused:
-        state_dicts.watch_state(optimizer)
-    else:  # its own loading puts each step count where its kernel wants it
+    if not is_fused:  # its own loading puts each step count where its kernel wants it
         saved = {"state": numbered_states, "param_groups": _numbered_groups(optimizer)}
-        optimizer.load_state_dict(state_dicts.as_own(optimizer, saved))
+        optimizer.load_state_dict(state_dicts.as_own(saved))
 
 
 def _numbered_groups(optimizer: Optimizer) -> list[Settings]:

@@ -10,6 +10,7 @@ import secrets
 import shutil
 import sys
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,12 @@ from autotp.core import values
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh, for_background, shared_errors
 from autotp.core.options import require_count
-from autotp.runtime.access import settled_state
+from autotp.optim.state import settled_state
+from autotp.passes.torch_internals import pytree
+from autotp.runtime.access import full_copy
 from autotp.runtime.context import find_context
+from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.serving import scope
 
 from . import files, folder, model_state, optimizer_state, tensor_files
 from .rank_file import RankFile
@@ -55,6 +60,7 @@ def save(
     model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
     mesh.meet("autotp.save")
+    extra = _with_plain_tensors(extra)
     mesh.require_same("the checkpoint's path", {"it": path})
     with shared_errors():
         context = find_context(model)
@@ -84,6 +90,14 @@ def save(
     done: Future[None] = Future()
     done.set_result(None)
     return done
+
+
+def _with_plain_tensors(extra: Any) -> Any:
+    """Such as a moving average, which is held in shards."""
+    if not pytree.tree_any_only(WholeTensor, lambda _: True, extra):
+        return extra
+    with scope.together():
+        return pytree.tree_map_only(WholeTensor, lambda tensor: full_copy(tensor).cpu(), extra)
 
 
 def wait_for_background() -> None:
@@ -139,7 +153,7 @@ def _collect(
     file.add_value("rng", model_state.random_state())
 
 
-def _never_trained(tensors: dict[str, Tensor], state: dict[Tensor, Any]) -> set[str]:
+def _never_trained(tensors: dict[str, Tensor], state: Mapping[Tensor, Any]) -> set[str]:
     """The names of the frozen parameters. One that has optimizer state trained earlier, and does not count."""
     return {
         name

@@ -15,10 +15,22 @@ HAS_FAILED = "has ended with "  # and then the error
 TICK = 0.5  # seconds between two looks at a rank
 _SHOWN_RANKS = 8
 _VERDICT = "autotp/verdict"
+_HURRY = "autotp/hurry"
+_LEAST_SILENCE = 10.0
 
 
 def patience() -> float:
     return float(os.environ.get("AUTOTP_TIMEOUT", "40"))
+
+
+def short_patience() -> float:
+    """Once a rank has ended, or waits for an answer that does not come."""
+    return min(patience(), 4.0)
+
+
+def silence() -> float:
+    """The seconds without a pulse, after which a rank counts as lost."""
+    return max(patience(), _LEAST_SILENCE)
 
 
 class Note(NamedTuple):
@@ -66,6 +78,19 @@ class Board:
             return None
         time.sleep(4 * TICK)
         return [note.text for note in notes] if self._all_notes() == notes else None
+
+    def hurry(self, change: int = 1) -> None:
+        """Have ranks that wait say so sooner, or with -1 take that back. Some rank suspects that they wait for it."""
+        self.store.add(_HURRY, change)
+
+    def is_hurried(self) -> bool:
+        return self.store.add(_HURRY, 0) > 0
+
+    def waits_for_the_ended(self) -> bool:
+        """Whether all ranks that have not ended wait in collectives that lack a rank."""
+        notes = self._all_notes() or []
+        waiting = [note.text for note in notes if not note.text.startswith(HAS_ENDED)]
+        return bool(waiting) and not _is_under_way(notes) and not any(text.startswith(AT_MEETING) for text in waiting)
 
     def _all_notes(self) -> list[Note] | None:
         """By rank. ``None`` while some rank is still working."""

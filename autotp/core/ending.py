@@ -8,14 +8,17 @@ import os
 import signal
 import sys
 import threading
+import time
+from typing import Any
 
 import torch.distributed as dist
 
-from .board import HAS_ENDED, HAS_FAILED
+from .board import HAS_ENDED, HAS_FAILED, TICK, Board, silence
 from .errors import first_line
 
 _FOR_HANDLERS = 30  # seconds that a failed rank has for its remaining exit handlers
 _FOR_DESTRUCTORS = 3  # and then for the rest of Python's shutdown
+_is_waited_for = threading.Event()
 
 
 def uncaught_error() -> BaseException | None:
@@ -29,9 +32,34 @@ def last_words(error: BaseException | None) -> str:
     return f"{HAS_FAILED}{type(error).__name__}: {first_line(error)}"
 
 
+def wait_for_the_others(store: Any, board: Board) -> bool:
+    """After the script. Returns whether all ranks have ended, and not that this one has failed or is waited for.
+
+    The status of ``sys.exit`` cannot be seen from here, so a rank that has called it stays too.
+    """
+    store.set(f"ended/{board.rank}", "")
+    if uncaught_error() is not None:
+        return False
+    board.hurry()
+    for rank in range(board.size):
+        start = looked_at = changed_at = time.monotonic()
+        pulse = -1
+        while not store.check([f"ended/{rank}"]):
+            now = time.monotonic()
+            time.sleep(min((now - start) / 4 + 1e-3, TICK))
+            if now - looked_at < TICK:
+                continue
+            looked_at, earlier, pulse = now, pulse, board.pulse(rank)
+            changed_at = changed_at if pulse == earlier else now
+            if board.waits_for_the_ended() or now - changed_at > silence():
+                _is_waited_for.set()
+                return False
+    return True
+
+
 def close_process_group() -> None:
     """At exit. NCCL would wait here for collectives that a failed rank has left unmatched."""
-    if dist.is_initialized() and uncaught_error() is None:
+    if dist.is_initialized() and uncaught_error() is None and not _is_waited_for.is_set():
         dist.destroy_process_group()
 
 

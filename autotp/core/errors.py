@@ -12,7 +12,7 @@ class SlowPathWarning(UserWarning):
 
 
 class ShardWarning(UserWarning):
-    """A line took this rank's shard for the whole tensor, so its result is not that of one device."""
+    """A line had to gather a large parameter, gradient or optimizer state. Its result is right."""
 
 
 class SkippedStepWarning(UserWarning):

@@ -1,7 +1,7 @@
 """Which elements of a parameter a rank holds.
 
 tp cuts the whole tensor into *pieces*. From ZeRO stage 1 on, dp cuts each piece into *shards*: spans of its
-flattened elements. The parameter object holds the shard, or the piece where there are no shards.
+flattened elements. Where there are no shards, a rank's shard is its piece.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from autotp.passes.redistribute import redistribute
 from .mesh import Axis, Mesh
 
 _ATTRIBUTE = "_autotp_layout"
+SHARD, FACE = "_autotp_shard", "_autotp_face"
 _UNEVEN_ROWS = 16  # with this many rows a rank, one more or less hardly matters
 
 
@@ -98,6 +99,11 @@ class Layout:
     def shards_are_rows(self) -> bool:
         """Whether a shard is a span of the piece's first dimension."""
         return bool(self.piece_shape) and self._row == self.piece_shape[1:]
+
+    @functools.cached_property
+    def strides(self) -> tuple[int, ...]:
+        """Those of the contiguous whole."""
+        return torch.empty(self.shape, device="meta").stride()
 
     @functools.cached_property
     def local_strides(self) -> tuple[int, ...]:
@@ -253,3 +259,14 @@ def is_packed(parameter: Tensor) -> bool:
 
 def layout_of(parameter: Tensor | None) -> Layout | None:
     return getattr(parameter, _ATTRIBUTE, None)
+
+
+def own_shard(parameter: Any) -> Any:
+    """The plain parameter that holds this rank's elements. Anything but a parallel model's parameter is its own."""
+    return getattr(parameter, SHARD, parameter)
+
+
+def face_of(shard: Any) -> Any:
+    """The parameter that the script sees for a shard. The inverse of ``own_shard``."""
+    reference = getattr(shard, FACE, None)
+    return shard if reference is None else reference()

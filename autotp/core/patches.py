@@ -53,28 +53,21 @@ _TWO_HEADS = (
 )
 PATCHES = (
     Patch(
-        dict.fromkeys(
-            ("torch.nn.utils.get_total_norm", "torch.nn.utils.clip_grad._get_total_norm"),
-            Takes("tensors norm_type error_if_nonfinite foreach"),
-        ),
+        {
+            "torch.nn.utils.clip_grad._get_total_norm": Takes("tensors norm_type error_if_nonfinite foreach"),
+            "torch.nn.utils.clip_grad._clip_grads_with_norm_": Takes("parameters ..."),
+        },
         _SHARDED,
-        "`clip_grad_norm_` would see only this rank's shards",
-    ),
-    Patch(
-        {"torch.optim.Optimizer.add_param_group": _ANY}, _SHARDED, "To learn anew whether an optimizer is elementwise"
+        "`clip_grad_norm_` then works on all shards at once, and reads nothing from the device",
+        IfChanged.SLOWER,
     ),
     Patch(
         {
-            "torch.optim.Optimizer.state_dict": _ANY,
+            "torch.optim.Optimizer.add_param_group": _ANY,
             "torch.optim.Optimizer.load_state_dict": Takes("self state_dict ..."),
         },
         _SHARDED,
-        "To keep one rank's state from loading into another",
-    ),
-    Patch(
-        {"torch.optim.Optimizer.zero_grad": _ANY},
-        _SHARDED,
-        "To spare it the cost of [watching](outside.md) each `grad`",
+        "An optimizer of a parallel model keeps only this rank's shards of the state that it makes or loads",
     ),
     Patch(
         {"torch.Tensor.data": Has("__get__ __set__")},
@@ -82,12 +75,11 @@ PATCHES = (
         "An assignment to it would go past split tensors and compute copies",
     ),
     Patch(
-        {
-            "torch.optim.optimizer.register_optimizer_step_pre_hook": _ANY,
-            "torch.optim.optimizer.register_optimizer_step_post_hook": _ANY,
-        },
+        dict.fromkeys(
+            ("torch.optim.optimizer.register_optimizer_step_pre_hook", "torch.optim.Optimizer.profile_hook_step"), _ANY
+        ),
         _SHARDED,
-        "To finish gradients, skip bad steps, step on whole tensors, and keep the weights of postponed logits",
+        "To wrap the `step` of a class that updates a parallel model, and to keep the weights of postponed logits",
     ),
     Patch(
         {
@@ -194,18 +186,12 @@ PATCHES = (
         "A tp group sends its prompts once, and one rank sends whole weights",
     ),
     Patch(
-        {"trl.generation.vllm_generation.save_lora_adapter": Takes("model ...")},
-        "From the first `autotp.trainer` that sends vLLM only an adapter",
-        "To gather the adapter, and not the base model too",
-        IfChanged.SLOWER,
-    ),
-    Patch(
         {
             "torch.optim.optimizer._foreach_supported_types": Has("append"),
             "torch.utils._foreach_utils._foreach_supported_types": Has("append"),
         },
         "From import",
-        "They gain autotp's classes of shards, so that optimizers and clipping keep their many-tensor kernels",
+        "They gain autotp's classes of tensors, so that optimizers and clipping keep their many-tensor kernels",
         IfChanged.SLOWER,
     ),
     Patch(

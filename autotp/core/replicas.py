@@ -22,7 +22,7 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.placement import Placement, owners
 from autotp.passes.spans import Spans
 
-from .layout import Layout, layout_of
+from .layout import Layout, layout_of, own_shard
 from .mesh import Mesh
 
 _BUCKET_BYTES = 2**27
@@ -151,15 +151,14 @@ class AfterBackward:
         self._touched: dict[int, Tensor] = {}
         self._backward = -1  # the one at whose end they will be agreed
         self._handles: list[RemovableHandle] = []
-        for number, parameter in enumerate(model.parameters()):
+        for number, parameter in enumerate(map(own_shard, model.parameters())):
             layout = layout_of(parameter)
             is_trained = parameter.requires_grad
             if layout and has_copies(layout) and (parameter.is_floating_point() or parameter.is_complex()):
                 parameter.requires_grad_(True)  # a frozen weight takes no hook, and may be trained later
                 hook = functools.partial(self._note, number)
                 self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
-                with internals.without_subclass_functions():
-                    self._handles.append(parameter.register_hook(plain_gradient))
+                self._handles.append(parameter.register_hook(plain_gradient))
                 parameter.requires_grad_(is_trained)
 
     def remove(self) -> None:
@@ -174,5 +173,4 @@ class AfterBackward:
 
     def _finish(self) -> None:
         touched, self._touched = self._touched, {}
-        with internals.without_subclass_functions():
-            agree_on_gradients((touched[number] for number in sorted(touched)), self.mesh)
+        agree_on_gradients((touched[number] for number in sorted(touched)), self.mesh)

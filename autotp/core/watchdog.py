@@ -23,15 +23,21 @@ import torch.distributed as dist
 from autotp.passes.torch_internals import own_store
 
 from . import ending
-from .board import AT_MEETING, HAS_ENDED, HAS_FAILED, TICK, Board, Note, name_ranks, patience, summary
+from .board import (
+    AT_MEETING,
+    HAS_ENDED,
+    HAS_FAILED,
+    TICK,
+    Board,
+    Note,
+    name_ranks,
+    patience,
+    short_patience,
+    silence,
+    summary,
+)
 from .python_internals import error_in_flight
 from .waits import Waits
-
-_LEAST_SILENCE = 10.0  # seconds without a pulse, before a rank counts as lost
-
-
-def _silence() -> float:
-    return max(patience(), _LEAST_SILENCE)
 
 
 class _Watchdog:
@@ -41,6 +47,7 @@ class _Watchdog:
         self.declared: tuple[str, float] | None = None  # a wait that the training thread has announced, and since when
         self._waits = Waits(threading.get_ident())
         self._waited = 0.0  # seconds of the present wait
+        self._is_hurried = False
         self._note: Note | None = None
         self._posted: Note | None = None
         self._unshown: BaseException | None = None  # an error that is held up on its way out of the script
@@ -54,6 +61,7 @@ class _Watchdog:
 
     def follow(self, board: Board) -> None:
         self._note = self._posted = None
+        self._is_hurried = False
         self.board, self._answered_at = board, time.monotonic()
 
     def _repeat(self, name: str, work: Any) -> None:
@@ -74,7 +82,7 @@ class _Watchdog:
             return
         self._waited, text = self._look(self._waits.sample())
         self._note = Note(text, {each.identity: each.ranks for each in self._waits.collectives()}) if text else None
-        if text and min(self._waited, time.monotonic() - self._answered_at) > _silence():
+        if text and min(self._waited, time.monotonic() - self._answered_at) > silence():
             _fail(f"the host of the process group's store, most often the first, is lost. This rank {text}")
 
     def _look(self, waited: float) -> tuple[float, str | None]:
@@ -84,7 +92,7 @@ class _Watchdog:
             return 0.0, ending.last_words(self._unshown or ending.uncaught_error())
         if declared := self.declared:
             waited = time.monotonic() - declared[1]
-        if waited <= patience():
+        if waited <= (short_patience() if self._is_hurried else patience()):
             return waited, None
         return waited, declared[0] if declared else self._waits.describe()
 
@@ -96,6 +104,7 @@ class _Watchdog:
         try:
             board.beat()
             self._answered_at = time.monotonic()
+            self._is_hurried = self._waited > short_patience() / 2 and board.is_hurried()
             if note != self._posted:
                 board.post(note)
                 self._posted = note
@@ -127,7 +136,7 @@ class _Watchdog:
         if failed := [rank for rank, text in enumerate(texts) if text.startswith(HAS_FAILED)]:
             return f"{name_ranks(failed)} failed, and the others wait for it.{summary(texts)}"
         return (
-            f"all ranks have waited for {patience():.0f} s in collective calls that the others do not make. "
+            f"all ranks have waited for {self._waited:.0f} s in collective calls that the others do not make. "
             "Forward, backward, reading logits, clipping and the optimizer's step must run on every rank."
             + summary(texts)
         )
@@ -138,7 +147,7 @@ class _Watchdog:
         pulse = board.pulse(neighbour)
         if pulse != self._neighbour[0]:
             self._neighbour = pulse, now
-        if not pulse or now - self._neighbour[1] < _silence() or (board.text_of(neighbour) or "").startswith(HAS_ENDED):
+        if not pulse or now - self._neighbour[1] < silence() or (board.text_of(neighbour) or "").startswith(HAS_ENDED):
             return None
         before = [board.pulse(rank) for rank in range(board.size)]
         time.sleep(6 * TICK)
@@ -147,7 +156,7 @@ class _Watchdog:
             return None
         notes = [None if rank in lost else board.text_of(rank) for rank in range(board.size)]
         return (
-            f"{name_ranks(lost)} gave no sign of life for {_silence():.0f} s: its host is lost, or it was stopped. "
+            f"{name_ranks(lost)} gave no sign of life for {silence():.0f} s: its host is lost, or it was stopped. "
             f"If it only held Python's lock for that long, raise AUTOTP_TIMEOUT.{summary(notes)}"
         )
 

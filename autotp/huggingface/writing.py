@@ -23,8 +23,9 @@ from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.planner.quantized.linear import require_unquantized
+from autotp.runtime.outside.whole_tensor import WholeTensor
 
-from .gathering import on_first_rank
+from .gathering import whole_tensors, write_once
 from .lazy import Lazy, stored_of
 
 _METADATA = {"format": "pt"}
@@ -153,17 +154,35 @@ def replace_save_pretrained(model: nn.Module) -> None:
 
 
 def _save_pretrained(model: Any, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
-    """As transformers'. Where weights are split and no ``state_dict`` is given, every rank must call this."""
+    """As transformers'. All ranks may call it, or any one alone."""
     if not transformers_internals.has_loaded_adapter(model):
         require_unquantized(model, "save_pretrained of the base model")
-    layouts = [layout_of(parameter) for parameter in model.parameters()]
-    is_split = any(layout.is_split for layout in layouts if layout)
+    is_split = any(layout and layout.is_split for layout in map(layout_of, model.parameters()))
     stock: Callable[..., None] = type(model).save_pretrained
-    if options.get("state_dict") is not None or not is_split or transformers_internals.has_loaded_adapter(model):
+    if not is_split:
         return stock(model, save_directory, is_main_process=is_main_process, **options)
-    if options.get("push_to_hub"):
-        raise UsageError("a sharded model cannot push to the hub while it saves. Save it, and upload the folder")
-    folder_options = {key: options[key] for key in _FOLDER_OPTIONS if key in options}
-    with on_first_rank(model, "save_pretrained") as weights:
-        if weights is not None:
-            write_folder(Path(save_directory), model, weights, **folder_options)
+
+    def write() -> None:
+        if transformers_internals.has_loaded_adapter(model) or not _is_own_state(model, options.get("state_dict")):
+            stock(model, save_directory, **options)
+        elif options.get("push_to_hub"):
+            raise UsageError("a sharded model cannot push to the hub while it saves. Save it, and upload the folder")
+        else:
+            folder_options = {key: options[key] for key in _FOLDER_OPTIONS if key in options}
+            write_folder(Path(save_directory), model, whole_tensors(model), **folder_options)
+
+    write_once(model, save_directory, write, is_main_process)
+
+
+def _is_own_state(model: nn.Module, given: Mapping[str, Any] | None) -> bool:
+    """Scripts for Accelerate pass the model's own ``state_dict``, which transformers would hold whole."""
+    if given is None:
+        return True
+    own = model.state_dict()
+
+    def is_same(first: Any, second: Any) -> bool:
+        if isinstance(first, WholeTensor) or isinstance(second, WholeTensor):
+            return getattr(first, "memory", 0) is getattr(second, "memory", 1) and first.is_all and second.is_all
+        return isinstance(first, Tensor) and isinstance(second, Tensor) and first.is_set_to(second)
+
+    return given.keys() == own.keys() and all(is_same(given[name], own[name]) for name in own)

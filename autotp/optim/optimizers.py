@@ -182,14 +182,13 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or that of torch's Adam. torch would cast all of it to each parameter's type."""
-        state_dict = state_dicts.own_part(self, state_dict)
-        super().load_state_dict(state_dict | {"state": {}})
-        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                for name, value in state_dict["state"].get(key, {}).items():
-                    self.state[parameter][name] = self._loaded(parameter, name, value)
-            group.update(self.defaults | group)
-        state_dicts.watch_state(self)
+        with state_dicts.loading(self, state_dict) as own:
+            super().load_state_dict(own | {"state": {}})
+            for group, saved_group in zip(self.param_groups, own["param_groups"], strict=True):
+                for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+                    for name, value in own["state"].get(key, {}).items():
+                        self.state[parameter][name] = self._loaded(parameter, name, value)
+                group.update(self.defaults | group)
 
     def _loaded(self, parameter: Tensor, name: str, value: Any) -> Any:
         """A saved value, in the type and the place in which this optimizer keeps it."""

@@ -12,10 +12,8 @@ from torch.optim import Optimizer, SparseAdam
 
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
-from autotp.zero.weight import on_plain_shards
 
 
-@on_plain_shards
 def require_sparse_gradients(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     """SparseAdam moves only the rows that were looked up, which a dense gradient does not tell."""
     if not isinstance(optimizer, SparseAdam):

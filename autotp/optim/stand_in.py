@@ -7,30 +7,26 @@ the last one's are kept, so that ``self.steps += 1`` counts once.
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotp.core.layout import face_of, own_shard
 from autotp.passes import torch_internals as internals
 
+from .state import local_state
+
 Table = dict[Any, Any]
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    parameters = []
-    for group in optimizer.param_groups:
-        parameters += group["params"]
-    return parameters
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's attributes, without its hooks and without what autotp and schedulers have put on it."""
     attributes = {}
     for name, value in vars(optimizer).items():
-        if not name.startswith("_autotp") and not (name == "step" and callable(value)):
+        if not name.startswith("_autotp") and not (name in ("step", "zero_grad") and callable(value)):
             attributes[name] = OrderedDict() if internals.is_hook_table(name) else value
     return attributes
 
@@ -38,10 +34,10 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
 class StandIn:
     """``optimizer`` is the copy. It shares the state of the chosen parameters with the real one."""
 
-    def __init__(self, real: Optimizer, chosen: Collection[Tensor], flags: Mapping[Tensor, Table]) -> None:
-        """``flags`` has what a parameter's state held, other than tensors, before its first step."""
+    def __init__(self, real: Optimizer, chosen: Collection[Tensor], needs_gradients: bool) -> None:
         self._chosen = dict.fromkeys(chosen)
-        self._flags = flags
+        self._flags = local_state(real).flags
+        self._needs_gradients = needs_gradients
         self._copies: dict[int, Any] = {}  # an optimizer that wraps another shares groups or state with it
         self._counters: list[tuple[Table, Table, list[Any]]] = []  # a real table, its copy, and the keys to leave
         self._states: list[tuple[Table, Table]] = []
@@ -58,7 +54,7 @@ class StandIn:
         for name, value in attributes.items():
             if isinstance(value, Optimizer):
                 replaced[name] = self._copy_optimizer(value)  # type: ignore[assignment]
-        vars(copied).update(_with_own_counters(attributes) | replaced, state=self._copy_state(real.state))
+        vars(copied).update(_with_own_counters(attributes) | replaced, state=self._copy_state(local_state(real)))
         self._counters.append((vars(real), vars(copied), [*replaced, "state"]))
         return copied
 
@@ -72,9 +68,10 @@ class StandIn:
         return self._copies[id(real)]
 
     def _placeholder_for(self, parameter: Tensor) -> Tensor:
-        """A parameter without a gradient. Some optimizers look at the first one of a group, for its device."""
+        """Some optimizers look at the first parameter of a group, for its device."""
         placeholder = nn.Parameter(torch.ones((1,) * parameter.ndim, dtype=parameter.dtype, device=parameter.device))
-        self._placeholders[placeholder] = dict(self._flags.get(parameter, {}))
+        placeholder.grad = torch.ones_like(placeholder) if self._needs_gradients else None
+        self._placeholders[placeholder] = dict(self._flags.get(own_shard(parameter), {}))
         return placeholder
 
     def _copy_state(self, real: Table) -> Table:
@@ -83,15 +80,15 @@ class StandIn:
             for key, value in dict.items(real):
                 if not isinstance(key, Tensor):
                     copied[key] = _with_own_counters(value) if isinstance(value, dict) else _own(value)
-                elif key in self._chosen:
-                    copied[key] = value
+                elif face_of(key) in self._chosen:
+                    copied[face_of(key)] = value
             self._states.append((real, copied))
         return self._copies[id(real)]
 
     def keep_state(self) -> None:
         """Give the real optimizer what the step has made of the chosen parameters' state."""
         for real, copied in self._states:
-            real.update({key: value for key, value in copied.items() if key in self._chosen})
+            real.update({own_shard(key): value for key, value in copied.items() if key in self._chosen})
 
     def keep_counters(self) -> None:
         """Give it all else that the step has changed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,12 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import layout_of
+from autotp.core.layout import face_of, layout_of, own_shard
 from autotp.passes import torch_internals as internals
-from autotp.runtime.outside.parts import part_of
-from autotp.runtime.outside.whole_memory import WholeHolder
+from autotp.runtime.outside.whole_tensor import WholeTensor
 
-from .stand_in import own_attributes, parameters_of
+from .stand_in import own_attributes
+from .state import local_state, parameters_of, with_inner_ones
 
 
 class Need(enum.Enum):
@@ -74,12 +75,26 @@ def _find_need(optimizer: Optimizer) -> Need:
     if isinstance(optimizer, optim.LBFGS):
         raise coupling_refused(optimizer)
     try:
-        with warnings.catch_warnings(action="ignore"), internals.without_subclass_functions(), NoCollectives(optimizer):
+        with warnings.catch_warnings(action="ignore"), NoCollectives(optimizer):
             return _try(optimizer)
     except UsageError:
         raise
     except Exception:  # it cannot be copied, or needs more than parameters with gradients
         return Need.WHOLE_TENSORS
+
+
+def needs_gradients(optimizer: Optimizer) -> bool:
+    """Whether its step fails for a parameter without a gradient, and works for one with."""
+
+    def works(has_gradients: bool) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore"), NoCollectives(optimizer):
+                _movements(optimizer, has_gradients=has_gradients)
+        except Exception:
+            return False
+        return True
+
+    return not works(has_gradients=False) and works(has_gradients=True)
 
 
 def _try(optimizer: Optimizer) -> Need:
@@ -105,7 +120,10 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 
 def _movements(
-    optimizer: Optimizer, crop: Callable[[Tensor], Tensor] = torch.clone, disturbed: int | None = None
+    optimizer: Optimizer,
+    crop: Callable[[Tensor], Tensor] = torch.clone,
+    disturbed: int | None = None,
+    has_gradients: bool = True,
 ) -> list[Tensor]:
     """How far a few steps move each small parameter. The one at position ``disturbed`` gets other numbers."""
     parameters = parameters_of(optimizer)
@@ -124,7 +142,7 @@ def _movements(
         trial = _copy_for(optimizer, dict(zip(parameters, small, strict=True)))
         for step in range(_STEPS):
             for parameter, own_grads in zip(small, grads, strict=True):
-                parameter.grad = own_grads[step]
+                parameter.grad = own_grads[step] if has_gradients else None
             internals.unhooked_step(trial)(trial)
     return [parameter.detach() - start for parameter, start in zip(small, starts, strict=True)]
 
@@ -148,15 +166,18 @@ def _copy_for(optimizer: Optimizer, small: dict[Tensor, nn.Parameter]) -> Optimi
     attributes = own_attributes(optimizer)
     memo: dict[int, Any] = {id(value): value for value in attributes.values() if isinstance(value, nn.Module)}
     by_layout = {id(layout_of(parameter)): stand_in for parameter, stand_in in small.items()}
-    for value in internals.pytree.tree_leaves(attributes):
-        part = value.memory.part if isinstance(value, WholeHolder) else part_of(value)
-        if part and id(part.layout) in by_layout:
-            memo[id(value)] = by_layout[id(part.layout)].detach().clone()
-    for parameter, stand_in in small.items():
-        memo[id(parameter)] = stand_in
-        for value in optimizer.state.get(parameter, {}).values():
-            if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-                memo[id(value)] = stand_in.detach().abs()
+    memo |= {id(parameter): stand_in for parameter, stand_in in small.items()}
+    optimizers = with_inner_ones(optimizer)
+    states = {id(each.state): local_state(each) for each in optimizers}
+    for value in internals.pytree.tree_leaves([*map(own_attributes, optimizers), *map(dict, states.values())]):
+        if isinstance(value, WholeTensor) and id(value) not in memo and id(value.memory.layout) in by_layout:
+            memo[id(value)] = by_layout[id(value.memory.layout)].detach().clone()
+    for identity, state in states.items():
+        for parameter, stand_in in small.items():
+            for value in state.get(own_shard(parameter), {}).values():
+                if isinstance(value, Tensor) and value.ndim and value.shape == own_shard(parameter).shape:
+                    memo[id(value)] = stand_in.detach().abs()
+        memo[identity] = defaultdict(dict, copy.deepcopy({face_of(key): state[key] for key in state}, memo))
     trial = memo[id(optimizer)] = object.__new__(type(optimizer))
     vars(trial).update(copy.deepcopy(attributes, memo))
     for group in trial.param_groups:

@@ -18,15 +18,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autotp.core.layout import ExpertLayout, layout_of
+from autotp.core.layout import ExpertLayout, face_of, layout_of, own_shard
 from autotp.core.mesh import shared_errors
 from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
+from autotp.runtime.parameters import standing_for
 
 from .deal import Deal, ExpertDeal
-from .owners import OwnedState, adopt, layout_in, owned_state, size_of
-from .stand_in import StandIn, parameters_of
-from .trial import NoCollectives, coupling_refused
+from .owners import hand_to_owners, layout_in, size_of
+from .stand_in import StandIn
+from .state import LocalState, local_state, parameters_of, with_inner_ones
+from .trial import NoCollectives, coupling_refused, needs_gradients
 
 BUCKET_ELEMENTS = 2**24  # that an owner holds whole at a time, unless one tensor is larger
 
@@ -42,39 +44,25 @@ class _Schedule:
 
     trained: list[int] = field(default_factory=list)  # the ids of the parameters that the buckets were made for
     buckets: list[_Bucket] = field(default_factory=list)
-    has_stepped: bool = False
-    hook: Any = None
+    owners: dict[Tensor, int] | None = None  # likewise
+    needs_gradients: bool | None = None  # known from the first step on
 
 
-def take_over_step(optimizer: Optimizer) -> None:
-    """Have the step that is beginning run on the owners, after any hooks that the script has added."""
-    schedule = vars(optimizer).setdefault("_autotp_schedule", _Schedule())
-    if schedule.hook:
-        schedule.hook.remove()
-    schedule.hook = optimizer.register_step_pre_hook(_step)
-
-
-def _step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make the update. torch then calls ``step`` itself, which is left a copy without parameters to work on."""
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+def step_on_owners(optimizer: Optimizer, state: LocalState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = args[0] if args else kwargs.get("closure")
     with torch.enable_grad():
         loss = closure() if closure else None
-
-    def arguments_for(stand_in: Optimizer) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if not closure:
-            return (stand_in, *args[1:]), kwargs
-        repeat = _repeating(loss, stand_in, optimizer)
-        if len(args) > 1:
-            return (stand_in, repeat, *args[2:]), kwargs
-        return (stand_in,), kwargs | {"closure": repeat}
+    results: list[Any] = []
 
     def call_step(stand_in: Optimizer) -> None:
-        own_args, own_kwargs = arguments_for(stand_in)
-        internals.unhooked_step(stand_in)(*own_args, **own_kwargs)
+        repeat = _repeating(loss, stand_in, optimizer) if closure else None
+        own_args = (repeat, *args[1:]) if args else args
+        own_kwargs = kwargs | {"closure": repeat} if closure and not args else kwargs
+        results[:] = [internals.unhooked_step(stand_in)(stand_in, *own_args, **own_kwargs)]
 
-    with internals.without_subclass_functions(), internals.named_range("autotp::optimizer"):
-        _update(optimizer, call_step)
-        return arguments_for(StandIn(optimizer, [], owned_state(optimizer).flags).optimizer)
+    with internals.named_range("autotp::optimizer"):
+        _update(optimizer, state, call_step)
+    return results[0]
 
 
 def _repeating(loss: Any, stand_in: Optimizer, optimizer: Optimizer) -> Any:
@@ -90,20 +78,25 @@ def _repeating(loss: Any, stand_in: Optimizer, optimizer: Optimizer) -> Any:
     return closure
 
 
-def _update(optimizer: Optimizer, call_step: Any) -> None:
-    schedule: _Schedule = vars(optimizer)["_autotp_schedule"]
-    state = owned_state(optimizer)
+def _update(optimizer: Optimizer, state: LocalState, call_step: Any) -> None:
+    schedule: _Schedule = vars(optimizer).setdefault("_autotp_schedule", _Schedule())
+    is_first = schedule.needs_gradients is None
+    wants_gradients = needs_gradients(optimizer) if is_first else schedule.needs_gradients
     parameters = parameters_of(optimizer)
-    trained = [parameter for parameter in parameters if parameter.grad is not None and layout_of(parameter)]
-    if list(map(id, trained)) != schedule.trained or not all(parameter in state.owners for parameter in trained):
-        adopt(optimizer, trained)
-        schedule.trained, schedule.buckets = list(map(id, trained)), _plan_buckets(trained, state)
+    trained = [shard for shard in map(own_shard, parameters) if shard.grad is not None and layout_of(shard)]
+    if list(map(id, trained)) != schedule.trained or state.owners is not schedule.owners:
+        hand_to_owners(state, trained)
+        for inner in map(local_state, with_inner_ones(optimizer)):
+            if inner is not state:
+                hand_to_owners(inner, trained, state.owners)
+        schedule.trained, schedule.owners = list(map(id, trained)), state.owners
+        schedule.buckets = _plan_buckets(trained, state)
 
     def step_on(chosen: list[Tensor]) -> StandIn:
-        stand_in = StandIn(optimizer, chosen, state.flags)
+        stand_in = StandIn(optimizer, chosen, bool(wants_gradients))
         with contextlib.ExitStack() as checks:
-            if not schedule.has_stepped:
-                checks.enter_context(shared_errors(state.mesh))
+            if is_first:
+                checks.enter_context(shared_errors())
                 checks.enter_context(NoCollectives(optimizer))
             call_step(stand_in.optimizer)
         stand_in.keep_state()
@@ -117,16 +110,10 @@ def _update(optimizer: Optimizer, call_step: Any) -> None:
     if of_no_parallel_model or last is None:
         last = step_on(of_no_parallel_model)
     last.keep_counters()
-    schedule.has_stepped = True
+    schedule.needs_gradients = wants_gradients
 
 
-def forget_buckets(optimizer: Optimizer) -> None:
-    """The owners have changed."""
-    if schedule := vars(optimizer).get("_autotp_schedule"):
-        schedule.trained = []
-
-
-def _plan_buckets(parameters: Sequence[Tensor], state: OwnedState) -> list[_Bucket]:
+def _plan_buckets(parameters: Sequence[Tensor], state: LocalState) -> list[_Bucket]:
     """In each bucket every owner works on its largest tensors that are left, so that they all take about as long."""
     kinds: dict[Any, dict[int, list[Tensor]]] = defaultdict(functools.partial(defaultdict, list))
     for parameter in sorted(parameters, key=size_of, reverse=True):
@@ -152,19 +139,10 @@ def _whole_on_owners(bucket: _Bucket) -> Iterator[list[Tensor]]:
     grads: list[Any] = [parameter.grad for parameter in bucket.parameters]
     whole_weights = bucket.deal.collect(shards)
     whole_grads = bucket.deal.collect([grad.detach() for grad in grads])
-    owned = [bucket.parameters[index] for index in bucket.deal.owned]
-    notes = [{key: value for key, value in vars(parameter).items() if key.startswith("_autotp")} for parameter in owned]
-    try:
-        for parameter, note, weight, grad in zip(owned, notes, whole_weights, whole_grads, strict=True):
-            for key in note:
-                del vars(parameter)[key]
-            parameter.grad, parameter.data = None, weight
-            parameter.grad = grad
+    owned = [face_of(bucket.parameters[index]) for index in bucket.deal.owned]
+    with contextlib.ExitStack() as stack:
+        for parameter, weight, grad in zip(owned, whole_weights, whole_grads, strict=True):
+            stack.enter_context(standing_for(parameter, weight, grad))
         yield owned
         updated = [parameter.detach() for parameter in owned]
-    finally:
-        for parameter, note, index in zip(owned, notes, bucket.deal.owned, strict=True):
-            parameter.grad, parameter.data = None, shards[index]
-            parameter.grad = grads[index]
-            vars(parameter).update(note)
     bucket.deal.hand_back(updated, shards)

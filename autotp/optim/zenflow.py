@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from autotp.core.errors import UsageError
+from autotp.passes.torch_internals import without_dispatch_modes
 from autotp.runtime.context import coordinator_of
 from autotp.zero.offload.swap import is_swapped
 
@@ -91,6 +92,12 @@ class ZenFlow(AdamW):
         self._wait(self._updating)
         for parameter in list(self._fast):
             self._hand_back(parameter)
+
+    def __del__(self) -> None:
+        """Another rank may still read this one's state."""
+        if hasattr(self, "state"):
+            with without_dispatch_modes():
+                self.synchronize()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.synchronize()

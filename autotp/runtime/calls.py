@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.batch_check import Batch
-from autotp.core.layout import layout_of
+from autotp.core.layout import layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.weight import Unit
@@ -36,7 +36,6 @@ from .label_means import FindMeans, LabelMeans, means_of_forward
 from .logits import Logits, postponed_logits
 from .outputs import Postponed, leaving_for, release
 from .outside.gradients import first_order_only
-from .outside.shard import resume_watching
 from .outside.whole_tensor import WholeTensor, plain
 from .outside.wrappers import transform_refused
 from .own_parameters import OwnParameters
@@ -249,10 +248,11 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     """Run a call that comes from outside the model."""
     context = state.context
     coordinator = context.coordinator
-    resume_watching()  # an optimizer that raised has left it paused
     if internals.under_transform() and (coordinator or context.mesh.size > 1):
         raise transform_refused()
     state.parameters.require_unchanged(context)
+    if context.backward and not internals.recomputing():
+        context.backward.before_forward()
     args, kwargs = map_tensors(_ordinary_input, (args, kwargs), (Postponed, WholeTensor))
     if torch.is_grad_enabled() and (context.compiled or coordinator or context.mesh.size > 1):
         args, kwargs = _first_order_only(args, kwargs)
@@ -261,7 +261,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
     if coordinator and coordinator.host:
         device = coordinator.host.device
         return devices.call_on(device, functools.partial(_run_in_step, module, state, device), args, kwargs)
-    return _run_in_step(module, state, device_of([next(module.parameters(), None)]), args, kwargs)
+    return _run_in_step(module, state, device_of([own_shard(next(module.parameters(), None))]), args, kwargs)
 
 
 def _run_in_step(
@@ -270,7 +270,7 @@ def _run_in_step(
     """Run a call together with the other ranks, and make its outputs ready for the script."""
     context = state.context
     coordinator = context.coordinator
-    context.device = device
+    context.device = context.history.device = device
     batch = Batch()
     if context.mesh.cp_tp.size > 1:
         cache = kv_cache.find_cache([*args, *kwargs.values()])
@@ -286,7 +286,7 @@ def _run_in_step(
     if coordinator is None:
         with context.in_step(device, batch):
             outputs = run(args, kwargs)
-            if context.gradient_factor:
+            if context.gradient_factor or (context.backward and torch.is_grad_enabled()):
                 outputs = map_tensors(functools.partial(_prepare_output, leaving), outputs, Tensor)
             return release(outputs, context, leaving)
 
@@ -296,8 +296,6 @@ def _run_in_step(
         args, kwargs = _cast_inputs(coordinator, args, kwargs)
     with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):
         outputs = run(args, kwargs)
-    tensors = [leaf for leaf in internals.pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
-    coordinator.require_no_raw_reads(tensors, first_node)
     coordinator.scaler.note_forward(first_node)
     if torch.is_grad_enabled():
         outputs = map_tensors(functools.partial(_prepare_output, leaving), outputs, Tensor)
@@ -380,7 +378,7 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         state.cache_layer = kv_cache.updated_layer(cache, before, state.cache_layer)
         return outputs
     try:
-        return state.parameters.call_with_plain_classes(region, module, args, kwargs, cache, state.cache_layer)
+        return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
     # The module cannot be one graph, so its own code runs, and its parts become regions.

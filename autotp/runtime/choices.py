@@ -18,7 +18,7 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.call import named
 from autotp.passes.redistribute import Group
 
-from .outside.parts import part_of
+from .outside.whole_tensor import WholeTensor
 from .split_tensor import SplitTensor
 
 _OPERATORS = {"__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"}
@@ -96,8 +96,9 @@ def on_own_pieces() -> Iterator[None]:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    part = part_of(tensor)
-    return not part.layout.is_split if part else type(tensor) in (Tensor, torch.nn.Parameter)
+    if isinstance(tensor, WholeTensor):
+        return not tensor.memory.layout.is_split
+    return type(tensor) in (Tensor, torch.nn.Parameter)
 
 
 class _AgreeOnOps(internals.TorchDispatchMode):

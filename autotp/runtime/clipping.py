@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autotp.core import patches
-from autotp.core.layout import Layout, layout_of
+from autotp.core.layout import Layout, layout_of, own_shard
 from autotp.passes import torch_internals as internals
+from autotp.serving import scope
 
-from .access import finish_reductions
-from .outside.parts import part_of
+from .context import context_of, coordinator_of
+from .outside.gradients import changing_gradients
+from .outside.whole_holder import finish_gradient
 from .outside.whole_tensor import WholeTensor, plain
 
 Shards = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is taken to be the same on every rank
@@ -30,14 +32,18 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """As torch's, by the norm of the whole model's gradient, which it returns. Every rank must call this."""
-    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    for parameter in parameters:
-        finish_reductions(parameter)
-    with internals.without_subclass_functions(), internals.named_range("autotp::clip"):
+    parameters = _shards_of(parameters)
+    with changing_gradients(map(context_of, parameters)), internals.named_range("autotp::clip"):
+        for coordinator in filter(None, dict.fromkeys(map(coordinator_of, parameters))):
+            coordinator.reducer.flush()
         grads = [(parameter.grad, layout_of(parameter)) for parameter in parameters if parameter.grad is not None]
         total = _total_norm(grads, float(norm_type), error_if_nonfinite, foreach)
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
     return total
+
+
+def _shards_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return list(map(own_shard, [parameters] if isinstance(parameters, Tensor) else parameters))
 
 
 def _is_spread(shards: Shards) -> bool:
@@ -87,32 +93,39 @@ def _total_norm(shards: Shards, order: float, error_if_nonfinite: bool, foreach:
     return total
 
 
-def make_stock_clipping_global() -> None:
-    """Have torch's ``clip_grad_norm_`` and ``get_total_norm`` count shards over all ranks.
-
-    The function behind both is replaced. That changes nothing for other tensors.
-    """
-    patches.wrap("torch.nn.utils.clip_grad._get_total_norm", lambda _: _global_total_norm)
-    patches.wrap("torch.nn.utils.get_total_norm", lambda _: _global_total_norm)
+def keep_stock_clipping_on_the_device() -> None:
+    """Every rank calls torch's ``clip_grad_norm_``, so its two halves may work on all the shards at once."""
+    patches.wrap("torch.nn.utils.clip_grad._get_total_norm", _over_all_shards)
+    patches.wrap("torch.nn.utils.clip_grad._clip_grads_with_norm_", _scaling_shards)
 
 
-@functools.wraps(internals.stock_total_norm)
-def _global_total_norm(
-    tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
-) -> Tensor:
-    with internals.without_subclass_functions(), internals.named_range("autotp::clip"):
-        shards = [_with_layout(tensor) for tensor in ([tensors] if isinstance(tensors, Tensor) else list(tensors))]
-        return _total_norm(shards, float(norm_type), error_if_nonfinite, foreach)
+def _over_all_shards(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(stock)
+    def total_norm(
+        tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+    ) -> Tensor:
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        if not any(isinstance(tensor, WholeTensor) for tensor in tensors):
+            return stock(tensors, norm_type, error_if_nonfinite, foreach)
+        with scope.together(), internals.named_range("autotp::clip"):
+            return _total_norm(list(map(_with_layout, tensors)), float(norm_type), error_if_nonfinite, foreach)
+
+    return total_norm
 
 
 def _with_layout(tensor: Tensor) -> tuple[Tensor, Layout | None]:
     """What this rank holds of a tensor, and how that is a part of it."""
-    part = part_of(tensor)
-    if isinstance(tensor, WholeTensor):
-        if not tensor.is_all:
-            return plain(tensor), None
-        memory = tensor.memory
-        tensor, part = memory.local, memory.part
-    if part and part.context.coordinator:
-        part.context.coordinator.reducer.flush()
-    return tensor, part.layout if part else None
+    if not isinstance(tensor, WholeTensor) or not tensor.is_all or tensor.memory.is_own:
+        return plain(tensor), None
+    finish_gradient(tensor.memory)
+    return tensor.memory.local, tensor.memory.layout
+
+
+def _scaling_shards(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        shards = _shards_of(parameters)
+        with changing_gradients(map(context_of, shards)):
+            stock(shards, *args, **kwargs)
+
+    return clip

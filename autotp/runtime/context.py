@@ -6,7 +6,6 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +25,7 @@ from autotp.passes.context.stripes import Stripe
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
+from autotp.serving.history import History
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.scaling import Scaler
 
@@ -42,20 +42,20 @@ class Context:
     coordinator: Coordinator | None = None  # of ZeRO: with dp > 1, a compute type or offload
     device: torch.device | None = None  # that the last forward computed on
     slow_paths: SlowPaths = field(default_factory=SlowPaths)
-    family: object = field(default_factory=object)  # shared with its copies, which ``whole`` covers too
     root: nn.Module | None = None  # the model
     blocks: int = 1  # how often its most repeated kind of region comes
+    backward: Any = None  # sees each backward begin and end, if the parameters are wrappers
     after_backward: AfterBackward | None = None  # without a coordinator
     on_own_experts: bool = False  # the ranks of a tp group are computing different things, and must not compare them
     replayer: Callable[..., Any] | None = None  # runs the forwards, while ``generate`` decodes with a static cache
     gradient_factor: Callable[[], float] | None = None  # for what comes back to the outputs; asked in backward
-    own_code: frozenset[CodeType] = frozenset()  # of the model's methods, which see whole tensors
+    replaced: list[Any] = field(default_factory=list)  # parameters whose places others took in the last forward
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
-    lines_met: set[object] = field(default_factory=set)  # those that all ranks have been seen to come to
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # that have stepped or loaded
 
     def __post_init__(self) -> None:
         self.batch_check = BatchCheck(self.mesh)
+        self.history = History("", self.mesh, None)
         self._own_scaler = Scaler(replace(self.options.precision, dtype=None))
 
     @property
@@ -108,7 +108,7 @@ class Context:
 def cannot_pickle() -> UsageError:
     return UsageError(
         "a parallel model cannot be pickled, as by torch.save(model), since a rank holds only a part of it. "
-        "On every rank, call autotp.save(path, model), or model.state_dict() and save that"
+        "Save model.state_dict(), or call autotp.save(path, model) on every rank"
     )
 
 

@@ -36,7 +36,6 @@ from . import slow_paths
 from .async_tp import token_group, uses_async_tp
 from .context import Context
 from .graph_breaks import NotCapturable
-from .outside.parts import part_of
 from .split_tensor import SplitTensor, wrap
 
 Compiled = Callable[..., Any]
@@ -74,7 +73,6 @@ def compile_graph(
     With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``.
     """
     _require_pure_pieces(module, inputs)
-    _require_no_shards(module, inputs)
     if context.mesh.size > 1 or context.coordinator:
         _require_no_data_writes(module)
     compiler = _Compiler(context, device_of(inputs), inductor)
@@ -133,21 +131,6 @@ def _memory_of(node: Any) -> object:
     """What a node of Dynamo's graph shares with its views. Without a storage, that is the node itself."""
     value = node.meta.get("example_value")
     return value.untyped_storage() if isinstance(value, Tensor) and value.layout == torch.strided else node
-
-
-def _require_no_shards(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """Refuse a graph that computes with a parameter as ``parameters()`` gives it. Uncompiled code gets it whole."""
-    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
-        part = part_of(value)
-        if part is None or not (part.layout.is_split or part.context.coordinator):
-            continue
-        raw_uses = [user for user in node.users if user.target is not UNSHARD and not internals.runs_subgraph(user)]
-        if raw_uses:
-            raise NotCapturable(
-                f"it reaches {part.layout.name} other than as an attribute of its module",
-                "Read the weight as an attribute, or move that line out of the layer",
-                traced_line(raw_uses),
-            )
 
 
 def _require_no_data_writes(module: fx.GraphModule) -> None:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from autotp.core import patches
-from autotp.core.layout import layout_of
-from autotp.passes import torch_internals as internals
+from autotp.core.layout import layout_of, own_shard
 
 from .context import Context
 
@@ -43,12 +42,11 @@ def explain(error: BaseException) -> None:
     """Add a note to an error that is one of memory. Of several models, it is about the one that trains the most."""
     is_of_memory = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
     if is_of_memory and _contexts and not any(note.startswith(_HEAD) for note in getattr(error, "__notes__", ())):
-        with internals.without_subclass_functions():
-            error.add_note(_account(max(_contexts, key=lambda context: _bytes(_trained(context)))))
+        error.add_note(_account(max(_contexts, key=lambda context: _bytes(_trained(context)))))
 
 
 def _trained(context: Context) -> list[Tensor]:
-    return [parameter for parameter in context.root.parameters() if parameter.requires_grad] if context.root else []
+    return [own_shard(each) for each in context.root.parameters() if each.requires_grad] if context.root else []
 
 
 def _bytes(tensors: Iterable[Any]) -> int:
@@ -57,12 +55,13 @@ def _bytes(tensors: Iterable[Any]) -> int:
 
 def _account(context: Context) -> str:
     assert context.root is not None
-    parameters = list(context.root.parameters())
+    parameters = list(map(own_shard, context.root.parameters()))
     device = context.device or parameters[0].device
     here = [parameter for parameter in parameters if parameter.device == device]
     weights = filter(None, map(context.coordinator.weight_of, parameters)) if context.coordinator else ()
+    tables = [getattr(optimizer.state, "shards", optimizer.state) for optimizer in context.optimizers]
     states = [
-        value for optimizer in context.optimizers for state in dict.values(optimizer.state) for value in state.values()
+        value for table in tables for entry in table.values() if isinstance(entry, dict) for value in entry.values()
     ]
     held = {
         "weights": _bytes(here),

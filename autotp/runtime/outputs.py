@@ -96,7 +96,12 @@ class _Factor(torch.autograd.Function):
 
 def leaving_for(context: Context) -> Callable[[Tensor], Tensor]:
     """What each output of a training forward passes through on its way to the caller."""
-    for_zero = context.coordinator.prepare_output if context.coordinator else unchanged
+    coordinator, backward = context.coordinator, context.backward
+
+    def for_zero(output: Tensor) -> Tensor:
+        output = coordinator.prepare_output(output) if coordinator else output
+        return backward.watch(output) if backward else output
+
     factor = context.gradient_factor
     if factor is None:
         return for_zero

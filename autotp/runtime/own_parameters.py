@@ -3,76 +3,78 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import layout_of
+from autotp.core.layout import layout_of, own_shard
 from autotp.core.places import users_line
+from autotp.core.replicas import dense_gradient
 from autotp.passes import torch_internals as internals
+from autotp.serving.memory import Memory
 
 from .context import Context
-from .outside.parts import part_of
-from .outside.shard import Shard
+from .outside.whole_tensor import WholeTensor
 
 
 @dataclass
 class OwnParameters:
-    """Those of a module and of the modules in it. Each comes with the table that it stands in, and its name there."""
+    """Those of a module and of the modules in it. Each comes with its module, that one's table, and its name there."""
 
-    places: list[tuple[dict[str, Any], str, Tensor]] = field(default_factory=list)
+    places: list[tuple[nn.Module, dict[str, Any], str, Tensor]] = field(default_factory=list)
 
     @staticmethod
     def of(module: nn.Module) -> OwnParameters:
         places = []
         for inner in module.modules():
             table = internals.parameter_table(inner)
-            places += [(table, name, parameter) for name, parameter in table.items() if parameter is not None]
+            places += [(inner, table, name, parameter) for name, parameter in table.items() if parameter is not None]
         return OwnParameters(places)
-
-    def call_with_plain_classes(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Give watched parameters the class that they had before, so that Dynamo traces ordinary tensors."""
-        watched = []
-        for table, name, _ in self.places:
-            parameter = table.get(name)
-            cls = type(parameter)
-            if issubclass(cls, Shard):
-                parameter.__class__ = cls.plain_class
-                watched.append((parameter, cls))
-        try:
-            return function(*args)
-        finally:
-            for parameter, cls in watched:
-                parameter.__class__ = cls
 
     def require_unchanged(self, context: Context) -> None:
         """``functional_call`` and FSDP write to the tables, past the hooks that see an assignment."""
-        for table, name, parameter in self.places:
-            if table.get(name) is not parameter and not can_replace(parameter, table.get(name), context):
+        while context.replaced:
+            module, name, parameter = context.replaced.pop()
+            vars(module)["_autotp_shards"][name] = own_shard(parameter)
+        for module, table, name, parameter in self.places:
+            other = table.get(name)
+            if other is parameter:
+                continue
+            if not can_replace(parameter, other, context):
                 layout = layout_of(parameter)
                 raise replacement_refused(f"replacing {layout.name if layout else name}, as functional_call does,")
+            if name in vars(module).get("_autotp_shards", ()):
+                is_computed = isinstance(other, WholeTensor) and own_shard(other) is other
+                vars(module)["_autotp_shards"][name] = _AsShard.apply(other) if is_computed else own_shard(other)
+                context.replaced.append((module, name, parameter))
+
+
+class _AsShard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: WholeTensor) -> Tensor:
+        ctx.layout, ctx.context = tensor.memory.layout, tensor.memory.context
+        return tensor.memory.local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return WholeTensor.of(Memory(dense_gradient(grad).contiguous(), ctx.layout, ctx.context))
 
 
 def can_replace(parameter: Tensor, other: Tensor | None, context: Context) -> bool:
     """Whether forward is right with another tensor in a parameter's place. ZeRO would go on lending the old one."""
     layout = layout_of(parameter)
-    part = part_of(other)
     if context.coordinator or layout is None:
         return False
-    if other is None:
-        return not layout.is_split
-    with internals.without_subclass_functions():
-        has_same_shape = other.shape == parameter.shape or not layout.is_split
-    if part and part.layout.is_split:
-        return part.layout.matches(layout)
-    return has_same_shape and internals.has_own_memory(other)
+    if isinstance(other, WholeTensor):
+        return isinstance(parameter, WholeTensor) and other.lines_up_with(parameter.memory)
+    return not layout.is_split and (other is None or internals.has_own_memory(other))
 
 
 def replacement_refused(what: str) -> UsageError:
     return UsageError(
         f"{what} is not possible in a parallel model. Tie, prune or replace weights before autotp.compile, or write "
-        f"new values into them inside `with autotp.whole(model):`. Seen at {users_line(sys._getframe())}"
+        f"new values into them. Seen at {users_line(sys._getframe())}"
     )

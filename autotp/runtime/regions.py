@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from autotp.core.layout import layout_of
+from autotp.core.layout import layout_of, own_shard
 from autotp.core.transformers_internals import traceable_recording
 from autotp.passes import torch_internals as internals
 
@@ -91,7 +91,7 @@ def kind_of(module: nn.Module) -> Hashable:
     weights = []
     for parameter in module.parameters():
         layout = layout_of(parameter)
-        weights.append((parameter.shape, layout.placement if layout else None))
+        weights.append((own_shard(parameter).shape, layout.placement if layout else None))
     return (id(type(module)), *weights)
 
 

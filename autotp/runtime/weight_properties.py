@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from autotp.core.layout import ExpertLayout, layout_of
+from autotp.core.layout import ExpertLayout, layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, decode, encode
 
 from . import devices
-from .access import keep_state_dict_whole
+from .access import load_whole_tensors
 from .calls import in_forward
 from .context import Context, cannot_pickle, context_of
 from .experts.modules import HeldExperts, Unreadable
@@ -28,7 +28,7 @@ from .split_tensor import wrap_weight
 
 
 def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts | None) -> None:
-    """Give a property to each of the module's own parameters that is cut over tp or lent by ZeRO.
+    """Give a property to each of the module's own parameters that has a shard or is lent by ZeRO.
 
     ``experts`` are those that the module is, or is a part of.
     """
@@ -36,20 +36,25 @@ def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts
     if coordinator or context.mesh["tp"].size > 1:
         vars(module)["named_parameters"] = types.MethodType(_named_parameters, module)
     placements = {}
+    shards = {}
     slots = {}
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layout = layout_of(parameter)
+        if own_shard(parameter) is not parameter:
+            shards[name] = own_shard(parameter)
         if layout and layout.placement.cut and not (experts and experts.tp_parts > 1):
             placements[name] = encode(layout.placement, context.tp_group)
         if coordinator and (weight := coordinator.weight_of(parameter)):
             slots[name] = coordinator.lender.slot_of(weight)
+        if name in placements or name in slots:
+            shards[name] = own_shard(parameter)
     has_device = devices.note_device(module, coordinator.host if coordinator else None)
-    if not (placements or slots or has_device):
+    if not (shards or has_device):
         return
     vars(module).update(_autotp_placements=placements, _autotp_slots=slots, _autotp_stand_ins={})
-    vars(module)["_autotp_experts"] = experts
-    module.__class__ = _with_weight_properties(type(module), tuple(placements | slots), has_device)  # type: ignore[arg-type]
-    keep_state_dict_whole(module)
+    vars(module).update(_autotp_shards=shards, _autotp_experts=experts)
+    module.__class__ = _with_weight_properties(type(module), tuple(shards), has_device)  # type: ignore[arg-type]
+    load_whole_tensors(module)
 
 
 def _named_parameters(module: nn.Module, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
@@ -108,19 +113,19 @@ def _read_weight(module: Any, name: str) -> Tensor:
         return internals.parameter_table(module)[name]
 
     if module._autotp_experts is not None and not module._autotp_experts.is_readable:
-        return _unreadable(internals.parameter_table(module)[name])
+        return _unreadable(module._autotp_shards[name])
     if name in module._autotp_stand_ins:
         weight, packed = module._autotp_stand_ins[name]
         return unpack(packed, []) if is_traced else weight
     if name in module._autotp_slots:
         piece = module._autotp_slots[name].tensor
+        if piece is None:  # it is read from outside the region that it belongs to
+            piece = _borrow(module, name)
     else:
-        piece = internals.parameter_table(module)[name]
-    if piece is None:  # it is read from outside the region that it belongs to
-        piece = _borrow(module, name)
+        piece = module._autotp_shards[name]
 
     if not is_traced and name in module._autotp_slots:
-        mark_as_weight(piece, internals.parameter_table(module)[name])
+        mark_as_weight(piece, module._autotp_shards[name])
     if name not in module._autotp_placements:
         return piece
     encoded = module._autotp_placements[name]
@@ -145,7 +150,7 @@ def call_with_weight(module: Any, name: str, weight: Tensor, call: Callable[[], 
 
 
 def weight_in_forward(parameter: Tensor) -> Tensor:
-    """What forward would get for this parameter by reading its module's attribute."""
+    """What forward would get for a parameter's shard by reading its module's attribute."""
     context, layout = context_of(parameter), layout_of(parameter)
     assert context is not None and layout is not None
     if isinstance(layout, ExpertLayout):
@@ -162,10 +167,8 @@ def weight_in_forward(parameter: Tensor) -> Tensor:
 def _unreadable(parameter: Tensor) -> Tensor:
     layout, context = layout_of(parameter), context_of(parameter)
     assert layout is not None and context is not None
-    with internals.without_subclass_functions():
-        kind = torch.empty(0, dtype=context.options.precision.dtype or parameter.dtype, device=context.device)
-    strides = torch.empty(layout.shape, device="meta").stride()
-    return internals.wrapper_tensor(Unreadable, layout.shape, strides, 0, kind)
+    kind = torch.empty(0, dtype=context.options.precision.dtype or parameter.dtype, device=context.device)
+    return internals.wrapper_tensor(Unreadable, layout.shape, layout.strides, 0, kind)
 
 
 def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:
@@ -180,5 +183,5 @@ def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")
 def _borrow(module: Any, name: str) -> Tensor:
     coordinator = module._autotp_context.coordinator
-    weight = coordinator.weight_of(internals.parameter_table(module)[name])
+    weight = coordinator.weight_of(module._autotp_shards[name])
     return coordinator.lender.borrow(weight)

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
-from autotp.core.layout import layout_of
-from autotp.runtime.access import settled_state
+from autotp.core.layout import layout_of, own_shard
 from autotp.runtime.context import Context, require_context
+from autotp.serving.history import begin_history
 from autotp.zero.building import make_host
 
 from .originals import Install, parameter_attributes, plain_attributes, plain_class
@@ -20,8 +20,9 @@ from .originals import Install, parameter_attributes, plain_attributes, plain_cl
 def deep_copy(module: nn.Module, install: Install, memo: dict[int, Any]) -> nn.Module:
     """A parallel model of its own, with the same plan and options."""
     context = require_context(module)
-    for optimizer in context.optimizers:
-        settled_state(optimizer)
+    is_split = any(layout and layout.is_split for layout in map(layout_of, module.parameters()))
+    if is_split:  # a copy on one rank would lack the other shards
+        context.mesh.meet("copy.deepcopy of a parallel model")
     for name, parameter in module.named_parameters():
         memo[id(parameter)] = _copy_parameter(parameter, name, memo)
     modules = list(module.modules())
@@ -36,14 +37,16 @@ def deep_copy(module: nn.Module, install: Install, memo: dict[int, Any]) -> nn.M
     if host:
         layouts = {name: layout_of(parameter) for name, parameter in copied.named_parameters()}
         host = make_host(copied, layouts, context.options, host.device)  # type: ignore[arg-type]
-    install(copied, Context(context.mesh, context.options, compiled=context.compiled, family=context.family), host)
+    own = Context(context.mesh, context.options, compiled=context.compiled)
+    own.history = begin_history(own, context.mesh, context.history.desk if is_split else None)
+    install(copied, own, host)
     return copied
 
 
 def _copy_parameter(parameter: Tensor, name: str, memo: dict[int, Any]) -> nn.Parameter:
     layout = layout_of(parameter)
     assert layout is not None
-    copied = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+    copied = nn.Parameter(own_shard(parameter).detach().clone(), parameter.requires_grad)
     vars(copied).update(parameter_attributes(parameter))
     dataclasses.replace(layout, name=name).attach(copied)
     earlier = memo.get(id(parameter))

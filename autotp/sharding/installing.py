@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections import Counter
 
+import torch
 from torch import nn
 
 from autotp.core import replicas
+from autotp.core.layout import own_shard
 from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
 from autotp.optim import hooks as optimizer_hooks
 from autotp.planner.experts import find_experts
-from autotp.runtime import out_of_memory
+from autotp.runtime import out_of_memory, parameters
 from autotp.runtime.calls import adopt_forward, intercept_calls
-from autotp.runtime.clipping import make_stock_clipping_global
+from autotp.runtime.clipping import keep_stock_clipping_on_the_device
 from autotp.runtime.context import Context
 from autotp.runtime.data_attribute import watch_data_attribute
 from autotp.runtime.experts.modules import HeldExperts
 from autotp.runtime.generating import adapt_generation
-from autotp.runtime.outside.scope import code_of_model
+from autotp.runtime.graph_compiler import device_of
+from autotp.runtime.outside.backward import Backward
+from autotp.runtime.outside.gradients import zero_gradients
 from autotp.runtime.regions import find_regions
 from autotp.runtime.registration import watch_registrations
-from autotp.runtime.shard_calls import watch_parameter
 from autotp.runtime.weight_properties import read_weights_whole
-from autotp.zero.building import make_coordinator, region_size_limit
+from autotp.zero.building import make_coordinator, needs_coordinator, region_size_limit
 from autotp.zero.offload.host import Host
-from autotp.zero.weight import on_plain_shards
 
 from . import copying, originals, resizing
 
@@ -40,14 +43,9 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
     experts = {module: HeldExperts(module, each, context) for module, each in found.items()}
     inside_experts = {inner: held for module, held in experts.items() for inner in module.modules()}
     regions = list(find_regions(model, region_size_limit(zero, mesh, host)))
-    context.coordinator = make_coordinator(model, regions, options, mesh, host)
-    context.own_code = code_of_model(model.modules())
+    _wrap_parameters(model, regions, context, host)
     context.root = model
     context.blocks = max(Counter(map(type, regions)).values(), default=1)
-    for parameter in model.parameters():
-        context.attach(parameter)
-        if mesh.size > 1 or context.coordinator:
-            watch_parameter(parameter, context)
     if context.coordinator is None:
         context.after_backward = replicas.AfterBackward(model, mesh)
     for module in model.modules():
@@ -56,7 +54,8 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
         vars(module)["__deepcopy__"] = functools.partial(copying.deep_copy, module, install)
         if hasattr(type(module), "resize_token_embeddings"):
             vars(module)["resize_token_embeddings"] = functools.partial(resizing.resize, module, install)
-    vars(model)["zero_grad"] = on_plain_shards(model.zero_grad)
+    if type(model).zero_grad is nn.Module.zero_grad:
+        vars(model)["zero_grad"] = types.MethodType(_zero_grad, model)
     intercept_calls(model, regions, context, experts)
     replace_save_pretrained(model)
     adapters.adapt(model)
@@ -70,8 +69,31 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
     out_of_memory.watch(context)
 
 
+def _wrap_parameters(model: nn.Module, regions: list[nn.Module], context: Context, host: Host | None) -> None:
+    """On one rank without ZeRO, forward uses the parameters themselves, and they stay as they are."""
+    mesh, options = context.mesh, context.options
+    has_shards = mesh.size > 1 or needs_coordinator(options, mesh, host)
+    torch.clear_autocast_cache()  # it refers to weights in a way that keeps them from being swapped
+    for parameter in model.parameters():
+        if has_shards:
+            parameters.split_off_shard(parameter)
+        context.attach(parameter)
+        context.attach(own_shard(parameter))
+    context.coordinator = make_coordinator(model, regions, options, mesh, host)
+    if has_shards:
+        context.backward = context.backward or Backward(context)
+        context.history.device = host.device if host else device_of(list(model.parameters()))
+        for parameter in model.parameters():
+            if own_shard(parameter) is not parameter:
+                parameters.wrap(parameter, context)
+
+
+def _zero_grad(model: nn.Module, set_to_none: bool = True) -> None:
+    zero_gradients(model.parameters(), set_to_none)
+
+
 def _change_torch(context: Context) -> None:
-    make_stock_clipping_global()
+    keep_stock_clipping_on_the_device()
     watch_registrations()
     optimizer_hooks.install()
     if context.mesh.size > 1 or context.coordinator:

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autotp.core.layout import layout_of
+from autotp.core.layout import layout_of, own_shard
+from autotp.optim.state import local_state
 from autotp.passes import torch_internals as internals
-from autotp.runtime.access import settled_state
+from autotp.runtime import parameters
 from autotp.runtime.calls import wrapped_forwards
 from autotp.runtime.context import Context, context_of
 from autotp.zero.offload.host import Host
@@ -37,22 +38,23 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
         attributes.pop(name, None)
         if original is not None:
             attributes[name] = original
-    our_hooks = vars(module).get("_autotp_state_hooks", ())
+    our_hook = vars(module).get("_autotp_loading_hook")
     for name, value in attributes.items():
-        if any(value is table for table in internals.state_dict_hooks(module)):
-            attributes[name] = OrderedDict((key, hook) for key, hook in value.items() if key not in our_hooks)
+        if value is internals.loading_hooks(module):
+            attributes[name] = OrderedDict((key, hook) for key, hook in value.items() if key != our_hook)
     return {name: value for name, value in attributes.items() if not name.startswith(_OURS)}
 
 
 def parameter_attributes(parameter: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(parameter).items() if not name.startswith(_OURS)}
+    ours = (_OURS, *parameters.OF_A_WRAPPER) if own_shard(parameter) is not parameter else _OURS
+    return {name: value for name, value in vars(parameter).items() if not name.startswith(ours)}
 
 
 def uninstall(model: nn.Module) -> None:
     """Leave plain modules, and plain parameters that hold shards and know their layouts. Every rank must call this."""
     for context in filter(None, dict.fromkeys(map(context_of, model.modules()))):
         for optimizer in context.optimizers:
-            settled_state(optimizer)
+            local_state(optimizer).settle()
         if context.coordinator:
             context.coordinator.finish_gradients()
         if context.after_backward:
@@ -65,7 +67,8 @@ def uninstall(model: nn.Module) -> None:
         vars(module).update(attributes)
     for parameter in model.parameters():
         layout, attributes = layout_of(parameter), parameter_attributes(parameter)
-        parameter.__class__ = getattr(parameter, "plain_class", type(parameter))
+        attributes |= {name: value for name, value in vars(parameter).items() if name in parameters.KEPT}
+        parameters.unwrap(parameter)
         vars(parameter).clear()
         vars(parameter).update(attributes)
         if layout:

@@ -11,6 +11,8 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import Layout, keep_own_shard, layout_of
 from autotp.passes.placement import WHOLE, deal, place
 from autotp.runtime.context import require_context
+from autotp.serving import changes
+from autotp.serving.history import UPDATES
 from autotp.zero.building import make_host
 
 from .originals import Install, uninstall
@@ -19,9 +21,15 @@ from .originals import Install, uninstall
 def resize(module: Any, install: Install, *args: Any, **kwargs: Any) -> Any:
     """transformers' own method runs on whole embeddings, which are then split again. Every rank must call this."""
     context = require_context(module)
+    context.mesh.meet("resize_token_embeddings")
+    with changes.changing(context.history, UPDATES, waits=True):
+        return _resize(module, install, args, kwargs)
+
+
+def _resize(module: Any, install: Install, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    context = require_context(module)
     model = context.root
     assert model is not None
-    context.mesh.meet("resize_token_embeddings")
     host = context.coordinator.host if context.coordinator else None
     skipped_steps = context.scaler.state_dict()
     old = {name: _layout(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}

@@ -1,7 +1,6 @@
 """Turn a model into one rank's part of it, in place.
 
-A parameter keeps its name and holds this rank's shard. Inside forward, reading it gives a tensor of the whole shape,
-so the model's own code runs unchanged.
+A parameter keeps its name and its whole shape, and holds only this rank's shard.
 """
 
 from __future__ import annotations
@@ -42,6 +41,9 @@ from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import device_of
 from autotp.runtime.kernels.routing import route_kernels
 from autotp.runtime.outside.wrappers import refuse_wrapped
+from autotp.serving import changes
+from autotp.serving.desk import desk_for
+from autotp.serving.history import UPDATES, begin_history
 from autotp.zero.building import is_lent, make_host
 from autotp.zero.offload.host import Host
 
@@ -93,6 +95,7 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
     context = Context(mesh, options)
+    context.history = begin_history(context, mesh, desk_for(everyone()))
     install(model, context, host)
     return context
 
@@ -102,6 +105,11 @@ def shard_again(model: nn.Module, context: Context, options: Options | None = No
 
     ``model`` may be a wrapper around the one that was sharded. Every rank must call this.
     """
+    with changes.changing(context.history, UPDATES, waits=True):
+        _shard_again(model, context, options)
+
+
+def _shard_again(model: nn.Module, context: Context, options: Options | None) -> None:
     mesh, old_host = context.mesh, context.coordinator.host if context.coordinator else None
     replace_lora_on_parameters(model)
     uninstall(model)

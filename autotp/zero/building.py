@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from autotp.core.layout import Layout, is_packed, layout_of
+from autotp.core.layout import Layout, is_packed, layout_of, own_shard
 from autotp.core.mesh import Mesh
 from autotp.core.options import Options, Zero
 from autotp.passes import torch_internals as internals
@@ -43,25 +43,28 @@ def region_size_limit(zero: Zero, mesh: Mesh, host: Host | None) -> float | None
     return None
 
 
+def needs_coordinator(options: Options, mesh: Mesh, host: Host | None) -> bool:
+    checks_use = not options.zero_settings.ignore_unused_parameters
+    return bool(mesh.dp_cp.size > 1 or options.precision.dtype or host or checks_use)
+
+
 def make_coordinator(
     model: nn.Module, regions: Sequence[nn.Module], options: Options, mesh: Mesh, host: Host | None
 ) -> Coordinator | None:
     """Returns ``None`` where forward can use the parameters themselves, and autograd can fill their ``grad``."""
     zero, precision = options.zero_settings, options.precision
-    is_needed = mesh.dp_cp.size > 1 or precision.dtype or host or not zero.ignore_unused_parameters
-    if not is_needed:
+    if not needs_coordinator(options, mesh, host):
         return None
     by_parameter = _make_weights(model, precision.dtype, host)
     weights = list(by_parameter.values())
     if zero.stage == 3:
         releasable = [weight for weight in weights if weight.layout.shards > 1 or _offloads_parameters(host)]
         _keep_only_small_weights(releasable, zero)
-    for weight in weights:  # now, and not at the first forward, by when a script may hold ``.data``
-        if weight.persistent and weight.layout.shards > 1 and not host:
-            weight.take_copy(weight.destination())
+    for weight in weights:
+        weight.settle()
     units = []
     for region in regions:
-        unit = tuple(by_parameter[id(parameter)] for parameter in region.parameters() if is_lent(parameter))
+        unit = tuple(by_parameter[id(own_shard(each))] for each in region.parameters() if is_lent(each))
         if unit:
             units.append(unit)
     return Coordinator(weights, units, zero, precision, mesh, host, model)
@@ -72,13 +75,13 @@ def _offloads_parameters(host: Host | None) -> bool:
 
 
 def _make_weights(model: nn.Module, compute_dtype: torch.dtype | None, host: Host | None) -> dict[int, Weight]:
-    """A weight for each parameter that is lent, by the parameter's id."""
+    """A weight for each parameter that is lent, by the id of its shard."""
     in_norms: set[int] = set()
     for module in model.modules():
         if isinstance(module, _NORMS):
-            in_norms.update(map(id, module.parameters()))
+            in_norms.update(id(own_shard(each)) for each in module.parameters())
     weights: dict[int, Weight] = {}
-    for parameter in filter(is_lent, model.parameters()):
+    for parameter in filter(is_lent, map(own_shard, model.parameters())):
         layout = layout_of(parameter)
         assert layout is not None
         dtype = compute_dtype if parameter.is_floating_point() else None

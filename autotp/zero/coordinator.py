@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from autotp.core.layout import own_shard
 from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
@@ -20,12 +21,11 @@ from .label_shares import LabelShares
 from .lending import Lender
 from .lockstep import Action, Lockstep
 from .offload.host import Host
-from .raw_reads import RawReadCheck
 from .reduction import Reducer
 from .scaling import Scaler
 from .updates import UpdateTracker
 from .verdict import Verdict
-from .weight import Unit, Weight, any_released, any_sharded, on_plain_shards
+from .weight import Unit, Weight, any_released, any_sharded
 
 
 class Phase(enum.Enum):
@@ -57,7 +57,6 @@ class Coordinator:
 
         self._lockstep = Lockstep(weights, mesh, checks=any_sharded(weights) and self._releases, abandon=self._abandon)
         self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
-        self._raw_reads = RawReadCheck(weights)
         self.writes = ForwardWrites(mesh)
         self.shares = LabelShares(weights, zero, mesh, self._lockstep, self._begin_backward)
         self._buffers = SharedBuffers(model, mesh, self._lockstep)
@@ -73,7 +72,7 @@ class Coordinator:
 
     def weight_of(self, parameter: Tensor) -> Weight | None:
         """Every parameter has a weight, except those of an integer type."""
-        return self._weights.get(id(parameter))
+        return self._weights.get(id(own_shard(parameter)))
 
     def note_write(self, parameter: Tensor) -> None:
         """A script has written to a parameter, perhaps in a way that its version counter does not show."""
@@ -100,8 +99,7 @@ class Coordinator:
             if internals.recomputing():
                 yield
                 return
-            with internals.without_subclass_functions():
-                has_met = self._gatherer.refresh()
+            has_met = self._gatherer.refresh()
             stack.callback(self._gatherer.finish_renewal)
             self._buffers.adopt()
             self._phase = Phase.FORWARD
@@ -119,18 +117,12 @@ class Coordinator:
     @contextlib.contextmanager
     def keeping_copies(self, spare_bytes: int) -> Iterator[bool]:
         """Surround many forwards without gradients. Gives whether every compute copy stays ready for all of them."""
-        with contextlib.ExitStack() as stack:
-            with internals.without_subclass_functions():
-                stack.enter_context(self._gatherer.keeping_all(spare_bytes))
+        with self._gatherer.keeping_all(spare_bytes):
             yield self.keeps_copies
 
     @property
     def keeps_copies(self) -> bool:
         return self._gatherer.keeps_all
-
-    def require_no_raw_reads(self, outputs: Sequence[Tensor], first_node: int) -> None:
-        """Check the forward that has just ended, whose first autograd node had the number ``first_node``."""
-        self._raw_reads.require_none(outputs, first_node, self.lender.order_of_uses)
 
     def prepare_output(self, output: Tensor) -> Tensor:
         """Have an output announce backward, which it does outside any nested backward of a checkpoint."""
@@ -142,7 +134,6 @@ class Coordinator:
 
     # Backward
 
-    @on_plain_shards
     def _begin_backward(self, grad: Tensor | None = None) -> None:
         if self._phase is Phase.BACKWARD:
             return
@@ -152,13 +143,11 @@ class Coordinator:
         self.reducer.begin_backward(factor=1 / self.scaler.scale, first_gradient=grad)
         internals.after_backward(self._end_backward)
 
-    @on_plain_shards
     def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
         self._begin_backward()
         self.lender.end_backward_use(unit)
         self.reducer.deposit(unit, grads)
 
-    @on_plain_shards
     def _end_backward(self) -> None:
         self._phase = Phase.IDLE
         self._lockstep.announce(Action("end"))
@@ -171,7 +160,6 @@ class Coordinator:
         self._outside_gradients.append((self._weights[id(parameter)], grad))
         internals.after_backward(self._add_outside_gradients)
 
-    @on_plain_shards
     def _add_outside_gradients(self) -> None:
         """They wait for the end of backward, so that the reducer finds ``grad`` as it left it."""
         if self._outside_gradients and self._phase is not Phase.BACKWARD:
@@ -194,13 +182,11 @@ class Coordinator:
         if self.host:
             self.host.synchronize()
 
-    @on_plain_shards
     def before_step(self, covered_by_norm: Collection[int]) -> None:
         """``covered_by_norm`` holds the ids of the parameters whose gradient norm the optimizer can take."""
         self.updates.begin_step()
         self.verdict.judge(covered_by_norm)
 
-    @on_plain_shards
     def after_step(self, parameters: Sequence[Tensor]) -> None:
         self.updates.end_step(parameters)
         self._buffers.adopt()

@@ -21,7 +21,7 @@ from autotp.passes import torch_internals as internals
 
 from .weight import Weight
 
-_REMEDY = "Move that write out of forward, into `with autotp.whole(model):`"
+_REMEDY = "Move that write out of forward"
 
 
 class ForwardWrites:

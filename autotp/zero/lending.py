@@ -17,7 +17,7 @@ from .forward_writes import ForwardWrites
 from .gathering import Gatherer
 from .references import References, mark_as_lent
 from .updates import UpdateTracker
-from .weight import Unit, Weight, on_plain_shards
+from .weight import Unit, Weight
 
 TakeGradients = Callable[[Unit, Sequence[Tensor | None]], None]
 
@@ -57,10 +57,6 @@ class Lender:
 
     def slot_of(self, weight: Weight) -> Slot:
         return self._slots[weight]
-
-    @property
-    def order_of_uses(self) -> Sequence[Unit]:
-        return self._uses
 
     # Forward
 
@@ -113,7 +109,6 @@ class Lender:
         self._writes.watch(weight, copy)
         return copy
 
-    @on_plain_shards
     def _acquire(self, unit: Unit) -> Sequence[Tensor]:
         """The unit's compute copies, tied to their parameters for autograd."""
         if internals.recomputing():

@@ -10,7 +10,7 @@ import contextlib
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -108,6 +108,15 @@ class Reducer:
         finally:
             self._in_no_sync = outer
 
+    @property
+    def holds_back(self) -> bool:
+        """Whether a backward would now keep its gradients on this rank."""
+        return self._in_no_sync and self._zero.stage < 2 and self._mesh.dp_cp.size > 1
+
+    @property
+    def has_held_back(self) -> bool:
+        return self._targets is not None
+
     def expect(self, unit: Unit) -> None:
         """Note a use in forward. A bucket leaves once each use of its weights has had its backward."""
         self._expected.update(weight for weight in unit if weight.parameter.requires_grad)
@@ -117,7 +126,7 @@ class Reducer:
         self._factor = factor
         if self._mesh.dp_cp.size == 1:
             self._begin(_Mode.LOCAL)
-        elif self._in_no_sync and self._zero.stage < 2:
+        elif self.holds_back:
             self._begin(_Mode.HOLDING)
         else:
             self._begin(_Mode.REDUCING)
@@ -166,10 +175,11 @@ class Reducer:
         if not self._zero.ignore_unused_parameters:
             self._require_all_used()
 
-    def flush(self) -> None:
-        """Reduce what ``no_sync`` has held back."""
+    def flush(self, before_reducing: Callable[[], None] = lambda: None) -> None:
+        """Reduce what ``no_sync`` has held back. From ``before_reducing`` on, no other rank waits for this one."""
         if self._targets is not None:
             self._shares.end_accumulation()
+            before_reducing()
             self._begin(_Mode.REDUCING)
             self.end_backward()
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,6 @@ from autotp.passes.zero import buckets
 from .offload.host import Host
 
 _DATA: Any = Tensor.data
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 @internals.allow_foreach
@@ -42,17 +39,6 @@ class Master(nn.Parameter):
 
 
 Master.__name__ = "Parameter"  # as transformers and others print and match it
-
-
-def on_plain_shards(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For code that touches every parameter in each step. A parameter's class would otherwise see each touch."""
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with internals.without_subclass_functions():
-            return function(*args, **kwargs)
-
-    return call
 
 
 class _State(enum.Enum):
@@ -156,6 +142,11 @@ class Weight:
 
     def take_copy(self, copy: Tensor) -> None:
         self.copy = copy
+
+    def settle(self) -> None:
+        """Make the copy of a persistent weight now, since the shard moves into it."""
+        if self.persistent and self.layout.shards > 1 and not self.host:
+            self.take_copy(self.destination())
 
     def drop_copy(self) -> None:
         self.copy = None

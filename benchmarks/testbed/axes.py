@@ -7,6 +7,7 @@ import math
 import torch
 
 import autotp
+from autotp.core.layout import own_shard
 from autotp.planner.experts import expert_weights
 from autotp.zero.label_counts import MOST_MEANS
 
@@ -17,7 +18,7 @@ LABEL_COUNTS = (3 * (1 + MOST_MEANS),)  # the shape of what dp ranks gather in b
 
 def kept_bytes(model, batch):
     """What autograd keeps of a forward for backward, without the weights."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in compare.shards(model)}
     kept = {}
 
     def note(tensor):
@@ -72,8 +73,8 @@ def survey_experts(reference, batch, compiled=True):
     batches = [batch, {name: value[:1, :-1].flip(1).contiguous() for name, value in batch.items()}]
     error = assert_same_step_over_dp(model, reference, batches)
     work = compare.measure(lambda: compare.step(model, batches[autotp.topology(model).dp_rank]))
-    held, total = (sum(each.get_parameter(name).numel() for name in names) for each in (model, reference))
-    smallest = min(model.get_parameter(name).numel() for name in names)
+    held, total = (sum(own_shard(each.get_parameter(name)).numel() for name in names) for each in (model, reference))
+    smallest = min(own_shard(model.get_parameter(name)).numel() for name in names)
     return {
         "error": error,
         "experts": held / total,

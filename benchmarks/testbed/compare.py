@@ -10,12 +10,13 @@ import math
 import re
 import sys
 import time
-import warnings
 
 import torch
 import torch.distributed as dist
 
 import autotp
+from autotp.core.layout import own_shard
+from autotp.runtime.outside.whole_tensor import WholeTensor
 
 from . import zoo
 
@@ -117,6 +118,7 @@ def assert_same_step(model, reference, batch, tolerance=TOLERANCE):
 
 
 def assert_same_on_all_ranks(tensor, what="", group=None):
+    tensor = tensor.memory.local if isinstance(tensor, WholeTensor) else tensor  # what this rank holds
     copies = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
     dist.all_gather(copies, tensor.detach().contiguous(), group)
     assert all(other.equal(copies[0]) for other in copies), f"{what} differs between ranks"
@@ -228,8 +230,13 @@ def peak_bytes(function):
     return max(samples) - samples[0]
 
 
+def shards(model):
+    """What this rank holds of each parameter, and not a copy of it."""
+    return list(map(own_shard, model.parameters()))
+
+
 def parameter_share(model, reference):
-    return sum(p.numel() for p in model.parameters()) / sum(p.numel() for p in reference.parameters())
+    return sum(p.numel() for p in shards(model)) / sum(p.numel() for p in reference.parameters())
 
 
 def all_ranks(value):
@@ -246,7 +253,7 @@ def survey(reference, batch, compiled=True, **options):
         model = autotp.shard(copy.deepcopy(reference), dist.get_world_size(), **options)
     error = assert_same_step(model, reference, batch)
     work = measure(lambda: step(model, batch))
-    pieces = {p.numel() for p in model.parameters() if p.ndim > 1}
+    pieces = {p.numel() for p in shards(model) if p.ndim > 1}
     suspects = [shape for shape in work.gathered if math.prod(shape) in pieces]
     if any(all_ranks(suspects)):  # an activation of that size would grow with the batch
         longer = torch.utils._pytree.tree_map(lambda x: torch.cat([x, x[:1]]), batch)
@@ -267,5 +274,5 @@ def survey_zoo(name, task=None, attention=None, inductor=False, **sizes):
 
 def assert_equal_shards(actual, expected):
     """What this rank holds of two nests of tensors is the same, bit for bit."""
-    with warnings.catch_warnings(action="ignore", category=autotp.ShardWarning):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    held = torch.utils._pytree.tree_map_only(WholeTensor, lambda x: x.memory.local, (actual, expected))
+    torch.testing.assert_close(*held, rtol=0, atol=0)

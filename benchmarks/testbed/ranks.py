@@ -8,7 +8,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import time
 import traceback
 import warnings
@@ -27,6 +26,10 @@ IMPORTS = ["autotp.cli", "transformers.modeling_utils", "torch._inductor.compile
 processes.set_forkserver_preload([] if HAS_REAL_GPU else IMPORTS)  # an import may start CUDA
 
 
+def _connect(port, prefix):
+    return dist.PrefixStore(prefix, dist.TCPStore("127.0.0.1", port))
+
+
 def _serve(rank, pipe):
     torch.set_num_threads(1)
     faulthandler.enable(2)
@@ -34,6 +37,7 @@ def _serve(rank, pipe):
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
     gc.freeze()
+    gc.set_threshold(50_000)  # tracing makes so many objects that collecting them takes much of a rank's time
     current = None
     while job := pipe.recv():
         store, world, function, args, kwargs = job
@@ -41,7 +45,7 @@ def _serve(rank, pipe):
             if store != current:
                 if dist.is_initialized():
                     dist.destroy_process_group()
-                dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world)
+                dist.init_process_group("gloo", store=_connect(*store), rank=rank, world_size=world)
                 current = store
             torch.manual_seed(0)
             torch.autograd.set_multithreading_enabled(True)  # an earlier job may have turned it off
@@ -68,14 +72,15 @@ class Ranks:
     def __init__(self, timeout=300, simulated=False):
         self.timeout = timeout
         self.needs_simulation = simulated and not torch.cuda.is_available()
-        self.folder = tempfile.TemporaryDirectory()
+        self.server = None  # of the store, as torchrun's agent has it
         self.workers, self.store, self.world = [], None, 0
 
     def __call__(self, world, function, /, *args, **kwargs):
         while len(self.workers) < world:
             self._start_rank()
         if world != self.world:
-            self.store, self.world = os.path.join(self.folder.name, str(time.monotonic_ns())), world
+            self.server = self.server or dist.TCPStore("127.0.0.1", 0, is_master=True)
+            self.store, self.world = (self.server.port, str(time.monotonic_ns())), world
         pipes = [pipe for _, pipe in self.workers[:world]]
         for pipe in pipes:
             pipe.send((self.store, world, function, args, kwargs))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import linecache
 import traceback
 from collections.abc import Callable, Collection
-from types import CodeType
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from torch.nn.modules.batchnorm import _NormBase as BatchOrInstanceNorm
 from .versions import require
 
 __all__ = [
-    "MODULE_CALLING_CODE",
     "BatchOrInstanceNorm",
     "buffer_table",
     "forward_pre_hooks",
@@ -23,33 +21,18 @@ __all__ = [
     "in_module_hook",
     "initialiser_of",
     "is_hook_table",
-    "is_right_on_shards",
+    "loading_hooks",
     "parameter_table",
-    "state_dict_hooks",
     "unsaved_buffers",
 ]
 
 require(nn.Module(), "_parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks")
-require(nn.Module(), "_call_impl _apply _save_to_state_dict _load_from_state_dict")
-require(nn.Module(), "_state_dict_hooks _load_state_dict_pre_hooks")
-
-MODULE_CALLING_CODE = (nn.Module._call_impl.__code__, nn.Module.apply.__code__)
-_RIGHT_METHODS = (nn.Module._apply, nn.Module._save_to_state_dict, nn.Module._load_from_state_dict, nn.Module.zero_grad)
-_RIGHT_MODULES = ("torch.optim.", "torch.nn.utils.clip_grad", "torch.amp.", "torch.cuda.amp.")
-_COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "torch._subclasses", "torch.fx")
+require(nn.Module(), "_load_state_dict_pre_hooks")
 
 
-def is_right_on_shards(module: str, code: CodeType) -> bool:
-    """Whether this is code of torch's that must get a parameter's shard as it is. ``module`` is where it stands."""
-    if module == "torch.optim.swa_utils":  # it makes a script's own calls
-        return False
-    is_right_method = any(code is method.__code__ for method in _RIGHT_METHODS)
-    return is_right_method or module.startswith(_RIGHT_MODULES + _COMPILER_MODULES)
-
-
-def state_dict_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The hooks that run after the module has filled a ``state_dict``, and those before it loads one."""
-    return module._state_dict_hooks, module._load_state_dict_pre_hooks
+def loading_hooks(module: nn.Module) -> dict[int, Any]:
+    """The hooks that run before the module loads a ``state_dict``."""
+    return module._load_state_dict_pre_hooks
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

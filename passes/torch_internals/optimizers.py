@@ -7,17 +7,34 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-__all__ = ["OPTIMIZER_STEP_CODE", "has_step_hooks", "unhooked_step"]
+from .versions import unsupported
 
-OPTIMIZER_STEP_CODE = Optimizer.profile_hook_step(print).__code__  # runs the hooks, and the step between them
+__all__ = ["around_step", "unhooked_step"]
+
+_HOOKED = Optimizer.profile_hook_step(print).__code__  # runs the hooks, and the step between them
+_STEP = "func"
+Step = Callable[..., Any]
+if _STEP not in _HOOKED.co_freevars:
+    raise unsupported("torch", "Optimizer.profile_hook_step keeps the step under another name")
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether the script has given this optimizer hooks of its own."""
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def around_step(cls: type[Optimizer], wrapper_of: Callable[[Step], Step]) -> None:
+    """Wrap the step that runs between the hooks, once. A hook may do so for the call that it is in.
+
+    torch runs no hook after a step that raises, so hooks alone could not undo what they have done.
+    """
+    for base in cls.__mro__:
+        step: Any = vars(base).get("step")
+        while step is not None and getattr(step, "__code__", None) is not _HOOKED:
+            step = getattr(step, "__wrapped__", None)
+        if step is not None:
+            cell = step.__closure__[_HOOKED.co_freevars.index(_STEP)]
+            if cell.cell_contents is step.__wrapped__:
+                cell.cell_contents = wrapper_of(step.__wrapped__)
+            return
 
 
-def unhooked_step(optimizer: Optimizer) -> Callable[..., Any]:
+def unhooked_step(optimizer: Optimizer) -> Step:
     """The ``step`` of the optimizer's class, as its author wrote it."""
     step: Any = type(optimizer).step
-    return step.__wrapped__ if step.__code__ is OPTIMIZER_STEP_CODE else step
+    return step.__wrapped__ if step.__code__ is _HOOKED else step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -14,8 +15,14 @@ from torch import _foreach_mul_ as multiply_each_
 from torch import _foreach_norm as norm_of_each
 from torch import _foreach_zero_ as zero_each_
 from torch._C import DisableTorchFunctionSubclass as without_subclass_functions
-from torch._C import _disabled_torch_function_impl, _has_storage, _set_throw_on_mutable_data_ptr
-from torch._C import _is_torch_function_enabled as has_subclass_functions
+from torch._C import (
+    TensorBase,
+    _disabled_torch_function_impl,
+    _has_storage,
+    _set_throw_on_mutable_data_ptr,
+    _swap_tensor_impl,
+)
+from torch._C import _DisableTorchDispatch as without_dispatch_modes
 from torch._utils import _flatten_dense_tensors as flatten
 from torch._utils import _unflatten_dense_tensors as unflatten
 from torch.nn.utils.clip_grad import _get_total_norm as stock_total_norm
@@ -30,17 +37,23 @@ __all__ = [
     "copy_each_",
     "deal_into_rows",
     "flatten",
-    "gradient_hooks",
+    "grad_of",
     "has_own_memory",
     "has_plain_storage",
-    "has_subclass_functions",
     "is_view",
     "multiply_each_",
     "norm_of_each",
     "refuse_pointer",
+    "requires_grad",
+    "set_data",
+    "set_grad",
+    "set_requires_grad",
     "stock_total_norm",
+    "swap_contents",
+    "take_gradient_hooks",
     "unflatten",
     "version_of",
+    "without_dispatch_modes",
     "without_subclass_functions",
     "wrapper_tensor",
     "zero_each_",
@@ -78,9 +91,38 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """A tensor's hooks that get its gradient, and those that run once ``grad`` is filled."""
-    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+def take_gradient_hooks(tensor: Any) -> tuple[Any, Any]:
+    """Empty a tensor's tables of hooks: those that get its gradient, and those that run once ``grad`` is filled."""
+    with without_subclass_functions():
+        tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None
+    on_gradient, afterwards = (OrderedDict() if table is None else table for table in tables)
+    return on_gradient, afterwards
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Each takes the other's class, data and gradient, and keeps its identity and its attributes.
+
+    ``torch.utils.swap_tensors`` would refuse a tensor to which anything else refers.
+    """
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    _swap_tensor_impl(first, second)
+
+
+def _past_subclasses(accessor: Any) -> Any:
+    def call(*args: Any) -> Any:
+        with without_subclass_functions():
+            return accessor(*args)
+
+    return call
+
+
+# torch's own attributes of a tensor whose class has put others in their place.
+_ATTRIBUTES = vars(TensorBase)
+grad_of, set_grad = map(_past_subclasses, (_ATTRIBUTES["grad"].__get__, _ATTRIBUTES["grad"].__set__))
+requires_grad = _past_subclasses(_ATTRIBUTES["requires_grad"].__get__)
+set_requires_grad = _past_subclasses(_ATTRIBUTES["requires_grad"].__set__)
+set_data = _past_subclasses(_ATTRIBUTES["data"].__set__)
 
 
 def refuse_pointer(tensor: Tensor) -> None:

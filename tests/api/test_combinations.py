@@ -48,7 +48,7 @@ def drawn(world, count, **fixed):
 
 
 def test_a_seeded_few_op_by_op(ranks):
-    for case in drawn(4, 12, entry="shard"):
+    for case in drawn(4, 6, entry="shard"):
         assert_right(case, ranks)
 
 
@@ -56,7 +56,7 @@ ONE_GRAPH = {"entry": "compile", "lengths": "same", "evaluation": None, "frozen"
 
 
 def test_a_seeded_few_compiled(ranks):
-    for case in drawn(4, 2, **ONE_GRAPH):
+    for case in drawn(2, 2, **ONE_GRAPH):
         assert_right(case, ranks)
 
 

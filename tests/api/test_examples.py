@@ -37,7 +37,7 @@ def on_a_rank(source, folder):
     with as_under_torchrun():
         model = execute(source, folder)
     where = autotp.topology(model)
-    return where.tp, where.dp, sum(parameter.numel() for parameter in model.parameters())
+    return where.tp, where.dp, sum(autotp.get_local_param(parameter).numel() for parameter in model.parameters())
 
 
 OUTCOMES = {  # dp, and a file that it writes

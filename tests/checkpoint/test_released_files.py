@@ -9,6 +9,7 @@ import stored
 import torch
 import torch.distributed as dist
 import transformers
+from data import make_rank_states
 from safetensors.torch import load_file
 from testbed import compare
 
@@ -79,7 +80,7 @@ def test_the_released_plan_opens_whole():
 def train_by_the_plan():
     reference = untrained()
     model = autotp.shard(copy.deepcopy(reference), dist.get_world_size(), plan=FILES / "plan.json")
-    assert model.model.layers[0].self_attn.qkv_proj.weight.shape == (20, 24)
+    assert autotp.get_local_param(model.model.layers[0].self_attn.qkv_proj.weight).shape == (20, 24)
     assert model.model.layers[1].mlp.gate_up_proj.weight.shape == (44, 24)
     ids = load_file(FILES / "expected.safetensors")["ids"]
     for _ in range(2):
@@ -91,3 +92,24 @@ def train_by_the_plan():
 
 def test_the_released_plan_trains(ranks):
     ranks(2, train_by_the_plan)
+
+
+def check_optimizer_state_of_each_rank(folder):
+    for setting, options in make_rank_states.SETTINGS.items():
+        for name, cls in make_rank_states.OPTIMIZERS.items():
+            saved = [torch.load(folder / f"{setting} {name} {rank}.pt") for rank in range(2)]
+            model = autotp.shard(make_rank_states.build(), **options)
+            optimizer, own = cls(model.parameters()), saved[dist.get_rank()]
+            with pytest.raises(autotp.UsageError, match="holds only the part of"):
+                optimizer.load_state_dict(saved[0]["optimizer"])
+            with pytest.raises(autotp.UsageError, match="holds only the part of"):
+                cls(make_rank_states.build().parameters()).load_state_dict(own["optimizer"])
+            model.load_state_dict(own["model"])
+            optimizer.load_state_dict(own["optimizer"])
+            torch.testing.assert_close(optimizer.state_dict()["state"], own["whole state"], rtol=0, atol=0)
+            make_rank_states.train(model, optimizer)
+            torch.testing.assert_close(dict(model.state_dict()), own["later"])
+
+
+def test_the_optimizer_state_that_each_rank_saved_loads_on_that_rank(ranks):
+    ranks(2, check_optimizer_state_of_each_rank, stored.unpacked("rank-states-1494aa4"))

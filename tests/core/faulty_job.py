@@ -1,5 +1,6 @@
 """One rank of a script, for faults that show only in a whole interpreter: ``faulty_job.py FAULT``."""
 
+import io
 import os
 import sys
 import threading
@@ -92,6 +93,36 @@ def exits():
     if RANK == 1:
         sys.exit(3)
     model(x).sum().item()
+
+
+def exits_unseen():
+    """With the default patience. Rank 1 cannot tell its status, and stays to answer until it is waited for."""
+    model, x, _ = start()
+    del os.environ["AUTOTP_TIMEOUT"]
+    if RANK == 1:
+        sys.exit(3)
+    model(x).sum().item()
+
+
+def saves_after_the_others_have_ended():
+    def train(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(x).sum().backward()
+        optimizer.step()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    model, x, _ = start()
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 16)).to(local_device())
+    model.zero_grad()
+    ours, expected = train(model), train(plain)
+    dist.destroy_process_group()
+    if RANK == 0:
+        time.sleep(3)
+        file = io.BytesIO()
+        torch.save(ours, file)
+        file.seek(0)
+        torch.testing.assert_close(torch.load(file), expected, check_device=False, rtol=1e-3, atol=1e-3)
 
 
 def binds_a_device():

@@ -76,3 +76,17 @@ def test_a_hang_on_nccl_is_named(tmp_path, fault):
 def test_a_healthy_job_on_nccl_ends_well(tmp_path, script):
     for end in run(script, tmp_path):
         assert end.status == 0 and "autotp: error" not in end.output, end.output
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_rank_that_exits_ends_the_job_with_its_status(tmp_path, where):
+    begun = time.monotonic()
+    first, second = run("exits_unseen", tmp_path)
+    assert (first.rank, first.status) == (1, 3) and second.status, (first, second)
+    assert time.monotonic() - begun < 60
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_rank_that_has_ended_still_answers(tmp_path, where):
+    ends = run("saves_after_the_others_have_ended", tmp_path)
+    assert [end.status for end in ends] == [0, 0] and not any("Traceback" in end.output for end in ends), ends

@@ -75,7 +75,6 @@ def test_the_list_has_all_that_is_changed():
         found = pool.submit(ours_in_libraries).result()
     hooks = {
         "torch.optim.optimizer._global_optimizer_pre_hooks": "register_optimizer_step_pre_hook",
-        "torch.optim.optimizer._global_optimizer_post_hooks": "register_optimizer_step_post_hook",
         "torch.nn.modules.module._global_module_registration_hooks": "register_module_module_registration_hook",
         "torch.nn.modules.module._global_parameter_registration_hooks": "register_module_parameter_registration_hook",
     }
@@ -119,7 +118,8 @@ def test_what_is_set_on_a_librarys_object_is_listed():
     ours = {node.attr for node in stores if ast.unparse(node.value) in ("self", "cls")}
     ours |= {node.id for _, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}  # declared in a class
     private = {node.attr for node in stores if re.match(r"_(?!_|autotp)", node.attr)}
-    assert private - ours - LISTED_NAMES == {"_boxed_call"}  # a mark on functions of autotp's own
+    on_our_own = {"_boxed_call", "_backward_hooks", "_post_accumulate_grad_hooks"}  # functions, and wrapped parameters
+    assert private - ours - LISTED_NAMES == on_our_own
 
 
 def test_a_private_method_that_is_overridden_is_listed():

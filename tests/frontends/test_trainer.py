@@ -64,7 +64,7 @@ def parallel(folder, dp, options, resume=None, compiled=False, **changes):
         trainer.model._autotp_context.compiled = compiled
         logs = history(trainer, resume)
         trainer.save_model(str(folder / "final"))
-    assert sum(p.numel() for p in trainer.model.parameters()) < 0.6 * sum(
+    assert sum(autotp.get_local_param(p).numel() for p in trainer.model.parameters()) < 0.6 * sum(
         map(torch.numel, trainer.model.state_dict().values())
     )
     return logs

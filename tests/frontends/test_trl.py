@@ -8,6 +8,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from autotp.runtime.outside.parts import part_of
 from scripts import SETTINGS, seeded
 from testbed.ranks import as_under_torchrun
 from trl_runs import make, needs_trl, on_ranks, require_same_run, run
@@ -15,7 +16,6 @@ from trl_runs import make, needs_trl, on_ranks, require_same_run, run
 import autotp
 from autotp.core.layout import layout_of
 from autotp.frontends.trainer import trl_heads
-from autotp.runtime.outside.parts import part_of
 from autotp.runtime.outside.whole_tensor import piece_of_parameter
 from autotp.runtime.split_tensor import wrap
 

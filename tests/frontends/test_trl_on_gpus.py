@@ -9,7 +9,9 @@ import simulated_gpu
 import torch
 from scripts import SETTINGS
 
-peft, trl_runs = pytest.importorskip("peft"), pytest.importorskip("trl_runs")
+peft, trl = pytest.importorskip("peft"), pytest.importorskip("trl")
+import trl_runs  # noqa: E402
+
 pytestmark = [pytest.mark.gpu, trl_runs.needs_trl("1.16")]
 SHORT = {"max_steps": 2, "eval_strategy": "no"}
 LORA = {"peft_config": peft.LoraConfig(target_modules=["q_proj", "down_proj"])}

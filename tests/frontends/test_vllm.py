@@ -16,6 +16,7 @@ from trl_runs import VLLM, make, needs_trl, require_same_run, run_with_vllm, tok
 import autotp
 from autotp.core.layout import Layout
 from autotp.frontends.trainer import trl_support
+from autotp.serving import reads
 
 LORA = {"peft_config": peft.LoraConfig(target_modules=["q_proj", "down_proj"])}
 SHORT = {"max_steps": 2, "eval_strategy": "no"}
@@ -28,8 +29,12 @@ def run_noting_gathers(*args, **kwargs):
     names, stock = set(), vllm_generation.VLLMGeneration.sync_weights
 
     def sync_weights(self):
-        with mock.patch.object(Layout, "whole_from", autospec=True, side_effect=Layout.whole_from) as gather:
+        with (
+            mock.patch.object(Layout, "whole_from", autospec=True, side_effect=Layout.whole_from) as gather,
+            mock.patch.object(reads, "fetch", side_effect=reads.fetch) as fetch,
+        ):
             stock(self)
+        names.update(call.args[0].layout.name for call in fetch.call_args_list)
         names.update(call.args[0].name for call in gather.call_args_list)
 
     with mock.patch.object(vllm_generation.VLLMGeneration, "sync_weights", sync_weights):

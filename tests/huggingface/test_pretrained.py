@@ -117,7 +117,7 @@ def test_a_meta_tensor_that_nothing_initialises_is_refused():
 
 def alone(folder):
     model = autotp.shard(compare.build("llama")[0], 2)
-    calls = {"save_pretrained": lambda: model.save_pretrained(folder), r"state_dict\(\)": model.state_dict}
+    calls = {"autotp.save": lambda: autotp.save(folder / "never", model), "deepcopy": lambda: copy.deepcopy(model)}
     with mock.patch.dict(os.environ, AUTOTP_TIMEOUT="0.2"):
         for name, call in calls.items() if dist.get_rank() == 0 else ():
             with pytest.raises(UsageError, match=f"{name}.* every rank"):

@@ -59,7 +59,11 @@ def qlora(folder, name, options, is_loaded_whole, compiled):
     for key, weight in adapters.items():
         compare.assert_close(autotp.get_full_grad(model.get_parameter(key)), weight.grad, key)
 
-    held = sum(weight.nbytes for key, weight in model.named_parameters() if key.endswith("proj.base_layer.weight"))
+    held = sum(
+        autotp.get_local_param(weight).nbytes
+        for key, weight in model.named_parameters()
+        if key.endswith("proj.base_layer.weight")
+    )
     elements = 2 * (4 * 128 * 128 + 3 * 128 * 256)
     assert held <= 0.6 * elements * (33 / 64 if "4" in name else 1)
     with pytest.raises(autotp.UsageError, match="merging an adapter is not possible"):

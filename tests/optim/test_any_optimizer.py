@@ -1,5 +1,6 @@
-"""Optimizers that look at whole tensors train as on one device, and every optimizer's state stays with its rank."""
+"""Optimizers that look at whole tensors train as on one device, and every optimizer's state is one device's."""
 
+import collections
 import copy
 import inspect
 import io
@@ -62,6 +63,32 @@ class EarlyState(Shampoo):
             self.state[p]["sides"] = [torch.eye(size) * 2 for size in (len(p), p.shape[1:].numel())]
 
 
+class ExpectsGradients(Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            p -= 0.01 * p.grad * p.norm() / p.grad.norm()
+
+
+class Lookahead(Optimizer):
+    """It holds another optimizer, knows its parameters by identity, and keeps copies of them outside its state."""
+
+    def __init__(self, params):
+        self.inner = torch.optim.Adam(params, 0.01)
+        super().__init__(self.inner.param_groups, {})
+        self.slow = {p: p.detach().clone() for p in self.param_groups[0]["params"]}
+        self.state = self.inner.state
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for p, slow in self.slow.items():
+            p.data = slow.lerp_(p, 0.5).clone()
+
+
 class SignDescent(Optimizer):
     def __init__(self, params):
         super().__init__(params, {"lr": 0.01})
@@ -119,17 +146,10 @@ def training(make_optimizer, with_closure=False):
         for _ in range(4):
             losses.append(optimizer.step(closure) if with_closure else (closure(), optimizer.step())[0])
             scheduler.step()
-        with autotp.whole(model):
-            state = [{**optimizer.state[p]} for p in model.parameters()]
-            state = copy.deepcopy(state)
+        state = copy.deepcopy([{**optimizer.state[p]} for p in model.parameters()])
         return losses, weights(model), extra, state, model(X)
 
     return train
-
-
-def made_under_whole(model, extra):
-    with autotp.whole(model):
-        return EarlyState(model.parameters())
 
 
 def check_optimizers(options):
@@ -140,7 +160,10 @@ def check_optimizers(options):
             training(lambda model, extra: Shampoo([*model.parameters(), extra]), with_closure=True),
             training(lambda model, extra: torch.optim.Adafactor(model.parameters(), foreach=True)),
             training(lambda model, extra: SignDescent(model.parameters())),
-            training(made_under_whole),
+            training(lambda model, extra: EarlyState(model.parameters())),
+            training(lambda model, extra: ExpectsGradients(model.parameters())),
+            training(lambda model, extra: Lookahead(model.parameters())),
+            training(lambda model, extra: torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1)),
         ):
             require_right(train, mlp, options)
     model = parallel(mlp, options)
@@ -148,8 +171,6 @@ def check_optimizers(options):
     for cls in (GlobalNorm, SharesItsWork, torch.optim.LBFGS):
         with pytest.raises(autotp.UsageError, match=f"{cls.__name__} makes the update of one tensor depend"):
             step(model, cls(model.parameters()))
-    with pytest.raises(autotp.UsageError, match="Create the optimizer inside"):
-        step(model, EarlyState(model.parameters()))
 
 
 @in_settings("tp", "stage 3", slow=("both", "stage 1", "offload"))
@@ -199,7 +220,7 @@ def train_and_save(name, options, path):
     model, optimizer = model_and_optimizer(name, options)
     losses = train(model, optimizer, range(10))
     autotp.save(path, model, optimizer)
-    held = sum(value.numel() for state in optimizer.state_dict()["state"].values() for value in tensors_of(state))
+    held = sum(value.numel() for state in optimizer.state.shards.values() for value in tensors_of(state))
     return losses, held
 
 
@@ -246,28 +267,18 @@ def check_state_dicts(options):
             with scope(model):
                 saved = saved_and_read(optimizer.state_dict())
             optimizer = cls(model.parameters())
-            optimizer.load_state_dict(saved)
-            return [step(model, optimizer) for _ in range(3)]
+            optimizer.load_state_dict(copy.deepcopy(saved))
+            return [step(model, optimizer) for _ in range(3)], saved["state"]
 
         require_right(lambda model: resumed(model, autotp.whole), mlp, options)
         require_right(lambda model: resumed(model, lambda _: torch.enable_grad()), mlp, options)
 
-        model = parallel(mlp, options)
-        optimizer = cls(model.parameters())
-        step(model, optimizer)
-        saved = [optimizer.state_dict()]
-        dist.broadcast_object_list(saved)
-        with pytest.raises(autotp.UsageError, match=r"holds only the part of .*autotp\.save"):
-            optimizer.load_state_dict(saved[0])
-        with pytest.raises(autotp.UsageError, match="holds only the part of"):
-            cls(mlp().parameters()).load_state_dict(saved[0])
-
+    model = parallel(mlp, options)
     optimizer = torch.optim.AdamW(model.parameters())
     step(model, optimizer)
-    with pytest.warns(autotp.ShardWarning, match="`norm` sees only"):
-        optimizer.state_dict()["state"][0]["exp_avg"].norm()
-    unmarked = {key: value for key, value in saved_and_read(optimizer.state_dict()).items() if key != "autotp"}
-    with pytest.warns(autotp.ShardWarning, match="does not say of which rank"):
+    unmarked = optimizer.state_dict()
+    unmarked["state"][0]["exp_avg"] = autotp.get_local_state(optimizer, model[0].weight, "exp_avg")
+    with pytest.raises(autotp.UsageError, match="If it is one rank's part"):
         optimizer.load_state_dict(unmarked)
 
 
@@ -291,3 +302,77 @@ def check_many_tensor_kernels(options):
 @in_settings("tp", "stage 3")
 def test_stock_optimizers_keep_their_many_tensor_kernels(ranks, world, options):
     ranks(world, check_many_tensor_kernels, options)
+
+
+class Fails(SignDescent):
+    fails = False
+
+    def step(self):
+        if self.fails:
+            raise KeyError
+        super().step()
+
+
+def after_failed_steps(model):
+    def closure():
+        raise KeyError
+
+    stock = torch.optim.Adam(model.parameters(), 0.1, amsgrad=True)
+    optimizer = Fails(model.parameters())
+    step(model, optimizer), step(model, stock)
+    del stock.state[model[2].bias]["max_exp_avg_sq"]
+    optimizer.fails = True
+    for failing in (optimizer.step, stock.step, lambda: stock.step(closure)):
+        with pytest.raises(KeyError):
+            failing()
+    optimizer.fails = False
+    assert stock.param_groups[0]["params"][0] is model[0].weight
+    seen = [list(model[0].weight.shape), model[0].weight.norm(), optimizer.state[model[0].weight]["mean"].sum()]
+    return seen, step(model, optimizer), weights(model)
+
+
+@in_settings("tp", "stage 3")
+def test_a_failed_step_leaves_nothing_switched_off(ranks, world, options):
+    ranks(world, require_right, after_failed_steps, mlp, options)
+
+
+def with_many_closures(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(X).square().mean()
+        loss.backward()
+        return loss
+
+    return [optimizer.step(closure) for _ in range(2)], weights(model)
+
+
+@in_settings("stage 0")
+def test_weights_that_are_not_split_take_any_optimizer(ranks, world, options):
+    ranks(world, require_right, with_many_closures, mlp, options)
+
+
+def check_other_optimizers():
+    class Watched(torch.nn.Parameter):
+        calls = 0
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            Watched.calls += 1
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+
+    model, other = parallel(mlp, {"tp": 2}), Watched(torch.ones(2))
+    step(model, torch.optim.AdamW(model.parameters()))
+    optimizer = torch.optim.AdamW([other])
+    other.sum().backward()
+    for call in (optimizer.step, optimizer.zero_grad):
+        before = Watched.calls
+        call()
+        assert Watched.calls > before
+    assert type(optimizer.state) is collections.defaultdict and "zero_grad" not in vars(optimizer)
+
+
+def test_optimizers_of_other_tensors_stay_as_they_are(ranks):
+    ranks(2, check_other_optimizers)

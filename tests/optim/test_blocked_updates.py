@@ -34,7 +34,7 @@ def train(model, optimizers, x, poison=False):
     model.zero_grad()
     model(x).mean().backward()
     if poison:
-        model.down.weight.grad.fill_(torch.inf)
+        autotp.set_local_grad(model.down.weight, autotp.get_local_grad(model.down.weight).fill_(torch.inf))
     for optimizer in optimizers:
         optimizer.step()
 
@@ -102,27 +102,31 @@ def test_a_loss_that_starts_to_bypass_the_outputs_is_refused_in_float16():
         (model(torch.ones(2, 16)).mean() + kept[-1].mean()).backward()
 
 
-class Hidden(torch.autograd.Function):
+class Squares(torch.autograd.Function):
     """A tensor's class does not see that it is passed to ``apply``."""
 
     @staticmethod
     def forward(ctx, weight):
-        return torch.zeros(())
+        ctx.save_for_backward(weight)
+        return weight.square().sum().clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
 
 
 class Regularised(models.Mlp):
     def forward(self, x, decay=False):
-        return super().forward(x).mean() + (Hidden.apply(next(self.parameters())) if decay else 0)
+        return super().forward(x).mean() + (Squares.apply(next(self.parameters())) if decay else 0)
 
 
-def late_raw_read():
-    model, reference, x = autotp.shard(Regularised(), zero=2), Regularised(), torch.ones(2, 16)
+def through_a_function(options):
+    model, reference, x = autotp.shard(Regularised(), **options), Regularised(), torch.ones(2, 16)
     model.load_state_dict(reference.state_dict())
-    for _ in range(3):
-        compare.assert_same_step(model, reference, (x,))
-    with pytest.raises(UsageError, match=r"forward uses the shard of up\.weight"):
-        model(x, decay=True)
+    for decay in (False, False, True, True):
+        compare.assert_same_step(model, reference, (x, decay))
 
 
-def test_a_forward_that_starts_to_read_a_shard_is_refused(ranks):
-    ranks(2, late_raw_read)
+@pytest.mark.parametrize("options", [{"zero": 2}, {"zero": 3}, {"tp": 2}])
+def test_a_parameter_that_forward_hands_to_an_autograd_function(ranks, options):
+    ranks(2, through_a_function, options)

@@ -15,7 +15,7 @@ import autotp
 
 def kept_bytes(model, batch):
     """Of what the blocks save for backward, other than weights."""
-    storages, weights = {}, {parameter.data_ptr() for parameter in model.parameters()}
+    storages, weights = {}, {parameter.data_ptr() for parameter in compare.shards(model)}
 
     def note(tensor):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

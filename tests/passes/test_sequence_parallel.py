@@ -19,7 +19,7 @@ def saved_bytes(model, batch):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         compare.loss_of(model, batch)
-    return sum(storages.values()) - sum(p.nbytes for p in model.parameters())
+    return sum(storages.values()) - sum(p.nbytes for p in compare.shards(model))
 
 
 def tokens(*shape):

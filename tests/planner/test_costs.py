@@ -134,7 +134,9 @@ def test_the_other_options_divide_what_they_should():
     costs = Costs(model, None)
     profile = costs.profile(1).at(1, 1024)
     plain = cost_of(profile, Setting(dp=4, stage=0))
-    experts = sum(weight.nbytes for name, weight in model.named_parameters() if "experts" in name)
+    experts = sum(
+        autotp.get_local_param(weight).nbytes for name, weight in model.named_parameters() if "experts" in name
+    )
     assert cost_of(profile, Setting(dp=4, stage=0, ep=4)).state == plain.state - 3 * experts
     assert cost_of(profile, Setting(dp=2, stage=3, cp=2)).state == plain.state / 4
     assert cost_of(profile, Setting(dp=4, stage=3, group_size=2)).state == plain.state / 2

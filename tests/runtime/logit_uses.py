@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autotp
+from autotp.runtime.data_parallel import keep_mean_of_means
 from autotp.runtime.loss import chunks
 from autotp.runtime.loss.product import Product
 
@@ -191,6 +192,7 @@ def pair(tp, tied=False, **options):
     reference = Model(tied)
     batches = torch.randint(VOCABULARY, (dist.get_world_size() // tp, BATCH, LENGTH))
     model = compare.compiled_copy(reference, tp, example_inputs=(batches[0],), **{"lazy_logits": True} | options)
+    keep_mean_of_means(model)  # as ``step`` does. tests/zero/test_label_means.py has the weighting
     return model, reference, batches
 
 

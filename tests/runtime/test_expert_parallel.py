@@ -134,7 +134,7 @@ def within_tp(name, entry, by_width=False):
     model = getattr(autotp, entry)(copy.deepcopy(reference), 2, ep=2, plan=plan, inductor=False)
     for weight in expert_weights(reference):
         experts = len(reference.get_parameter(weight))
-        assert len(model.get_parameter(weight)) == experts // (2 if by_width else 4)
+        assert len(autotp.get_local_param(model.get_parameter(weight))) == experts // (2 if by_width else 4)
     axes.assert_same_step_over_dp(model, reference, batches(2))
 
 

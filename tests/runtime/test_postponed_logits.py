@@ -106,9 +106,12 @@ def refusals():
     logits.mul_(2)
     with pytest.raises(autotp.UsageError, match="changed in place"):
         Doubled.apply(logits)
-    logits = model(ids)
+    logits, expected = model(ids), mean_loss(model(ids), ids)
     with torch.no_grad():
         model.head.weight.mul_(2)
+    torch.testing.assert_close(mean_loss(logits, ids), expected)
+    logits = model(ids)
+    autotp.set_local_param(model.head.weight, autotp.get_local_param(model.head.weight) * 2)
     with pytest.raises(autotp.UsageError, match="Read them earlier"):
         mean_loss(logits, ids)
 

@@ -23,7 +23,6 @@ from autotp.optim import gpu
 from autotp.passes import torch_internals
 from autotp.zero import collectives
 from autotp.zero.lockstep import Lockstep
-from autotp.zero.raw_reads import RawReadCheck
 from autotp.zero.scaled_paths import ScaledPathCheck
 
 BLOCKS = 4
@@ -124,7 +123,6 @@ def counts(*args):
         watch(Readback, "read", lambda frame, readback: readback in fresh and read(frame, None))
         watch(Lockstep, "_compare", exchange)
         watch(agreement, "gather_bytes", exchange)
-        watch(RawReadCheck, "_walk", walk)
         watch(ScaledPathCheck, "_walk", walk)
         for phase in phases:
             found.exchanges.append(0)

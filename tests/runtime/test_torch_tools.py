@@ -43,8 +43,7 @@ def scaled(model):
         optimizer.zero_grad()
         scaler.scale(model(X).square().mean()).backward()
         if index == 0:
-            with autotp.whole(model):
-                model[0].weight.grad[0, 0] = torch.inf
+            model[0].weight.grad[0, 0] = torch.inf
         scaler.step(optimizer)
         scaler.update()
     return scaler.get_scale(), weights(model)
@@ -66,8 +65,7 @@ def some_inputs(model):
 
 def functional_gradients(model):
     grads = torch.autograd.grad(model(X).square().mean(), [model[0].weight, model[2].bias])
-    with autotp.whole(model):
-        return [grad.norm() for grad in grads], gradients(model)
+    return [grad.norm() for grad in grads], gradients(model)
 
 
 def logged_norm(model):
@@ -81,8 +79,7 @@ def averaged(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):
         step(model, optimizer)
-        with autotp.whole(model):
-            averages[0].update_parameters(model)
+        averages[0].update_parameters(model)
         averages[1].update_parameters(model)
     part = copy.deepcopy(model[0])
     step(part, torch.optim.SGD(part.parameters(), 0.1))
@@ -95,11 +92,17 @@ def compiled_by_the_script(model):
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
     optimizer.step = torch.compile(optimizer.step, backend="eager")
     losses = [step(model, optimizer) for _ in range(2)]
-    with autotp.whole(model):
-        return losses, torch.compile(lambda weight: weight.norm(), backend="eager")(model[0].weight)
+    return losses, torch.compile(lambda weight: weight.norm(), backend="eager")(model[0].weight)
+
+
+def broadcast_by_hand(model):
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    return weights(model)
 
 
 def check_what_works(options):
+    require_right(broadcast_by_hand, mlp, options)
     for action in (compiled_by_the_script, scaled, twice, some_inputs, functional_gradients, logged_norm, averaged):
         require_right(action, mlp, options, compiled=True)
 
@@ -130,8 +133,15 @@ def square():
 
 def hooked(model):
     model[0].weight.register_hook(lambda grad: grad / grad.norm() * torch.arange(8.0)[:, None])
-    model(X).square().mean().backward()
-    return gradients(model)
+    seen = []
+    model[2].weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.norm()))
+    model[2].weight.register_hook(lambda grad: seen.append(grad.abs().max()))
+    removed = model[2].bias.register_hook(lambda grad: grad.mul_(2))
+    for x in (X, X.flip(1), -X):
+        (model(x).square().mean() + model[2].weight.norm()).backward()
+        if x is not X:
+            removed.remove()
+    return gradients(model), seen
 
 
 def doubled(model):
@@ -147,8 +157,7 @@ def tied(model):
 
 
 def averaged_by_hand(model):
-    with autotp.whole(model):
-        dist.all_reduce(model[0].weight.data)
+    dist.all_reduce(model[0].weight.data)
 
 
 def penalty_on_inputs(model):
@@ -159,8 +168,7 @@ def penalty_on_inputs(model):
 
 def penalty_on_weights(model):
     (grad,) = torch.autograd.grad(model(X).square().sum(), model[2].bias, create_graph=True)
-    with autotp.whole(model):
-        grad.norm().backward()
+    grad.norm().backward()
 
 
 def check_refusals(options):
@@ -179,13 +187,12 @@ def check_refusals(options):
         (lambda model: parametrizations.weight_norm(model[0]), "parametrization"),
     ]
     if "zero" in options:
-        refusals += [(doubled, "functional_call"), (hooked, "gradient hook")]
+        refusals += [(doubled, "functional_call")]
     else:
         require_right(doubled, square, options, compiled=True)
-        require_right(hooked, mlp, options, compiled=True)
+    require_right(hooked, mlp, options, compiled=True)
     for action, words in refusals:
-        with warnings.catch_warnings(action="ignore", category=autotp.ShardWarning):
-            require_told(action, square, options, UsageError, words, compiled=True)
+        require_told(action, square, options, UsageError, words, compiled=True)
     for part in (lambda model: model, lambda model: model[0]):
         with pytest.raises(UsageError, match=r"autotp\.save"), warnings.catch_warnings(action="ignore"):
             torch.save(part(parallel(square, options)), io.BytesIO())

@@ -1,7 +1,8 @@
-"""Short programs of what scripts do between steps. Under ``whole`` they are right, and outside it right or told."""
+"""Short programs of what scripts do between steps. They give one process's results, with and without ``whole``."""
 
 import contextlib
 import copy
+import functools
 import io
 import random
 import warnings
@@ -12,27 +13,40 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from scripts import X, gradients, in_settings, llama, mlp, parallel, require_right, require_told, seeded, step, weights
+from scripts import X, gradients, in_settings, llama, mlp, parallel, require_right, seeded, step, weights
 from torch import nn
 
 import autotp
-from autotp.runtime.outside.whole_memory import Memory
+from autotp.core.layout import Layout
+from autotp.serving import reads
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, 6, 6) / 3)
+
+    def forward(self, rows, chosen, factors):
+        return (torch.einsum("tk,tcko->tco", rows, self.weight[chosen]) * factors[..., None]).sum(1)
 
 
 class Net(nn.Module):
-    """Uneven sizes, a tied table, a weight that is not split, and a scalar that forward does not use."""
+    """Uneven sizes, a tied table, a weight that is not split, experts, and a scalar that forward does not use."""
 
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(67, 6)
         self.norm = nn.LayerNorm(6)
         self.up, self.down = nn.Linear(6, 11), nn.Linear(11, 6)
+        self.experts = Experts()
         self.head = nn.Linear(6, 67, bias=False)
         self.head.weight = self.table.weight
         self.temperature = nn.Parameter(torch.tensor(1.5))
 
     def forward(self, ids):
         hidden = self.table(ids)
+        chosen = ids.reshape(-1, 1) // 6 % 3
+        hidden = hidden + self.experts(hidden.flatten(0, 1), chosen, torch.ones(chosen.shape)).view_as(hidden)
         return self.head(hidden + self.down(self.up(self.norm(hidden)).tanh()))
 
     def penalty(self):
@@ -40,7 +54,7 @@ class Net(nn.Module):
 
 
 IDS = torch.arange(10).view(2, 5) * 6
-MATRICES = ("table.weight", "up.weight", "down.weight")
+MATRICES = ("table.weight", "up.weight", "down.weight", "experts.weight")
 
 
 def numbers(*shape):
@@ -50,7 +64,7 @@ def numbers(*shape):
 def set_rows(p, o):
     p[1] = 0.25
     p[-2:] = p[:2].mean(0)
-    p.data[[0, 3], 1] = torch.tensor([1.0, 2.0])
+    p.data[[0, 2], 1, ...] = numbers(2, *p.shape[2:])
 
 
 def swap_data(p, o):
@@ -72,21 +86,44 @@ def through_a_view(p, o):
     return flat[4]
 
 
-# Each takes a matrix and its optimizer, and runs without gradients.
-ACTIONS = {
+def noisy_copy(p, o):
+    copy = p.detach().clone()
+    copy[1] = copy[0]
+    return copy.add_(torch.randn(p.shape)).norm()
+
+
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+# Each takes a weight and its optimizer, and runs without gradients. These only read, so one rank may do them alone.
+READS = {
+    "shape": lambda p, o: [torch.tensor(x.shape) for x in (p, p.grad, p.data, o.state[p]["momentum_buffer"])],
     "norm": lambda p, o: p.norm(),
     "row norms": lambda p, o: p.norm(dim=1),
     "statistics": lambda p, o: [p.mean(), p.std(), p.max(), p.abs().sum(), p.isfinite().all(), (p > 0).sum()],
     "grad norm": lambda p, o: p.grad.detach().float().pow(2).sum().sqrt().item(),
+    "all norms": lambda p, o: [x.grad.pow(2).sum() for x in o.param_groups[0]["params"] if x.grad is not None],
     "largest gradient": lambda p, o: torch.linalg.vector_norm(p.grad.data, float("inf")),
     "foreach norm": lambda p, o: torch._foreach_norm([p.grad, p]),
-    "index": lambda p, o: [p[2].clone(), p.T[1, 2].item(), p.data[p > 0.1]],
-    "product": lambda p, o: p @ p.T,
+    "ratio": lambda p, o: (p.grad / (p.abs() + p.grad.norm())).abs_().amin(),
+    "index": lambda p, o: [p[2].clone(), p.flatten(1).T[1, 2].item(), p.data[p > 0.1]],
+    "product": lambda p, o: p @ p.mT,
     "list": lambda p, o: p.detach().cpu().numpy().tolist(),
+    "new tensor": lambda p, o: [torch.as_tensor(p).double().sum(), p.new_ones(2), torch.zeros(p.shape).copy_(p)],
     "singular values": lambda p, o: torch.linalg.svdvals(p),
+    "snapshot": lambda p, o: [p.detach().clone(), copy.deepcopy(o.state[p])["momentum_buffer"]],
+    "noisy copy": noisy_copy,
+    "file": lambda p, o: saved([p, o.state_dict()["state"]]),
+    "state norm": lambda p, o: o.state[p]["momentum_buffer"].norm(),
+}
+ACTIONS = READS | {
     "decay": lambda p, o: p.data.mul_(0.9).sum(),
     "clamp": lambda p, o: p.clamp_(-0.3, 0.3).mean(),
-    "sign step": lambda p, o: p.sub_(p.grad.sign(), alpha=0.01).numel() * 0,
+    "sign step": lambda p, o: p.sub_(p.grad.sign(), alpha=0.01).numel(),
     "max norm": lambda p, o: p.copy_(torch.renorm(p, 2, 0, 0.5)).norm(),
     "normalise rows": lambda p, o: p.div_(p.norm(dim=1, keepdim=True) + 1).norm(),
     "mask": lambda p, o: p.mul_(numbers(*p.shape) > 0).norm(),
@@ -101,9 +138,22 @@ ACTIONS = {
     "noise": lambda p, o: p.add_(torch.randn_like(p), alpha=0.01).norm(),
     "set grad": set_grad,
     "zero grad rows": lambda p, o: p.grad[:2].zero_().sum(),
-    "state norm": lambda p, o: o.state[p]["momentum_buffer"].norm(),
+    "new state": lambda p, o: o.state[p].update(momentum_buffer=torch.zeros_like(p) + 0.1),
     "reset state row": lambda p, o: o.state[p]["momentum_buffer"][0].fill_(0.1).sum(),
 }
+
+
+class Squares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.square().sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
 # Each takes the model and its logits, and adds to the loss.
 TERMS = {
     "norms": lambda m, y: sum(p.norm() for p in m.parameters()),
@@ -114,14 +164,15 @@ TERMS = {
     "temperature": lambda m, y: (y / m.temperature).logsumexp(-1).mean(),
     "row": lambda m, y: (m.table.weight[5] * y[0, 0, :6]).sum(),
     "method": lambda m, y: m.penalty(),
+    "function": lambda m, y: Squares.apply(m.up.weight),
 }
 PROGRAMS = st.lists(st.tuples(st.sampled_from([*ACTIONS, *TERMS]), st.sampled_from(MATRICES)), min_size=1, max_size=3)
 
 
-def run(model, program, scope, batches):
+def run(model, program, scope, batches, reads=True):
     """``batches`` are those of all dp ranks for one process, and this rank's own for a parallel model."""
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    results = []
+    results, grads = [], []
     for number, (name, matrix) in enumerate([(None, None), *program]):
         optimizer.zero_grad()
         for ids in batches:
@@ -131,72 +182,71 @@ def run(model, program, scope, batches):
                 with scope(model):
                     loss = loss + 0.1 * TERMS[name](model, logits)
             (loss / len(batches)).backward()
+        optimizer.step()
         torch.manual_seed(number)
-        if name in ACTIONS:
+        if name in ACTIONS and (reads or name not in READS):
             with scope(model), torch.no_grad():
                 results.append(ACTIONS[name](model.get_parameter(matrix), optimizer))
-        results.append(gradients(model))
-        optimizer.step()
-    return results, weights(model), model(IDS).detach()
+        grads.append(gradients(model))
+    return grads, weights(model), model(IDS).detach(), results
 
 
-def check_program(program, options, is_under_whole):
-    model = parallel(Net, options | {"example_inputs": (IDS,)})
+@functools.cache
+def plan_for(tp):
+    return autotp.plan(Net(), tp, example_inputs=(IDS,))
+
+
+def check_program(program, options, how):
+    model = parallel(Net, options | {"example_inputs": (IDS,), "plan": plan_for(options.get("tp", 1))})
     place = autotp.topology(model)
     batches = [IDS + rank for rank in range(place.dp)]
-    expected = run(seeded(Net), program, autotp.whole, batches)
-    if is_under_whole:
-        got = run(model, program, autotp.whole, [batches[place.dp_rank]])
-    else:
-        try:  # the pool makes a ShardWarning an error, so that every rank stops at the same line
-            got = run(model, program, contextlib.nullcontext, [batches[place.dp_rank]])
-        except (autotp.ShardWarning, autotp.UsageError) as told:
-            assert "test_whole.py" in str(told) and "autotp.whole" in str(told), told
-            return
-    torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-5, msg=lambda text: f"{program}: {text}")
+    reads = how != "alone" or dist.get_rank() == len(program) % 2
+    expected = run(seeded(Net), program, contextlib.nullcontext, batches, reads)
+    scope = autotp.whole if how == "whole" else contextlib.nullcontext
+    got = run(model, program, scope, [batches[place.dp_rank]], reads)
+    torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-5, msg=lambda text: f"{how} {program}: {text}")
 
 
 def check_each(options):
     names = random.Random(0)
     for name in [*ACTIONS, *TERMS]:
         program = [(name, names.choice(MATRICES))]
-        check_program(program, options, True)
-        check_program(program, options, False)
+        for how in ("whole", "all", "alone")[: 3 if name in READS else 2]:
+            check_program(program, options, how)
 
 
-@in_settings("tp", "stage 3", slow=("both", "stage 0", "stage 1", "offload"))
+@in_settings("tp", "stage 3", slow=("ep", "offload", "both", "stage 0", "stage 1"))
 def test_each_action(ranks, world, options):
     ranks(world, check_each, options)
 
 
-@in_settings("tp", "stage 3", "both")
+@in_settings("tp", "stage 3", "ep", "offload", slow=["both"])
 @seed(0)
-@settings(max_examples=6, deadline=None)
-@given(program=PROGRAMS)
-def test_programs(ranks, world, options, program):
-    ranks(world, check_program, program, options, True)
-    ranks(world, check_program, program, options, False)
+@settings(max_examples=12, deadline=None)
+@given(program=PROGRAMS, how=st.sampled_from(["all", "alone", "whole"]))
+def test_programs(ranks, world, options, program, how):
+    ranks(world, check_program, program, options, how)
 
 
-def check_what_is_gathered(options):
+def check_what_is_gathered(options, scope):
     model = parallel(Net, options | {"example_inputs": (IDS,)})
     gathered = []
-    stock = Memory.gather
 
-    def gather(memory):
-        if memory.part.layout.is_split:
-            gathered.append(memory.part.layout.name)
-        return stock(memory)
+    def noting(stock, name_of):
+        return lambda first, *args: (gathered.append(name_of(first)), stock(first, *args))[1]
 
-    with pytest.MonkeyPatch.context() as patch, autotp.whole(model):
-        patch.setattr(Memory, "gather", gather)
-        matrices = [model.get_parameter(name) for name in MATRICES]
+    with pytest.MonkeyPatch.context() as patch, scope(model):
+        patch.setattr(Layout, "whole_from", noting(Layout.whole_from, lambda layout: layout.name))
+        patch.setattr(reads, "fetch", noting(reads.fetch, lambda memory: memory.layout.name))
+        matrices = [model.get_parameter(name) for name in MATRICES[:3]]
         assert [p.shape for p in matrices] == [(67, 6), (11, 6), (6, 11)]
+        assert sum(p.numel() for p in model.parameters()) == sum(p.numel() for p in Net().parameters())
         sum(p.norm() + p.square().sum() for p in matrices).backward()
         with torch.no_grad():
+            assert all(p.grad.norm() > 0 and p.grad.abs().max() > 0 for p in matrices)
             averages = [p.detach().clone() for p in matrices]
-            torch._foreach_lerp_(averages, matrices, 0.1)
             model.table.weight[3] = 1.0
+            torch._foreach_lerp_(averages, matrices, 0.1)
         assert gathered == []
         (model.up.weight @ torch.ones(6)).sum()
         assert gathered == ["up.weight"]
@@ -204,14 +254,15 @@ def check_what_is_gathered(options):
 
 
 @in_settings("tp", "stage 3")
-def test_norms_averages_and_row_writes_gather_nothing(ranks, world, options):
-    ranks(world, check_what_is_gathered, options)
+@pytest.mark.parametrize("scope", [autotp.whole, contextlib.nullcontext])
+def test_counts_norms_averages_and_row_writes_gather_nothing(ranks, world, options, scope):
+    ranks(world, check_what_is_gathered, options, scope)
 
 
 def check_seeds_that_differ(options):
     model = parallel(Net, options | {"example_inputs": (IDS,)})
     torch.manual_seed(dist.get_rank())
-    with autotp.whole(model), torch.no_grad():
+    with torch.no_grad():
         for p in model.parameters():
             p.normal_()
             p.add_(torch.rand(p.shape))
@@ -242,13 +293,35 @@ def own_code(model):
 
 
 def through_state_dict(model):
-    with autotp.whole(model):
-        for value in model.state_dict().values():
-            value.mul_(0.5)
-        file = io.BytesIO()
-        torch.save(model.state_dict(), file)
-    file.seek(0)
-    return model(X), torch.load(file, weights_only=True)
+    for value in model.state_dict().values():
+        value.mul_(0.5)
+    return model(X), saved(model.state_dict())
+
+
+def with_an_average_from_before(model):
+    averages = [p.detach().clone() for p in seeded(mlp).parameters()]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        step(model, optimizer)
+        with torch.no_grad():
+            for average, p in zip(averages, model.parameters(), strict=True):
+                average -= 0.5 * (average - p)
+    return averages
+
+
+class Counter:
+    @staticmethod
+    def count(model):
+        return sum(p.numel() for p in model.parameters())
+
+
+def frozen_and_converted(model):
+    model[0].requires_grad_(False)
+    step(model, torch.optim.SGD(model.parameters(), 0.1))
+    frozen = model[0].weight.grad is None
+    model.requires_grad_(True).double()
+    model(X.double()).sum().backward()
+    return frozen, Counter.count(model), [p.dtype == torch.float64 for p in model.parameters()], gradients(model)
 
 
 def swapped_for_evaluation(model):
@@ -291,20 +364,19 @@ def penalty_while_accumulating(model):
         is_held = not last and hasattr(model, "_autotp")
         with autotp.no_sync(model) if is_held else contextlib.nullcontext():
             model(X).square().mean().backward()
-            with autotp.whole(model):
-                model[0].weight.norm().backward()
+            model[0].weight.norm().backward()
     return gradients(model)
 
 
 def in_inference_mode(model):
-    with torch.inference_mode(), autotp.whole(model):
+    with torch.inference_mode():
         return model[0].weight.reshape(-1)[3:9].std(), model[2].weight.norm()
 
 
 def check_scripts(options):
     for action in (own_code, through_state_dict, swapped_for_evaluation, held_data, elementwise):
         require_right(action, mlp, options)
-    for action in (penalty_while_accumulating, in_inference_mode):
+    for action in (penalty_while_accumulating, in_inference_mode, with_an_average_from_before, frozen_and_converted):
         require_right(action, mlp, options)
 
 
@@ -324,9 +396,7 @@ def with_outputs_that_are_read_late(model):
 
 def check_late_outputs(options):
     require_right(with_outputs_that_are_read_late, llama, options, compiled=True, slow=True)
-    with warnings.catch_warnings(action="ignore", category=autotp.SlowPathWarning):
-        action = lambda model: model(IDS).logits @ model.lm_head.weight  # noqa: E731
-        require_told(action, llama, options, autotp.UsageError, "autotp.whole", compiled=True)
+    require_right(lambda model: model(IDS).logits @ model.lm_head.weight, llama, options, compiled=True, slow=True)
 
 
 @in_settings("tp", "stage 3")
@@ -335,36 +405,29 @@ def test_a_weight_sees_a_call_that_begins_with_an_output(ranks, world, options):
 
 
 def check_once_a_line():
-    model = parallel(mlp, {"tp": 2})
+    model = parallel(lambda: nn.Sequential(nn.Linear(4, 2**18), nn.Linear(2**18, 4)), {"tp": 2})
+    expected = seeded(lambda: nn.Linear(4, 2**18)).weight.norm(dim=0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
-            sum(p.norm() for p in model.parameters())
-            model[0].weight.data[0]
-    assert [each.category for each in caught] == [autotp.ShardWarning] * 2
-    assert "p.norm()" in str(caught[0].message) and "0.weight" in str(caught[0].message)
-
-    def halve(model):
-        for value in model.state_dict().values():
-            value.data[:1].mul_(0.5)
-
-    require_told(halve, mlp, {"tp": 2}, autotp.ShardWarning, "does not reach the model")
-    require_told(lambda model: model[0].weight @ torch.ones(5), mlp, {"tp": 2}, autotp.UsageError, "autotp.whole")
+            torch.testing.assert_close(model[0].weight.norm(dim=0), expected)
+            model[0].weight.norm(), model[0].bias.std(), saved(model.state_dict())
+            with autotp.whole(model):
+                model[0].weight.norm(dim=0)
+    assert [each.category for each in caught] == [autotp.ShardWarning]
+    assert "weight.norm(dim=0), expected" in str(caught[0].message) and "0.weight" in str(caught[0].message)
 
 
-def test_a_warning_comes_once_for_each_line(ranks):
+def test_a_line_that_gathers_a_large_tensor_warns_once(ranks):
     ranks(2, check_once_a_line)
 
 
-def check_one_rank_alone():
-    model = parallel(mlp, {"tp": 2})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AUTOTP_TIMEOUT", "0.3")
-        if dist.get_rank() == 0:
-            with pytest.raises(autotp.UsageError, match=r"(?s)only 1 of 2 ranks.*weight.norm"), autotp.whole(model):
-                model[0].weight.norm()
-        dist.barrier()
+def grown_if_too_small(model):
+    if model.get_input_embeddings().weight.shape[0] < 60:
+        model.resize_token_embeddings(60)
+    return model.config.vocab_size, model.num_parameters()
 
 
-def test_a_block_that_one_rank_enters_does_not_hang(ranks):
-    ranks(2, check_one_rank_alone)
+@in_settings("tp", "stage 3")
+def test_the_usual_check_of_the_vocabulary(ranks, world, options):
+    ranks(world, require_right, grown_if_too_small, llama, options)

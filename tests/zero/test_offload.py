@@ -35,7 +35,7 @@ def same_as_resident(folder, tp, stage, dtype, places, device="cpu"):
     ours, resident = (
         autotp.shard(copy.deepcopy(start), tp, zero=stage, dtype=dtype, offload=each) for each in (offload, None)
     )
-    assert all(p.is_cpu and swap.is_swapped(p) == (places[0] == "nvme") for p in ours.to(device).parameters())
+    assert all(p.is_cpu and swap.is_swapped(p) == (places[0] == "nvme") for p in compare.shards(ours.to(device)))
     topology = autotp.topology(ours)
     for make in OPTIMIZERS:
         optimizers = [make(model.parameters()) for model in (ours, resident)]

@@ -1,7 +1,6 @@
 """Mixed precision: float32 masters, 16-bit compute, loss scaling and skipped steps."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -117,8 +116,9 @@ def overflow(tp, dtype):
             optimizer.zero_grad()
             model(torch.ones(2, 16)).mean().backward()
             if poisoned and dist.get_rank() == 1:
-                with warnings.catch_warnings(action="ignore", category=autotp.ShardWarning):
-                    model.up.weight.grad[0, 0] = torch.inf if dtype == torch.float16 else torch.nan
+                grad = autotp.get_local_grad(model.up.weight)
+                grad[0, 0] = torch.inf if dtype == torch.float16 else torch.nan
+                autotp.set_local_grad(model.up.weight, grad)
 
         optimizer.step(closure) if tp == 1 else (closure(), optimizer.step())
         return autotp.step_status(model)

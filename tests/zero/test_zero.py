@@ -303,7 +303,7 @@ def accessors(stage, dtype):
     assert_same_weights(model, reference, 1e-6)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     with pytest.raises(UsageError, match="whole shape"):
-        autotp.set_full_param(model.table, model.table)
+        autotp.set_full_param(model.table, autotp.get_local_param(model.table))
     return list(autotp.sampler(model, range(8), seed=1))
 
 

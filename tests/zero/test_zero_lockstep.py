@@ -122,7 +122,8 @@ def one_rank_writes(zero):
         with torch.no_grad():
             pair.reference.blocks[1].up.bias[8:] += 1
             if dist.get_rank() == 1:
-                pair.model.blocks[1].up.bias += 1
+                bias = pair.model.blocks[1].up.bias
+                autotp.set_local_param(bias, autotp.get_local_param(bias) + 1)
     pair.step()
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from autotp.runtime.outside.shard import Shard
 from hypothesis import given
 from hypothesis import strategies as st
 from testbed import compare, models
@@ -21,7 +22,6 @@ from autotp.core.layout import Layout
 from autotp.core.mesh import Mesh
 from autotp.passes.placement import deal, place
 from autotp.passes.zero import buckets, lookahead
-from autotp.runtime.outside.shard import Shard
 from autotp.zero.transport import Gather, Reduce
 
 WIDTH, HIDDEN = 256, 512

@@ -22,8 +22,9 @@ from autotp.checkpoint.loading import find
 from autotp.checkpoint.saving import save
 from autotp.core.errors import UsageError
 from autotp.core.mesh import everyone, local_device, shared_errors
+from autotp.huggingface.gathering import whole_tensors, write_once
 from autotp.huggingface.loading import load
-from autotp.huggingface.writing import on_first_rank, write_state_dict
+from autotp.huggingface.writing import write_state_dict
 from autotp.optim.optimizers import FusedOptimizer
 from autotp.optim.trial import need_of
 from autotp.optim.zenflow import ZenFlow
@@ -178,12 +179,15 @@ class Engine(nn.Module):
         return str(find(path)), state
 
     def save_16bit_model(self, save_dir: Folder, save_filename: str = "pytorch_model.bin") -> bool:
-        """The whole weights in the compute type, in one file: safetensors if so named. Every rank calls this."""
+        """The whole weights in the compute type, in one file: safetensors if so named."""
         path, dtype = Path(save_dir, save_filename), self._config.precision.dtype
-        with on_first_rank(self.module, "save_16bit_model") as weights, files.blaming("write", path):
-            if weights is not None:
+
+        def write() -> None:
+            with files.blaming("write", path):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write_state_dict(path, self.module, weights, dtype)
+                write_state_dict(path, self.module, whole_tensors(self.module), dtype)
+
+        write_once(self.module, path, write)
         return True
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:

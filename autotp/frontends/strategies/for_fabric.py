@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning.fabric.strategies import DDPStrategy
 from torch import nn
-from torch.optim import Optimizer
 
 from autotp.core.options import Options
 from autotp.runtime.data_parallel import no_sync
@@ -35,9 +34,3 @@ class FabricStrategy(Grouped, DDPStrategy):
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self.over_dp(super().all_reduce, tensor, group, reduce_op=reduce_op)
-
-    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return self.whole_module_state(module)
-
-    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self.whole_optimizer_state(optimizer)

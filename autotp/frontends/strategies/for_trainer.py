@@ -49,12 +49,6 @@ class TrainerStrategy(Grouped, DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self.over_dp(super().reduce, tensor, group, reduce_op=reduce_op)
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.whole_module_state(self.lightning_module)
-
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return self.whole_optimizer_state(getattr(optimizer, "optimizer", optimizer))
-
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Lightning would also move the state to the device, where offloaded state does not belong."""
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):

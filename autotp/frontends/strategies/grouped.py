@@ -7,17 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from autotp import api
 from autotp.core.mesh import Mesh, arrange
 from autotp.core.options import Options
-from autotp.optim.state_dicts import MARK, contexts_of, needs_owners
-from autotp.passes.torch_internals import pytree
 from autotp.runtime.context import context_of, find_context
-from autotp.runtime.outside import scope
-from autotp.runtime.outside.whole_tensor import as_whole, plain
-from autotp.runtime.whole import whole
 
 _DDPStrategy: Any = object  # the class that comes next in the subclass's order
 
@@ -63,26 +57,6 @@ class Grouped(_DDPStrategy):
         votes = torch.tensor(int(decision), device=self.root_device)
         dist.all_reduce(votes)
         return bool(votes == self.world_size) if all else bool(votes)
-
-    def whole_module_state(self, module: nn.Module) -> dict[str, Any]:
-        with whole(module):
-            state = module.state_dict()
-        state.update({name: self._on_first_host(value) for name, value in state.items() if isinstance(value, Tensor)})
-        return state
-
-    def whole_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """One device's, so that it loads on any topology and without autotp."""
-        if needs_owners(optimizer):
-            with scope.entered(*contexts_of(optimizer)):
-                return optimizer.state_dict()
-        saved = optimizer.state_dict()
-        saved.pop(MARK, None)
-        return saved | {"state": pytree.tree_map_only(Tensor, self._on_first_host, saved["state"])}
-
-    def _on_first_host(self, tensor: Tensor) -> Tensor:
-        """Only rank 0 writes the file, so the others keep nothing of what they gather."""
-        gathered = plain(as_whole(tensor)).detach()
-        return gathered.to("cpu" if self.is_global_zero else "meta")
 
 
 def _parts_to_compile(module: nn.Module, has_forward: bool) -> list[nn.Module]:

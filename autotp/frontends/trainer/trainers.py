@@ -180,11 +180,9 @@ class _Parallel(_Trainer):
         return super().create_scheduler(num_training_steps, optimizer)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Every rank must call this. The ranks that write nothing send their shards."""
+        """A rank that writes nothing returns when the folder is whole."""
         if not self.args.should_save and hasattr(self.model, "save_pretrained"):
             self.model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
-        elif not self.args.should_save:
-            self.model.state_dict()
         super().save_model(output_dir, _internal_call)
 
     # Trainer has no public hook for its optimizer's files, which would hold one rank's shards.

@@ -18,10 +18,9 @@ from autotp.passes.torch_internals.versions import unsupported
 from autotp.runtime.calls import in_forward
 from autotp.runtime.context import context_of, require_context
 from autotp.runtime.outputs import whole
-from autotp.runtime.outside import scope
-from autotp.runtime.outside.parts import part_of
-from autotp.runtime.outside.whole_tensor import piece_of_parameter
+from autotp.runtime.outside.whole_tensor import WholeTensor, piece_of_parameter
 from autotp.runtime.split_tensor import wrap
+from autotp.serving import scope
 
 from .trl_heads import Divergence, OnWholeTensors
 
@@ -73,20 +72,19 @@ class _Head:
 
     @torch.enable_grad()  # a later use may need the gradient
     def _as_in_forward(self, parameter: Any) -> Tensor | None:
-        part = part_of(parameter)
-        if part is None:
+        if not isinstance(parameter, WholeTensor):
             return None if parameter is None else parameter.to(self._device)
-        piece = piece_of_parameter(parameter, self._device)
-        tensor = wrap(piece, part.layout.placement, part.context) if part.layout.placement.cut else piece
+        piece, memory = piece_of_parameter(parameter, self._device), parameter.memory
+        tensor = wrap(piece, memory.layout.placement, memory.context) if memory.layout.placement.cut else piece
         return tensor if self._stays_split else whole(tensor)
 
 
 @contextlib.contextmanager
 def _lending_head(model: Any, device: torch.device, stays_split: bool) -> Iterator[None]:
-    """Have ``get_output_embeddings`` give a ``_Head``, wherever the head itself would give shards."""
-    head, context = model.get_output_embeddings(), require_context(model)
+    """Have ``get_output_embeddings`` give a ``_Head``."""
+    head = model.get_output_embeddings()
     lent = _Head(head, device, stays_split)
-    vars(model)["get_output_embeddings"] = lambda: head if in_forward() or scope.is_entered(context) else lent
+    vars(model)["get_output_embeddings"] = lambda: head if in_forward() or scope.is_together() else lent
     try:
         yield
     finally:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import importlib.metadata
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from autotp.passes import torch_internals as internals
 from autotp.planner.quantized.linear import QuantizedLinear, widened
 from autotp.runtime.access import get_full_param
 from autotp.runtime.context import find_context
-from autotp.runtime.outside.whole_tensor import WholeTensor, as_whole
+from autotp.runtime.outside.whole_tensor import WholeTensor
 from autotp.runtime.whole import whole
 
 MODULE = "trl.generation.vllm_generation"
@@ -32,8 +31,7 @@ def send_whole_weights(generation: Any, mesh: Mesh) -> None:
     """For trl's ``VLLMGeneration``. The wrappers leave one whose model is not autotp's as it is."""
     if generation.mode == "colocate" and mesh.cp_tp.size > 1:
         raise UsageError('with tp or cp > 1, vLLM cannot run in the same processes. Set vllm_mode="server"')
-    if getattr(generation, "lora_sync", False):
-        patches.wrap(f"{MODULE}.save_lora_adapter", _gathering_only_adapters)
+    if getattr(generation, "lora_sync", False):  # trl saves the adapter, which needs no help
         return
     patches.wrap(f"{MODULE}.VLLMGeneration.sync_weights", _from_one_rank)
     patches.wrap(f"{MODULE}.VLLMGeneration._iter_named_params", _one_whole_weight_at_a_time)
@@ -81,10 +79,9 @@ def _one_whole_weight_at_a_time(stock: Callable[[Any], Weights]) -> Callable[[An
 
 def _gathered_on(weight: Tensor, device: torch.device) -> Tensor:
     """NCCL cannot send an offloaded weight. Its shards go to the GPUs first, which gather faster than the hosts."""
-    weight = as_whole(weight).detach()
     if not isinstance(weight, WholeTensor):
-        return weight.to(device)
-    return weight.view_in(dataclasses.replace(weight.memory, local=weight.memory.local.to(device)).gather())
+        return weight.detach().to(device)
+    return weight.view_in(weight.memory.layout.whole_from(weight.memory.local.to(device)).contiguous())
 
 
 def _quantized_layers(model: nn.Module) -> list[QuantizedLinear]:
@@ -125,24 +122,3 @@ def _reading_as_matrices(layers: list[QuantizedLinear]) -> Iterator[None]:
     finally:
         for layer, weight in zip(layers, packed, strict=True):
             internals.parameter_table(layer)["weight"] = weight
-
-
-def _gathering_only_adapters(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """trl picks the adapter out of the model's ``state_dict``, which would gather the base model on every rank."""
-
-    @functools.wraps(stock)
-    def save_lora_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not find_context(model):
-            return stock(model, *args, **kwargs)
-        adapters = {
-            name: get_full_param(parameter)
-            for name, parameter in model.named_parameters(remove_duplicate=False)
-            if any(word in model.peft_config for word in name.split("."))
-        }
-        vars(model)["state_dict"] = lambda: adapters
-        try:
-            return stock(model, *args, **kwargs)
-        finally:
-            del vars(model)["state_dict"]
-
-    return save_lora_adapter

@@ -183,5 +183,5 @@ class Unreadable(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise UsageError(
             "under ep a rank holds only some experts, so forward can read their weights only in their own module. "
-            "Move that line out of forward, into `with autotp.whole(model):`"
+            "Move that line out of forward"
         )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from autotp.passes.elementwise_rules import pointwise
 from autotp.passes.rule_table import RULES
@@ -31,12 +33,11 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-TAKE_ONLY_A_TYPE = _names("to type_as")  # from their second tensor
 _FACTS = _names(
     "is_floating_point is_complex is_signed is_inference is_pinned is_shared is_conj is_neg is_contiguous is_set_to "
     "element_size get_device requires_grad retain_grad detach_ share_memory record_stream result_type storage_offset "
     "data_ptr const_data_ptr storage untyped_storage has_names dir is_view has_compatible_shallow_copy_type "
-    "new new_empty new_zeros new_ones new_full new_tensor register_post_accumulate_grad_hook setstate"
+    "new new_empty new_zeros new_ones new_full new_tensor new_empty_strided is_same_size setstate"
 )
 _SIZES = _names("shape size numel nelement len stride nbytes ndim dim ndimension")
 _VIEWING_PROPERTIES = _names("T mT H mH real imag")
@@ -112,3 +113,14 @@ def calls_for_each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[
         own_args = tuple(item(value, index) for value in args)
         calls.append((own_args, {key: item(value, index) for key, value in kwargs.items()}))
     return calls
+
+
+def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors among a call's arguments, also those in a list or an index."""
+    found: list[Tensor] = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found

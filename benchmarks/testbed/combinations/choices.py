@@ -41,7 +41,7 @@ MODEL = {
     "checkpointing": [None, None, None, "plain", "reentrant"],
 }
 SCRIPT = {
-    "entry": ["shard", "shard", "compile"],
+    "entry": ["shard", "shard", "shard", "shard", "compile"],
     "dp": [1, 2, 4, 8],
     "loss": ["the model's", "the model's", "the script's"],
     "accumulation": [None, None, "plain", "no_sync"],
