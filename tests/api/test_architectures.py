@@ -15,7 +15,7 @@ def assert_split(results, tp, gathers=1):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "codegen", "bert", "vit", *map(slow, ["gemma3_text", "gpt_neox", "falcon", "olmo2", "whisper"])]
+    "name", ["gpt2", "bert", "vit", *map(slow, ["codegen", "gemma3_text", "gpt_neox", "falcon", "olmo2", "whisper"])]
 )
 def test_zoo_at_tp_2(ranks, name):
     assert_split(ranks(2, compare.survey_zoo, name), 2, gathers=name != "vit")
@@ -100,7 +100,7 @@ def test_nothing_divides_at_tp_3(ranks, name):
     ("name", "sizes"),
     [
         ("llama", {"heads": 10, "kv_heads": 5, "vocab": 101}),
-        ("qwen2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),  # only two ranks read the sum for a shared head
+        slow("qwen2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),  # only two ranks read the sum for a shared head
         slow("gemma2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),
         slow("qwen3", {"heads": 6, "kv_heads": 3, "attention": "eager"}),
         slow("phi3", {"heads": 10, "kv_heads": 5, "attention": "eager"}),

@@ -47,16 +47,18 @@ def drawn(world, count, **fixed):
     return list(itertools.islice(Space(world, inductor=False, **fixed).combinations(seed=1), count))
 
 
-def test_a_seeded_few_op_by_op(ranks):
-    for case in drawn(4, 6, entry="shard"):
+@pytest.mark.parametrize("count", [3, slow(12)])
+def test_a_seeded_few_op_by_op(ranks, count):
+    for case in drawn(4, count, entry="shard"):
         assert_right(case, ranks)
 
 
 ONE_GRAPH = {"entry": "compile", "lengths": "same", "evaluation": None, "frozen": "some"}  # for each kind of block
 
 
-def test_a_seeded_few_compiled(ranks):
-    for case in drawn(2, 2, **ONE_GRAPH):
+@pytest.mark.parametrize("count", [1, slow(4)])
+def test_a_seeded_few_compiled(ranks, count):
+    for case in drawn(2, count, **ONE_GRAPH):
         assert_right(case, ranks)
 
 

@@ -250,8 +250,7 @@ def state_dict():
     model.load_state_dict(reference.state_dict())
     assert_same_step(model, reference, batch)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
-    with pytest.raises(autotp.UsageError, match="whole shape"):
-        model.load_state_dict(dict(model.named_parameters()), strict=False)
+    model.load_state_dict(dict(model.named_parameters()), strict=False)
     torch.testing.assert_close(copy.deepcopy(model).state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 

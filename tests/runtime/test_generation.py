@@ -167,7 +167,7 @@ def static_cache(name, inductor, **sizes):
 @pytest.mark.parametrize(
     ("name", "inductor", "world", "sizes"),
     [
-        ("llama", False, 2, {}),
+        pytest.param("llama", False, 2, {}, marks=pytest.mark.slow),
         pytest.param("llama", True, 2, {}, marks=pytest.mark.slow),
         pytest.param("llama", False, 3, {"heads": 8, "kv_heads": 4}, marks=pytest.mark.slow),
         pytest.param("mistral", False, 2, {}, marks=pytest.mark.slow),

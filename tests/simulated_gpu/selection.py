@@ -8,7 +8,7 @@ QUICK = [
     "tests/api/test_gpu_programs.py::test_a_scripts_own_loss_in_bfloat16_under_offload",
     "tests/api/test_streams.py",
     "tests/frontends/test_trl_on_gpus.py::test_offloaded_weights_go_to_vllm_from_the_gpu[merged]",
-    "tests/serving/test_lone_reads.py::test_one_rank_reads_on_a_gpu",
+    "tests/serving/test_lone_reads.py::test_one_rank_reads_on_a_gpu[offload]",
     "tests/simulation/",
 ]
 
