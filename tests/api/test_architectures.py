@@ -100,7 +100,7 @@ def test_nothing_divides_at_tp_3(ranks, name):
     ("name", "sizes"),
     [
         ("llama", {"heads": 10, "kv_heads": 5, "vocab": 101}),
-        slow("qwen2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),  # only two ranks read the sum for a shared head
+        slow("qwen2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),  # two ranks read a shared head
         slow("gemma2", {"heads": 9, "kv_heads": 3, "attention": "eager"}),
         slow("qwen3", {"heads": 6, "kv_heads": 3, "attention": "eager"}),
         slow("phi3", {"heads": 10, "kv_heads": 5, "attention": "eager"}),

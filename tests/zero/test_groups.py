@@ -45,8 +45,8 @@ def in_groups(folder, stage, kind, tp=1, size=2, **options):
     gathered_from = {tuple(dist.get_process_group_ranks(call.args[2])) for call in gathers.call_args_list}
     assert gathered_from == ({tuple(range(first, first + size * tp, tp))} if size > 1 else set())
     compare.assert_same_weights(model, reference)
-    for name, whole in model.state_dict().items():
-        compare.assert_same_on_all_ranks(whole, name)
+    for name, parameter in model.named_parameters():
+        compare.assert_same_on_all_ranks(autotp.get_full_param(parameter), name)
 
     autotp.save(folder / "saved", model, ours)
     other = autotp.shard(seeded(llama), 2, zero=3)

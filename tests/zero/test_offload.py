@@ -55,7 +55,8 @@ def same_as_resident(folder, tp, stage, dtype, places, device="cpu"):
             if not all(a.equal(b.cpu()) for a, b in zip(*shards, strict=True)):
                 with torch.no_grad():  # so that a last bit cannot grow into a bfloat16 step
                     torch._foreach_copy_(list(resident.parameters()), list(ours.parameters()))
-        moments = [x for state in optimizers[0].state.values() for x in state.values() if x.ndim]
+        states = [optimizers[0].state.get(shard, {}) for shard in compare.shards(ours)]
+        moments = [x for state in states for x in state.values() if x.ndim]
         assert moments and all(x.is_cpu and swap.is_swapped(x) == (places[0] == "nvme") for x in moments)
 
 
