@@ -34,7 +34,9 @@ NOT_FOR_A_STREAM = {
     "core/agreement.py": "gloo, on CPU tensors",
     "core/meeting.py": "the store",
     "optim/zenflow.py": "ZenFlow's threads",
-    "runtime/access.py": "ZenFlow's threads",
+    "optim/state.py": "ZenFlow's threads",
+    "serving/desk.py": "gloo, on CPU tensors, and the store",
+    "zero/lockstep.py Lockstep._start_exchange": "gloo, on CPU tensors",
     "passes/redistribute.py Group._swap": "gloo, on CPU tensors",
     "cli/measuring.py": "it only starts and stops a clock",
 }

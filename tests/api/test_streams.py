@@ -78,8 +78,8 @@ def training(**options):
     pair.assert_same()
 
 
-def evaluation_before_the_step(**options):
-    """Its uploads read the host's copies of the weights, which autotp's optimizers write."""
+def evaluation_before_the_step(tolerance=compare.TOLERANCE, **options):
+    """Its uploads read the host's copies of the weights, which autotp's optimizers write if they have 16 bits."""
     pair, settings = Pair(**options), {"lr": 0.01, "eps": 1e-2, "weight_decay": 0.0}
     pair.optimizers = [
         autotp.AdamW(pair.model.parameters(), **settings),
@@ -89,7 +89,18 @@ def evaluation_before_the_step(**options):
         pair.backward()
         pair.evaluate()
         pair.update()
-    pair.assert_same()
+    pair.assert_same(tolerance)
+
+
+def read_by_one_rank():
+    """The other rank copies its shard on a stream of its own."""
+    pair = Pair(zero=STAGE_3)
+    for _ in range(3):
+        pair.train(1)
+        if dist.get_rank() == 0:
+            ours, theirs = (each.blocks[1][1].up.weight.detach().cpu() for each, _ in pair.both)
+            compare.assert_close(ours, theirs)
+        dist.barrier()
 
 
 def writes_between_forwards(write, **options):
@@ -195,6 +206,12 @@ CASES = {
     "offload": (2, training, {"zero": Zero(2, **SMALL_BUCKETS), "offload": "cpu"}),
     "offloaded shards": (2, evaluation_before_the_step, {"zero": STAGE_3, "offload": WEIGHTS_OFFLOADED}),
     "offloaded pieces": (2, evaluation_before_the_step, {"tp": 2, "zero": STAGE_3, "offload": WEIGHTS_OFFLOADED}),
+    "offloaded bfloat16 shards": (
+        2,
+        evaluation_before_the_step,
+        {"zero": STAGE_3, "offload": WEIGHTS_OFFLOADED, "dtype": torch.bfloat16, "tolerance": 0.05},
+    ),
+    "read by one rank": (2, read_by_one_rank, {}),
     "set while offloaded": (2, writes_between_forwards, {"write": set_to_ones, "zero": 2, "offload": "cpu"}),
     "written while offloaded": (2, writes_between_forwards, {"write": halve, "zero": 2, "offload": "cpu"}),
     "written with shards offloaded": (
