@@ -1,12 +1,14 @@
 """What a step asks of the host, which is what a fast GPU waits for.
 
-python benchmarks/host.py [tp] [decode] [zero]
+python benchmarks/host.py [tp] [decode] [zero] [update]
 
 A 32-layer Llama, so thin that its kernels cost nothing, runs on a CPU as one rank of torch's fake process group.
 `tp` and `decode` set autotp at tp=8 beside a model split by hand, and `zero` sets stage 3 beside FSDP2.
+`update` times what follows backward at tp=8: clipping, the optimizer's step and `zero_grad`.
 """
 
 import argparse
+import functools
 import time
 
 import harness
@@ -44,16 +46,27 @@ def training(model):
     return step
 
 
-def race(steps, rounds):
+def updating(model, optimizer):
+    def step():
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def race(steps, rounds, prepare=lambda name: None):
     """Processor time, with the steps taking turns, and what the profiler counts in one step."""
     results = {name: {"ms": []} for name in steps}
     for turn in range(3 + rounds):
         for name, step in steps.items():
+            prepare(name)
             start = time.process_time()
             step()
             if turn >= 3:
                 results[name]["ms"].append(1000 * (time.process_time() - start))
     for name, step in steps.items():
+        prepare(name)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
             step()
         ops = [event.name() for event in profiler.profiler.kineto_results.events()]
@@ -88,15 +101,24 @@ def zero(rounds):
     return few | race({"autotp, dp=64": ours(), "FSDP2, dp=64": training(theirs)}, rounds // 3)
 
 
+def update(rounds):
+    join(8)
+    foreach, fused = (functools.partial(torch.optim.AdamW, **{kernel: True}) for kernel in ("foreach", "fused"))
+    kinds = {"autotp's AdamW": autotp.AdamW, "torch's AdamW, foreach": foreach, "torch's AdamW, fused": fused}
+    models = {name: autotp.shard(llama(), tp=8) for name in kinds} | {"split by hand, fused": llama(8)}
+    steps = {name: updating(model, kinds.get(name, fused)(model.parameters())) for name, model in models.items()}
+    return race(steps, rounds // 3, lambda name: models[name](input_ids=IDS, labels=IDS).loss.backward())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["tp", "decode", "zero"])
+    parser.add_argument("parts", nargs="*", default=["tp", "decode", "zero", "update"])
     parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     for part in arguments.parts:
-        results = {"tp": tp, "decode": decode, "zero": zero}[part](arguments.rounds)
+        results = {"tp": tp, "decode": decode, "zero": zero, "update": update}[part](arguments.rounds)
         harness.keep(f"host-{part}", results)
 
 
