@@ -33,7 +33,7 @@ def predicted_and_counted(tp, dp, stage, checkpointing):
     step()
     assert compare.bytes_sent(step, model) == predicted.traffic
     if stage != 2:  # there the parameters are views of the gathered weights
-        moments = [x for state in optimizer.state.values() for x in state.values() if x.ndim]
+        moments = [x for shard in compare.shards(model) for x in optimizer.state[shard].values() if x.ndim]
         assert sum(x.nbytes for x in moments) * 2 == predicted.state
 
 
@@ -134,9 +134,7 @@ def test_the_other_options_divide_what_they_should():
     costs = Costs(model, None)
     profile = costs.profile(1).at(1, 1024)
     plain = cost_of(profile, Setting(dp=4, stage=0))
-    experts = sum(
-        autotp.get_local_param(weight).nbytes for name, weight in model.named_parameters() if "experts" in name
-    )
+    experts = sum(weight.nbytes for name, weight in model.named_parameters() if "experts" in name)
     assert cost_of(profile, Setting(dp=4, stage=0, ep=4)).state == plain.state - 3 * experts
     assert cost_of(profile, Setting(dp=2, stage=3, cp=2)).state == plain.state / 4
     assert cost_of(profile, Setting(dp=4, stage=3, group_size=2)).state == plain.state / 2
