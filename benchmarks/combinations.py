@@ -62,8 +62,7 @@ def sweep(arguments, ranks):
     counts = collections.Counter(done.get(str(case), "not run") for case in cases)
     meetings = list(space.meetings())
     unmet = not_met_by([case for case in cases if done.get(str(case)) == "right"], meetings)
-    if "not run" not in counts:
-        harness.keep(name, {"all": {**counts, "meetings": len(meetings), "unmet": len(unmet)}}, local_device())
+    harness.keep(name, {"all": {**counts, "meetings": len(meetings), "unmet": len(unmet)}}, local_device())
     return any(outcome in counts for outcome in FAILURES)
 
 

@@ -265,7 +265,7 @@ def _of_causal_models(results):
 
 def combinations(results):
     counts = collections.Counter(results.figures["all"])
-    outcomes = ["right", "wrong", "crashed", "hung", "refused", "unbuilt"]
+    outcomes = ["right", "wrong", "crashed", "hung", "refused", "unbuilt", "not run"]
     met = f"{counts['meetings'] - counts['unmet']:,} of {counts['meetings']:,}"
     return markdown(
         [*map(str.capitalize, outcomes), "Pairs and triples met"], [[*(counts[key] for key in outcomes), met]]
