@@ -26,3 +26,8 @@ def ranks(pytestconfig):
     pool = Ranks(pytestconfig.option.patience)
     yield pool
     pool.close()
+
+
+@pytest.fixture(autouse=True)
+def fresh_enough_ranks(ranks):
+    ranks.close_if_worn()

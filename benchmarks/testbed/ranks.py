@@ -122,6 +122,14 @@ class Ranks:
             os.kill(self.workers[rank][0].pid, signal.SIGUSR1)
             time.sleep(0.2)
 
+    def close_if_worn(self):
+        """Process groups outlive the jobs that made them, and a thread of each wakes every 10 ms to poll.
+
+        After some hundred jobs, those threads would take half of the processor's time.
+        """
+        if any(len(os.listdir(f"/proc/{process.pid}/task")) > 150 for process, _ in self.workers if process.is_alive()):
+            self.close()
+
     def close(self):
         for process, _ in self.workers:
             process.kill()
