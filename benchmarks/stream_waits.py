@@ -15,6 +15,7 @@ import importlib
 import inspect
 import re
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -146,10 +147,12 @@ def waits_reached_by(name, waits):
 
     with torch.autograd.set_multithreading_enabled(False):
         sys.settrace(trace)
+        threading.settrace(trace)  # a read by another rank is answered from a new thread
         try:
             run_case(name)
         finally:
             sys.settrace(None)
+            threading.settrace(None)
     return reached - {None}
 
 

@@ -31,7 +31,7 @@ def train(name, optimizer, clip, tp=None, masked=True, **sizes):
             each.step()
     compare.assert_same_weights(model, reference)
     for key, parameter in model.named_parameters():
-        if parameter.shape == reference.get_parameter(key).shape:
+        if autotp.get_local_param(parameter).shape == parameter.shape:
             compare.assert_same_on_all_ranks(parameter, key)
     return model
 
@@ -53,7 +53,8 @@ def test_stock_clipping_is_global_and_replicas_stay_identical(ranks):
 
 def tied():
     model = train("gpt2", functools.partial(torch.optim.AdamW, lr=1e-4, eps=1e-5), autotp.clip_grad_norm_, vocab=101)
-    assert model.lm_head.weight is model.transformer.wte.weight and model.lm_head.weight.shape[0] in (50, 51)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert len(model.lm_head.weight) == 101 and len(autotp.get_local_param(model.lm_head.weight)) in (50, 51)
     assert type(model.lm_head).__name__ == "Linear" and model.get_parameter("lm_head.weight") is model.lm_head.weight
 
 
