@@ -70,7 +70,8 @@ def deepspeed_tp(model, tp, rows):
 
 def products_alone(model, tokens):
     """The three products of each linear layer, on one rank's pieces."""
-    weights = [module.weight.detach() for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    weights = [autotp.get_local_param(layer.weight) for layer in layers]
     operands = {width: weights[0].new_ones(tokens, width).normal_() for weight in weights for width in weight.shape}
 
     def step():
