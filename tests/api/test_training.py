@@ -123,7 +123,7 @@ def checkpointed(reentrant):
     assert work.multiplications <= 0.55 * measure(lambda: step(reference, batch)).multiplications
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [slow(False), True])
 def test_gradient_checkpointing(ranks, reentrant):
     ranks(2, checkpointed, reentrant)
 
@@ -162,6 +162,7 @@ def frozen():
         assert all(p.grad is None for p in model.parameters() if not p.requires_grad)
 
 
+@pytest.mark.slow
 def test_freezing_can_change(ranks):
     ranks(2, frozen)
 
@@ -193,7 +194,8 @@ def lengths(name):
     assert region.compilations <= 5
 
 
-@pytest.mark.parametrize("name", ["llama", slow("bloom")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "bloom"])
 def test_changing_shapes_and_modes_compile_a_few_times(ranks, name):
     ranks(2, lengths, name)
 
@@ -276,7 +278,7 @@ def two_steps(way):
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("way", ["sharded", "fullgraph", slow("unsharded")])
+@pytest.mark.parametrize("way", ["sharded", slow("fullgraph"), slow("unsharded")])
 def test_torch_compile_backend(ranks, way):
     ranks(2, two_steps, way)
 
@@ -302,9 +304,9 @@ def test_checkpoint_around_the_model_and_backward_twice(ranks):
 
 def shared_heads(kv_heads):
     model = train("llama", SGD, autotp.clip_grad_norm_, masked=kv_heads == 2, kv_heads=kv_heads)
-    weight = model.model.layers[1].self_attn.k_proj.weight
+    weight = autotp.get_local_param(model.model.layers[1].self_attn.k_proj.weight)
     copies = [torch.empty(weight.shape) for _ in range(4)]
-    dist.all_gather(copies, autotp.get_local_param(weight))
+    dist.all_gather(copies, weight)
     assert weight.shape[0] == 16 and copies[0].equal(copies[1]) and copies[2].equal(copies[3])
 
 

@@ -81,7 +81,7 @@ def train_by_the_plan():
     reference = untrained()
     model = autotp.shard(copy.deepcopy(reference), dist.get_world_size(), plan=FILES / "plan.json")
     assert autotp.get_local_param(model.model.layers[0].self_attn.qkv_proj.weight).shape == (20, 24)
-    assert model.model.layers[1].mlp.gate_up_proj.weight.shape == (44, 24)
+    assert autotp.get_local_param(model.model.layers[1].mlp.gate_up_proj.weight).shape == (44, 24)
     ids = load_file(FILES / "expected.safetensors")["ids"]
     for _ in range(2):
         compare.assert_same_step(model, reference, {"input_ids": ids, "labels": ids})

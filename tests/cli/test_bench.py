@@ -26,6 +26,7 @@ def bench(config, tmp_path, *options):
     return result.stdout, json.loads(log.read_text())
 
 
+@pytest.mark.slow
 def test_one_rank_from_a_config_alone(config, tmp_path):
     trace = tmp_path / "trace.json"
     options = ["--tp", 4, "--dp", 2, "--zero", 3, "--dtype", "bf16", "--one-rank", "--trace", trace, "--out", "unused"]

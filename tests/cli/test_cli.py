@@ -64,6 +64,7 @@ def test_train_gives_one_curve_for_every_tp_and_launcher(folder, tmp_path):
     assert losses(folder, tmp_path / "3.jsonl", "--tp", 2, launcher=torchrun) == pytest.approx(alone, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_train_gives_one_curve_on_a_mesh_and_from_a_config(folder, tmp_path):
     compare.build("llama", vocab=129)[0].save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)

@@ -91,7 +91,7 @@ def mixture(how, **options):
         (2, "compiled", {}),
         (2, "uncompiled", {}),
         slow(2, "inductor", {}),
-        (2, "compiled", {"sequence_parallel": True}),
+        slow(2, "compiled", {"sequence_parallel": True}),
         slow(2, "compiled", {"offload": "cpu"}),
         slow(4, "compiled", {"zero": 0}),
         slow(4, "compiled", {"zero": 3}),

@@ -62,8 +62,10 @@ def test_attention_trades_for_heads_or_gathers_keys(ranks, kv_heads, expected):
     ("name", "compiled"),
     [
         *((name, False) for name in ("mistral", "gpt2", "gemma2", "mixtral", "bart", "lfm2", "mamba2")),
-        ("mistral", True),
-        *(slow(name, True) for name in ("gpt2", "gemma2", "mixtral", "bart", "lfm2", "mamba2", "qwen3_next")),
+        *(
+            slow(name, True)
+            for name in ("mistral", "gpt2", "gemma2", "mixtral", "bart", "lfm2", "mamba2", "qwen3_next")
+        ),
     ],
 )
 def test_padding_and_windows_at_a_prime_length(ranks, name, compiled):
@@ -174,7 +176,8 @@ def recomputed(how):
     compare.assert_same_step(model, reference, tokens(13))
 
 
-@pytest.mark.parametrize("how", ["compiler", slow("checkpoint"), slow("reentrant"), slow("experts")])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["compiler", "checkpoint", "reentrant", "experts"])
 def test_recomputation(ranks, how):
     ranks(2, recomputed, how)
 

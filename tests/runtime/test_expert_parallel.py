@@ -330,7 +330,8 @@ def in_turn(folder, entry):
     compare.assert_same_weights(model, reference)
 
 
-@pytest.mark.parametrize("entry", ["shard", slow("compile")])
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["shard", "compile"])
 def test_the_axes_compose_and_resume_from_each_other(ranks, tmp_path, entry):
     ranks(4, in_turn, tmp_path, entry)
 

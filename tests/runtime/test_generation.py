@@ -73,6 +73,7 @@ def routed_apart():
     compare.assert_same_gradients(model, reference)
 
 
+@pytest.mark.slow
 def test_experts_under_stage_3(ranks):
     ranks(2, routed_apart)
 
