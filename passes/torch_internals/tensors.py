@@ -96,8 +96,8 @@ def take_gradient_hooks(tensor: Any) -> tuple[Any, Any]:
     with without_subclass_functions():
         tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
         tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None
-    on_gradient, afterwards = (OrderedDict() if table is None else table for table in tables)
-    return on_gradient, afterwards
+    filled: list[Any] = [OrderedDict() if table is None else table for table in tables]
+    return filled[0], filled[1]
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
