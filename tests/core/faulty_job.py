@@ -127,7 +127,6 @@ def saves_after_the_others_have_ended():
 
 def binds_a_device():
     os.environ["NCCL_HOSTID"] = f"host-{RANK}"  # the ranks may share a GPU
-    torch.cuda.set_device(RANK % torch.cuda.device_count())
     dist.init_process_group("nccl", device_id=local_device())
     dist.new_group([0])
     with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
@@ -141,4 +140,6 @@ def binds_a_device():
 
 
 if __name__ == "__main__":
+    if torch.cuda.is_available():
+        torch.cuda.set_device(RANK % torch.cuda.device_count())
     globals()[sys.argv[1]]()
