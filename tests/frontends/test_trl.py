@@ -8,7 +8,6 @@ from unittest import mock
 import peft
 import pytest
 import torch
-from autotp.runtime.outside.parts import part_of
 from scripts import SETTINGS, seeded
 from testbed.ranks import as_under_torchrun
 from trl_runs import make, needs_trl, on_ranks, require_same_run, run
@@ -16,7 +15,7 @@ from trl_runs import make, needs_trl, on_ranks, require_same_run, run
 import autotp
 from autotp.core.layout import layout_of
 from autotp.frontends.trainer import trl_heads
-from autotp.runtime.outside.whole_tensor import piece_of_parameter
+from autotp.runtime.outside.whole_tensor import WholeTensor, piece_of_parameter
 from autotp.runtime.split_tensor import wrap
 
 CASES = {
@@ -70,10 +69,10 @@ def test_a_reference_computes_as_the_policy_does(ranks, tmp_path):
 
 
 def as_in_forward(parameter):
-    part = part_of(parameter)
-    if part is None:
+    if not isinstance(parameter, WholeTensor):
         return parameter
-    return wrap(piece_of_parameter(parameter, parameter.device), part.layout.placement, part.context)
+    memory = parameter.memory
+    return wrap(piece_of_parameter(parameter, parameter.device), memory.layout.placement, memory.context)
 
 
 def heads(vocabulary, tokens):

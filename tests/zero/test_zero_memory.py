@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-from autotp.runtime.outside.shard import Shard
 from hypothesis import given
 from hypothesis import strategies as st
 from testbed import compare, models
@@ -23,6 +22,7 @@ from autotp.core.mesh import Mesh
 from autotp.passes.placement import deal, place
 from autotp.passes.zero import buckets, lookahead
 from autotp.zero.transport import Gather, Reduce
+from autotp.zero.weight import Master
 
 WIDTH, HIDDEN = 256, 512
 BLOCK = 2 * WIDTH * HIDDEN + WIDTH + HIDDEN
@@ -39,23 +39,23 @@ def step(model, autocast=False):
     loss.backward()
 
 
-def live_bytes():
+def live_storages():
     gc.collect()
-    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor or issubclass(type(x), (nn.Parameter, Shard))]
-    tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
-    real = (x.untyped_storage() for x in tensors if type(x).__name__ in ("Tensor", "Parameter", "Shard") and x.is_cpu)
-    return sum({storage._cdata: storage.nbytes() for storage in real if storage.device.type == "cpu"}.values())
+    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter, Master)]
+    tensors += [x.grad for x in tensors if x.is_leaf and type(x.grad) is torch.Tensor]
+    storages = (x.untyped_storage() for x in tensors if x.is_cpu)
+    return {storage._cdata: storage for storage in storages if storage.device.type == "cpu"}
 
 
 def resting_bytes(stage, dtype):
-    before = live_bytes()
+    before = live_storages()  # an earlier test's model may be freed meanwhile
     model = stack(6, stage, dtype=dtype)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
         optimizer.step()
         step(model)
     time.sleep(0.05)  # gloo's thread needs the interpreter to let go of the last bucket
-    return (live_bytes() - before) / (6 * BLOCK)
+    return sum(storage.nbytes() for key, storage in live_storages().items() if key not in before) / (6 * BLOCK)
 
 
 @pytest.mark.parametrize(
