@@ -18,7 +18,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Takes about two hours on 2 cores, and rewrites every figure in the README and the manual.
+# Takes several hours on 2 cores, and rewrites every figure in the README and the manual.
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet -c requirements-dev.txt -e ".[peers]"
 	PYTHON=$(BIN)/python benchmarks/all.sh

@@ -94,7 +94,7 @@ def average_of_all_ranks(model):
             found.append([p.tolist() for p in model.parameters()])
         for p, each in zip(model.parameters(), backup, strict=True):
             p.data.copy_(each)
-    assert not hasattr(average[0], "memory") or average[0].memory.local.numel() < average[0].numel()
+    assert not hasattr(average[0], "memory") or average[0].memory.local.shape == compare.shards(model)[0].shape
     return on_first(lambda: (found, average)), weights(model)
 
 
