@@ -10,17 +10,16 @@ import argparse
 import collections
 import copy
 import functools
-import json
 import math
 import re
 import sys
 import warnings
-from pathlib import Path
 
 import harness
 import tables
 import torch
 import transformers
+from survey_progress import Progress
 from testbed import axes, compare, zoo
 from testbed.ranks import Ranks
 
@@ -86,26 +85,20 @@ def main():
     name = arguments.axis or name
     name += "" if arguments.tp == 2 else f"-tp{arguments.tp}"
     name += "-uncompiled" if arguments.uncompiled else ""
-    progress = Path("build", f"{name}.json")
-    progress.parent.mkdir(exist_ok=True)
-    done = json.loads(progress.read_text()) if progress.exists() else {}
-    if arguments.names:
-        models = [model for model in tables.SURVEY if model["name"] in arguments.names]
-    else:
-        models = [model for model in tables.SURVEY if tables.label_of(model) not in done]
+    progress = Progress(name)
     ranks = Ranks(timeout=300)
-    for number, model in enumerate(models):
+    for number, model in enumerate(progress.models_to_run(arguments.names)):
         if number % 25 == 0:  # compiled code is never freed
             ranks.close()
-        figures = done[tables.label_of(model)] = check(ranks, model, arguments)
-        progress.write_text(json.dumps(done))
+        figures = check(ranks, model, arguments)
+        progress.note(model, figures)
         outcome = tables.axis_cell(figures) if arguments.axis else tables.shortfall(figures) or "right"
         outcome = outcome or figures.get("unbuilt", "")
         print(model["name"], outcome, *figures.get("slow", ()), flush=True)
     ranks.close()
     if not arguments.names:
-        harness.keep(name, done)
-    sys.exit(any("failed" in figures for figures in done.values()))
+        harness.keep(name, progress.done)
+    sys.exit(any("failed" in figures for figures in progress.done.values()))
 
 
 if __name__ == "__main__":

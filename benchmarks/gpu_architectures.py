@@ -7,16 +7,14 @@ stopped. Named models run again.
 """
 
 import argparse
-import json
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import harness
-import tables
 import torch
 import transformers
+from survey_progress import Progress
 from testbed import attention_kernels, zoo
 from testbed.ranks import Ranks, simulated_gpu
 
@@ -67,28 +65,22 @@ def main():
     if not torch.cuda.is_available():
         parser.error("there is no GPU. Start this through tests/simulated_gpu/run")
     name = "gpu_architectures" + "-compiled" * arguments.compiled + "-simulated" * simulated_gpu.is_active()
-    progress = Path("build", f"{name}.json")
-    progress.parent.mkdir(exist_ok=True)
-    done = json.loads(progress.read_text()) if progress.exists() else {}
-    if arguments.names:
-        models = [model for model in tables.SURVEY if model["name"] in arguments.names]
-    else:
-        models = [model for model in tables.SURVEY if tables.label_of(model) not in done]
+    progress = Progress(name)
     ranks, deadline = Ranks(timeout=300), time.monotonic() + 60 * arguments.minutes
-    for number, model in enumerate(models):
+    for number, model in enumerate(progress.models_to_run(arguments.names)):
         if time.monotonic() > deadline:
             break
         if number % 25 == 0:  # compiled code is never freed
             ranks.close()
-        figures = done[tables.label_of(model)] = check_all_kernels(ranks, model, arguments.compiled)
-        progress.write_text(json.dumps(done))
+        figures = check_all_kernels(ranks, model, arguments.compiled)
+        progress.note(model, figures)
         print(
             model["name"], *(each.get("failed", each.get("unbuilt", "right")) for each in figures.values()), flush=True
         )
     ranks.close()
     if not arguments.names:
-        harness.keep(name, done, "cpu" if simulated_gpu.is_active() else "cuda")
-    sys.exit(any("failed" in each for figures in done.values() for each in figures.values()))
+        harness.keep(name, progress.done, "cpu" if simulated_gpu.is_active() else "cuda")
+    sys.exit(any("failed" in each for figures in progress.done.values() for each in figures.values()))
 
 
 if __name__ == "__main__":
