@@ -87,3 +87,17 @@ def tokens(rows=2, length=7, vocabulary=101):
     labels = torch.randint(vocabulary, (rows, length))
     labels[0, :3] = torch.tensor([vocabulary - 1, 0, 5])
     return ids, labels
+
+
+class Routed(nn.Module):
+    """Calls the blocks that it is told to. Let them differ in size, so that their collectives cannot be mistaken."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x, route=(0, 1, 2), cut=None):
+        for index in route:
+            x = x.detach() if index == cut else x
+            x = x + self.blocks[index](x)
+        return x.square().mean()

@@ -24,23 +24,12 @@ STAGE_3 = Zero(3, max_reuse_distance=0, **SMALL_BUCKETS)
 WEIGHTS_OFFLOADED = Offload("cpu", parameters="cpu", sub_group_size=100, buffer_count=1)
 
 
-class Blocks(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(16), models.Mlp(hidden=8 * n)) for n in range(1, 5))
-
-    def forward(self, x, route=(0, 1, 2), cut=None):
-        for index in route:
-            x = x.detach() if index == cut else x
-            x = x + self.blocks[index](x)
-        return x.square().mean()
-
-
 class Pair:
     """A model and its twin on one device. Each dp rank has its own rows, and the twin has all."""
 
     def __init__(self, make=autotp.shard, **options):
-        self.reference = Blocks().cuda()
+        blocks = (nn.Sequential(nn.LayerNorm(16), models.Mlp(hidden=8 * n)) for n in range(1, 5))
+        self.reference = models.Routed(blocks).cuda()
         example = torch.ones(3, 4, 16, device="cuda"), (0, 1, 2, 3)
         self.model = make(copy.deepcopy(self.reference), example_inputs=example, **options)
         topology = autotp.topology(self.model)

@@ -6,30 +6,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from testbed import compare, models
-from torch import nn
 
 import autotp
 from autotp import UsageError, Zero
 from autotp.core.layout import layout_of
 
 
-class Routed(nn.Module):
-    """Calls the blocks that it is told to. They differ in size, so their collectives cannot be mistaken."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(models.Mlp(hidden=hidden) for hidden in (8, 16, 24, 32))
-
-    def forward(self, x, route=(0, 1, 2), cut=None):
-        for index in route:
-            x = x.detach() if index == cut else x
-            x = x + self.blocks[index](x)
-        return x.square().mean()
-
-
 class Pair:
     def __init__(self, tp, zero=3):
-        self.reference = Routed()
+        self.reference = models.Routed(models.Mlp(hidden=hidden) for hidden in (8, 16, 24, 32))
         self.model = autotp.shard(
             copy.deepcopy(self.reference), tp, zero=zero, example_inputs=(torch.ones(3, 16), (0, 1, 2, 3))
         )
