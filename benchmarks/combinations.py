@@ -54,6 +54,7 @@ def sweep(arguments, ranks):
             break
         if number % 25 == 0:  # compiled code is never freed
             ranks.close()
+        ranks.close_if_worn()
         result = check(case, ranks, arguments.shrink)
         with progress.open("a") as file:
             print(json.dumps({"case": str(case)} | result), file=file)

@@ -72,6 +72,7 @@ def main():
             break
         if number % 25 == 0:  # compiled code is never freed
             ranks.close()
+        ranks.close_if_worn()
         figures = check_all_kernels(ranks, model, arguments.compiled)
         progress.note(model, figures)
         print(
