@@ -24,6 +24,7 @@ from autotp.core.batch_check import Batch
 from autotp.core.layout import layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
+from autotp.zero.scaled_hooks import UnscaleForHooks, unscaling_for_hooks_on
 from autotp.zero.weight import Unit
 
 from . import devices, kv_cache, out_of_memory
@@ -32,8 +33,8 @@ from .context import Context
 from .experts.modules import AROUND, HeldExperts
 from .graph_compiler import device_of
 from .kv_cache import cache_is_unwanted, mark_missing_cache
-from .label_means import FindMeans, LabelMeans, means_of_forward
 from .logits import Logits, postponed_logits
+from .means.following import FindMeans, LabelMeans, means_of_forward
 from .outputs import Postponed, leaving_for, release
 from .outside.gradients import first_order_only
 from .outside.whole_tensor import WholeTensor, plain
@@ -224,7 +225,7 @@ def _in_forward() -> Iterator[None]:
 
 def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """The caller's code was being watched for choices. autotp's own and compiled graphs need not be."""
-    modes = [internals.leave_function_mode(cls) for cls in (AgreeOnChoices, StripeSquares, FindMeans)]
+    modes = [internals.leave_function_mode(cls) for cls in (AgreeOnChoices, StripeSquares, FindMeans, UnscaleForHooks)]
     try:
         return _run(module, state, args, kwargs)
     finally:
@@ -235,13 +236,18 @@ def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
 def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     context = state.context
     with contextlib.ExitStack() as modes:
+        if context.scaler.scales:
+            modes.enter_context(UnscaleForHooks(context.scaler))
         if _thread.means:
             modes.enter_context(FindMeans(_thread.means))
         if _thread.lengths:
             modes.enter_context(StripeSquares(_thread.lengths, context))
         if context.mesh["tp"].size > 1 and not context.on_own_experts:
             modes.enter_context(AgreeOnChoices(context.mesh["tp"], context.device))
-        return _original(module, args, kwargs)
+        outputs = _original(module, args, kwargs)
+    if _thread.means:
+        _thread.means.weigh_results_of_functions()
+    return outputs
 
 
 def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -291,9 +297,9 @@ def _run_in_step(
             return release(outputs, context, leaving)
 
     first_node = internals.next_node_number()
-    _thread.means = means_of_forward(coordinator.shares, kwargs)
     if coordinator.precision.dtype:
         args, kwargs = _cast_inputs(coordinator, args, kwargs)
+    _thread.means = means_of_forward(coordinator.shares, args, kwargs)
     with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):
         outputs = run(args, kwargs)
     coordinator.scaler.note_forward(first_node)
@@ -377,8 +383,10 @@ def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
         outputs = _run_uncompiled(module, state, args, kwargs)
         state.cache_layer = kv_cache.updated_layer(cache, before, state.cache_layer)
         return outputs
+    scaler = state.context.scaler
     try:
-        return region(module, args, kwargs, cache, state.cache_layer)
+        with unscaling_for_hooks_on((args, kwargs), scaler) if scaler.scales else contextlib.nullcontext():
+            return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
     # The module cannot be one graph, so its own code runs, and its parts become regions.

@@ -174,6 +174,8 @@ class _Compiler:
         weights = _lent_weights(module, inputs)
         is_scaled = self.context.options.precision.dtype == torch.float16
         may_attach_loss = is_scaled and any(map(internals.applies_custom_function, _nodes_of(module)))
+        if is_scaled and any(map(internals.registers_hook, _nodes_of(module))):
+            raise NotCapturable("a hook on a tensor would see float16's loss scale", "Remove it, or use bfloat16")
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
             if may_attach_loss and attaches_loss(joint):

@@ -21,7 +21,7 @@ from autotp.passes import torch_internals as internals
 from . import graph_breaks, kv_cache
 from .context import Context
 from .graph_compiler import Compiled, compile_graph, wants_inductor
-from .label_means import may_take_mean
+from .means.graphs import may_take_mean
 from .region_arguments import pack, pack_cache_layer, unpack
 from .stripes.crossing import stripe_outputs
 from .token_slices import slice_output

@@ -67,8 +67,9 @@ def writing(
         is_again = place in history.written and place != next(reversed(history.written))
         begins_loop = is_checked and (is_again or not history.written)
         waits = begins_loop or (communicates and not scope.is_together())
-        doomed = [each for each in _all_of(history) if _is_computed_from(each, place)]
-        at_risk = _all_of(history) if begins_loop else doomed  # the others will not wait again in this loop
+        alive = _all_of(history)
+        doomed = [each for each in alive if _is_computed_from(each, place)]
+        at_risk = alive if begins_loop else doomed  # the others will not wait again in this loop
         _arrive(history, topic, f"a write to {name}", waits, [each for each in at_risk if each not in operands])
         for each in doomed:
             if each in operands:  # so every rank has it

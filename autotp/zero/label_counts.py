@@ -12,7 +12,7 @@ from torch import Tensor
 from autotp.core.mesh import Axis
 from autotp.passes.torch_internals import all_gather_flat
 
-MOST_MEANS = 32  # in one backward. The message has one size, since ranks may have taken different branches
+MOST_MEANS = 127  # in one backward. The message has one size, since ranks may have taken different branches
 _ABSENT = 0  # a row's kind, if nothing fills it
 _WITH_MEANS, _WITHOUT_MEANS = 1, 2  # the kinds of a message's first row, which stands for the whole backward
 
@@ -25,6 +25,7 @@ class Mean:
     count: Tensor
     value: Tensor
     factor: Tensor | None = None  # the gradient that has reached it
+    is_weighed: bool = True  # not if it turned out to be one row's
 
 
 def message_of(means: Sequence[Mean], first_gradient: Tensor | None, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """Weigh each dp rank's mean over labels by its share of all labels, in backward.
 
 The ranks exchange their counts once a backward, in a *round*, however many means each has. A model that takes none has
-no rounds. Its first backward that reduces asks the hosts, in case only some ranks have skipped theirs.
+no rounds. Its backwards up to the first that reduces ask the hosts, in case only some ranks have skipped theirs.
 
 Under ``no_sync`` the ranks may have different numbers of backwards. So with each round the hosts send word whether it
 is their last, and read that only before the next. Once any rank has had its last, the others go on without rounds.
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Zero
 from autotp.core.replicas import plain_gradient
@@ -62,8 +63,12 @@ class LabelShares:
     def begin_backward(self, first_gradient: Tensor | None, is_held: bool) -> None:
         if not self.is_on:
             return
-        nodes = [node for node in self._nodes.values() if internals.will_run_in_backward(node)]
-        nodes = nodes if len(nodes) <= MOST_MEANS else []
+        nodes = [node for node in self._nodes.values() if node.mean.is_weighed and internals.will_run_in_backward(node)]
+        if len(nodes) > MOST_MEANS:
+            raise UsageError(
+                f"this backward has {len(nodes)} means over labels, and dp can weigh {MOST_MEANS}. Take them with "
+                'reduction="sum" and divide once, or compute the loss outside forward'
+            )
         self._means = [node.mean for node in nodes]
         self._first_gradient = first_gradient
         self._shares = {}
@@ -100,7 +105,7 @@ class LabelShares:
 
     def _joins_round(self, has_means: bool, is_held: bool) -> bool:
         has_ended = self._was_held and self._word is not None and self._word()[0]  # another rank had its last round
-        is_first = not (is_held or self._has_reduced)
+        is_first = not self._has_reduced
         self._has_rounds |= has_means
         if not has_ended and (is_first or (self._has_rounds and self._may_hold)):
             self._word = self._lockstep.poll(not is_held, self._has_rounds)

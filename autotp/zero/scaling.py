@@ -48,12 +48,12 @@ class Scaler:
 
     def __init__(self, precision: Precision) -> None:
         self._precision = precision
-        self._scales = precision.dtype == torch.float16
-        self._is_dynamic = self._scales and precision.loss_scale is None
+        self.scales = precision.dtype == torch.float16
+        self._is_dynamic = self.scales and precision.loss_scale is None
         self._scale = 1.0
         self._paths: ScaledPathCheck | None = None
         self._attached = AttachedLosses(lambda: self._scale)
-        if self._scales:
+        if self.scales:
             self._scale = precision.loss_scale or precision.initial_scale
             self._paths = ScaledPathCheck(self._is_own_node)
         self._counts = _Counts(patience=precision.hysteresis)
@@ -92,13 +92,13 @@ class Scaler:
         """An input in the compute type. The scale is taken out of its gradient."""
         if not tensor.is_floating_point():
             return tensor
-        if self._scales and tensor.requires_grad:
+        if self.scales and tensor.requires_grad:
             tensor = _UnscaleGradient.apply(tensor, self)
         return tensor.to(self._precision.dtype)
 
     def scale_output(self, tensor: Tensor) -> Tensor:
         """Outputs become float32, so that a loss computed from them has gradients that do not underflow."""
-        if self._scales and tensor.requires_grad:
+        if self.scales and tensor.requires_grad:
             return _ScaleGradient.apply(tensor, self)
         return tensor
 
@@ -109,7 +109,7 @@ class Scaler:
 
     def scale_attached_losses(self, outputs: Any, first_node: int) -> None:
         """A call has ended, perhaps one that a checkpoint repeats. Its first autograd node had this number."""
-        if self._scales:
+        if self.scales:
             self._attached.watch(outputs, first_node)
 
     def begin_backward(self) -> None:
@@ -165,7 +165,7 @@ class Scaler:
             counts.patience -= 1
         else:
             self._scale = max(self._scale / 2, precision.min_scale)
-        scale = f"; the loss scale is {self._scale:g}" if self._scales else ""
+        scale = f"; the loss scale is {self._scale:g}" if self.scales else ""
         if counts.hopeless_steps >= precision.max_skipped_steps:
             raise NonFiniteError(f"gradients were not finite for {counts.hopeless_steps} steps in a row{scale}")
         message = f"autotp: skipped a step whose gradients were not finite ({counts.skipped_steps} so far){scale}"

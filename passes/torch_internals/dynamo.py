@@ -35,6 +35,7 @@ __all__ = [
     "module_under_compile",
     "never_compiled",
     "reads_data_attribute",
+    "registers_hook",
     "runs_subgraph",
     "traced_frames",
     "traced_module",
@@ -103,6 +104,11 @@ def reads_data_attribute(node: fx.Node) -> bool:
 def runs_subgraph(node: fx.Node) -> bool:
     """Whether a node of Dynamo's graph only hands its operands to another graph, as a checkpoint does."""
     return isinstance(node.target, HigherOrderOperator)
+
+
+def registers_hook(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph stands for ``register_hook`` on a tensor that the graph has computed."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "register_hook"
 
 
 def applies_custom_function(node: fx.Node) -> bool:

@@ -38,6 +38,7 @@ __all__ = [
     "deal_into_rows",
     "flatten",
     "grad_of",
+    "gradient_hooks",
     "has_own_memory",
     "has_plain_storage",
     "is_view",
@@ -89,6 +90,11 @@ def has_plain_storage(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The table that ``register_hook`` fills. A change to it takes effect."""
+    return tensor._backward_hooks or {}
 
 
 def take_gradient_hooks(tensor: Any) -> tuple[Any, Any]:

@@ -118,3 +118,30 @@ def refused():
 
 def test_a_term_that_is_added_to_the_gradient_is_refused(ranks):
     ranks(1, refused)
+
+
+class HookedBlock(nn.Module):
+    def __init__(self, hook, is_on_input):
+        super().__init__()
+        self.up, self.down, self.hook, self.is_on_input = nn.Linear(8, 16), nn.Linear(16, 8), hook, is_on_input
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        (x if self.is_on_input else hidden).register_hook(self.hook)
+        return self.down(hidden)
+
+
+def hooks(make):
+    x = torch.arange(2 * 9 * 8.0).view(2, 9, 8).sin()
+    kinds = lambda grad: grad + 0.01, lambda grad: grad.clamp(-1e-3, 1e-3), lambda grad: None
+    for number, hook in enumerate(kinds):
+        reference = Net("ones")
+        reference.blocks[0] = HookedBlock(hook, is_on_input=number == 1)
+        model = make(copy.deepcopy(reference), inductor=False, dtype=FLOAT16)
+        with warnings.catch_warnings(action="ignore", category=autotp.SlowPathWarning):
+            compare.assert_same_step(model, reference, (x,), 1e-2)
+
+
+@pytest.mark.parametrize("make", [autotp.shard, autotp.compile])
+def test_a_hook_on_a_tensor_sees_no_scale(ranks, make):
+    ranks(1, hooks, make)

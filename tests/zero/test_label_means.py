@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from testbed import axes, compare, models
 from testbed.compare import assert_close, assert_same_gradients, build
 from testbed.ranks import as_under_torchrun
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autotp
 from autotp.core.mesh import local_device
@@ -40,6 +42,14 @@ def skipping(logits, labels):
     return F.cross_entropy(logits, labels) if (labels >= 0).any() else logits.sum() * 0
 
 
+def picked(logits, labels):
+    return -logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[:, None])[:, 0]
+
+
+def checkpointed(loss):
+    return functools.partial(checkpoint, loss, use_reentrant=True)
+
+
 LOSSES = {
     "cross-entropy": F.cross_entropy,
     "skipped without labels": skipping,
@@ -54,6 +64,12 @@ LOSSES = {
     "sum over number": lambda x, y: F.cross_entropy(x, y, reduction="sum") / int((y >= 0).sum()),
     "in place": in_place,
     "by hand": by_hand,
+    "mean by hand": lambda x, y: picked(x, y)[y >= 0].mean(),
+    "squared error by hand": lambda x, y: torch.mean((x[:, 0] - y)[y >= 0] ** 2),
+    "by hand over a number": lambda x, y: (picked(x, y) * (y >= 0)).sum() / max(int((y >= 0).sum()), 1e-9),
+    "one packed row": lambda x, y: F.cross_entropy(x, y[None][0]) / 4,
+    "in a checkpoint": checkpointed(F.cross_entropy),
+    "by hand in a checkpoint": lambda x, y: checkpointed(lambda *a: 2 * by_hand(*a))(x, y) + x.square().mean(),
 }
 
 
@@ -118,6 +134,59 @@ def test_on_gpus(ranks):
     ranks(2, kinds_of_mean, ["two means", "skipped without labels", "sum over number"], zero=1)
 
 
+class Regression(nn.Module):
+    """Its loss is in the block, so a compiled graph would hold it."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.body, self.loss = models.Mlp(), loss
+
+    def forward(self, x, targets):
+        return self.loss(self.body(x), targets)
+
+
+def row_means(prediction, targets):
+    return [F.mse_loss(row[each > 0], each[each > 0]) for row, each in zip(prediction, targets, strict=True)]
+
+
+OVER_ROWS = {
+    "by hand": lambda x, y: (x - y).abs().mean(),
+    "by hand over a number": lambda x, y: (x - y).square().sum() / len(y),
+    "stacked": lambda x, y: torch.stack(row_means(x, y)).mean(),
+    "summed": lambda x, y: sum(row_means(x, y)) / len(y),
+    "indexed": lambda x, y: sum((x[row] - y[row])[y[row] > 0].abs().mean() for row in range(len(y))) / len(y),
+}
+
+
+def unequal_rows(names, make):
+    for name in names:
+        reference = Regression(OVER_ROWS[name])
+        model = make(copy.deepcopy(reference), inductor=False)
+        for cut, size in ((1, 4), (2, 4), (130, 135)) if make is autotp.shard else ((2, 5),):
+            batch = torch.randn(size, 3, 16), torch.randn(size, 3, 16)
+            compare.step(model, [each.tensor_split([cut])[dist.get_rank()] for each in batch])
+            compare.step(reference, batch)
+            assert_same_gradients(model, reference)
+
+
+def test_rows_weigh_the_same_where_the_model_averages_them(ranks):
+    ranks(2, unequal_rows, list(OVER_ROWS), autotp.shard)
+    ranks(2, unequal_rows, ["by hand", "by hand over a number"], autotp.compile)
+
+
+def refused():
+    model, _ = pair(checkpointed(lambda x, y: F.cross_entropy(x, y) + x.square().mean()))
+    with pytest.raises(autotp.UsageError, match=r"hides a mean over labels.*use_reentrant=False"):
+        model(*own(model, *rows(11, 2)))
+    model, _ = pair(lambda x, y: sum(F.cross_entropy(x, y) for _ in range(128)))
+    with pytest.raises(autotp.UsageError, match="128 means over labels"):
+        model(*own(model, *rows(11, 2))).backward()
+
+
+def test_means_that_cannot_be_weighed_are_refused(ranks):
+    ranks(2, refused)
+
+
 def compiled_by_the_model():
     model, reference = pair(torch.compile(lambda x, y: F.cross_entropy(x.float(), y) * 2, backend="eager"))
     check(model, reference, 11, 2)
@@ -159,10 +228,10 @@ def test_a_script_that_weights_is_not_weighted_twice(ranks):
 
 
 def accumulating(stage):
-    model, reference = pair(zero=stage)
+    model, reference = pair(skipping, zero=stage)
     for ends_held in (False, True, False):
         model.zero_grad(), reference.zero_grad()
-        for micro, counts in enumerate([(11, 2), (0, 4), (1, 9)]):
+        for micro, counts in enumerate([(0, 4), (11, 2), (1, 9)]):
             batch = rows(*counts)
             with autotp.no_sync(model) if micro < 2 or ends_held else contextlib.nullcontext():
                 model(*own(model, *batch)).backward()
