@@ -25,7 +25,6 @@ rows = torch.tensor(AutoTokenizer.from_pretrained(NAME).encode(text)[:128]).view
 sampler = autotp.sampler(model, rows)
 
 for epoch in range(done, done + 2):
-    sampler.set_epoch(epoch)
     for ids in DataLoader(rows, batch_size=2, sampler=sampler):
         loss = model(input_ids=ids.to(model.device), labels=ids.to(model.device)).loss
         loss.backward()

@@ -7,6 +7,7 @@ import errno
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,6 +64,21 @@ def move(draft: Path, path: Path) -> None:
             target.flush()
             os.fsync(target.fileno())
         draft.unlink()
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A folder to write in, whose files then move to ``folder``. After a failure, what was there is still whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+        draft = Path(name)
+        yield draft
+        for path in sorted(draft.rglob("*")):
+            target = folder / path.relative_to(draft)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
+                move(path, target)
 
 
 def can_rewrite(folder: Path) -> bool:

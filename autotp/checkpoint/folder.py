@@ -11,7 +11,7 @@ import secrets
 import shutil
 import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +29,10 @@ _WRITER = "writer"  # in a data folder, until it is committed
 _LAST_NUMBER = r"\d+(?=\D*$)"
 
 
+class NewerFormat(UsageError):
+    """The checkpoint may be whole, though it cannot be read."""
+
+
 class File(pydantic.BaseModel):
     """What the manifest says of one rank's file."""
 
@@ -44,7 +48,13 @@ class Manifest(pydantic.BaseModel):
     tp: pydantic.PositiveInt
     dp: pydantic.PositiveInt
     cp: pydantic.PositiveInt = 1
+    run: str | None = None  # earlier releases recorded none
     files: list[File]  # one for each rank
+
+    @property
+    def run_name(self) -> str:
+        """A checkpoint that names no run is the only one of its own."""
+        return self.run or self.files[0].name.partition("/")[0]
 
 
 def new_data_folder_name() -> str:
@@ -84,7 +94,7 @@ def _read_manifest(path: Path) -> Manifest:
     with files.blaming("read", path), path.open("rb") as file:
         fields = json.loads(file.read(_MAX_MANIFEST_BYTES))
         if fields["version"] > VERSION:
-            raise UsageError(f"{path} has format version {fields['version']}; this autotp reads {VERSION}. Upgrade it")
+            raise NewerFormat(f"{path} has format version {fields['version']}; this autotp reads {VERSION}. Upgrade it")
         saved_digest = fields.pop("sha256")
         if saved_digest != _digest(fields):
             raise UsageError(f"{path} was altered: it does not match its checksum")
@@ -183,6 +193,12 @@ def checkpoints_in(parent: Path) -> list[Path]:
     return complete
 
 
+def last_save_in(parent: Path) -> int:
+    """When the newest checkpoint that can be read was saved, or 0."""
+    manifests = (_if_whole(path) for path in parent.glob(f"*/{MANIFEST}"))
+    return max((manifest.saved_at for manifest in manifests if manifest), default=0)
+
+
 def _is_older(damaged: Path, other: Path, other_saved_at: int) -> bool:
     """By the numbers in their names, if those are all that differs. Otherwise by when the files were written."""
     numbers = [re.findall(_LAST_NUMBER, path.name) for path in (damaged, other)]
@@ -191,12 +207,13 @@ def _is_older(damaged: Path, other: Path, other_saved_at: int) -> bool:
     return all(file.stat().st_mtime_ns < other_saved_at for file in damaged.glob("data-*/*"))
 
 
-def keep_last(newest: Path, count: int) -> None:
-    """Remove all but ``count`` of the checkpoints whose names differ from the newest's only in their last number."""
+def keep_last(newest: Path, count: int, is_own: Callable[[Path], bool]) -> None:
+    """Remove all but ``count`` of a run's checkpoints whose names differ from the newest's only in the last number."""
     recency = {}
     for path in _series_of(newest):
         with contextlib.suppress(UsageError):  # what cannot be read is not ours to remove
-            recency[path] = (path == newest, read_manifest(path).saved_at)  # even if a clock was set back
+            if is_own(path):
+                recency[path] = (path == newest, read_manifest(path).saved_at)  # even if a clock was set back
     oldest_first = sorted(recency, key=lambda path: recency[path])
     for path in oldest_first[:-count]:
         _remove_checkpoint(path)

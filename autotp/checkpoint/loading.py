@@ -22,9 +22,9 @@ from autotp.runtime.parameters import follow_shard
 from autotp.serving import changes
 from autotp.serving.history import UPDATES
 
-from . import files, folder, model_state, optimizer_state, rank_file
+from . import background, files, folder, model_state, optimizer_state, rank_file
 from .deepspeed import reading as deepspeed
-from .saving import wait_for_background
+from .runs import run_of
 from .stored import Contents, Stored
 
 _POINTERS = ("latest", "latest_universal")  # files that name a checkpoint beside them, as DeepSpeed's do
@@ -32,7 +32,10 @@ _MAX_POINTER_LENGTH = 4096
 
 
 def find(path: Path) -> Path:
-    """The checkpoint that a path means: itself, the one that its ``latest`` file names, or the newest one in it."""
+    """The checkpoint that a path means: itself, the one that its ``latest`` file names, or the newest one in it.
+
+    A ``latest`` file is out of date once a checkpoint has been saved after it.
+    """
     with files.blaming("read", path):
         names = os.listdir(path)
         if is_checkpoint(path):
@@ -41,7 +44,8 @@ def find(path: Path) -> Path:
         for pointer in pointers:
             with (path / pointer).open(encoding="utf-8-sig") as file:
                 target = path / file.read(_MAX_POINTER_LENGTH).strip()
-            if target.is_dir() or pointer == pointers[-1]:
+            is_stale = folder.last_save_in(path) > (path / pointer).stat().st_mtime_ns
+            if not is_stale and (target.is_dir() or pointer == pointers[-1]):
                 return target
         inside = folder.checkpoints_in(path)
         return inside[-1] if inside else path
@@ -56,10 +60,10 @@ def open_checkpoint(path: Path) -> Contents:
     return open_found(find(path))
 
 
-def open_found(path: Path, mesh: Mesh | None = None) -> Contents:
-    """Open a folder that :func:`find` returned. The ranks of a ``mesh`` share the work of checking it."""
+def open_found(path: Path, mesh: Mesh | None = None, checks_all: bool = True) -> Contents:
+    """Open a folder that :func:`find` returned. The ranks of a ``mesh`` share the work of checking all its files."""
     if folder.has_manifest(path):
-        return rank_file.read(path, mesh)
+        return rank_file.read(path, mesh, checks_all)
     with files.blaming("read", path):
         if deepspeed.is_checkpoint(path):
             return deepspeed.read(path)
@@ -95,9 +99,9 @@ def restore(
 ) -> Any:
     """Do the work of ``autotp.load``. ``open_contents`` is called once earlier saves have ended on all ranks.
 
-    Every rank first checks that the contents fit, and only then does any of them change something.
+    Every rank first checks that the contents fit and reads what it needs. Only then does any of them change something.
     """
-    wait_for_background()
+    background.wait_for_all()
     model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
     mesh.meet("autotp.load")
@@ -109,6 +113,9 @@ def restore(
             settings = optimizer_state.match_groups(contents, optimizer, model) if optimizer else []
             if scheduler is not None and contents.values.get("scheduler") is None:
                 raise UsageError("it was saved without a scheduler")
+            _verify_weights(contents, weights, model)
+            if optimizer:
+                optimizer_state.verify(contents, optimizer, model)
         except UsageError as error:
             raise UsageError(f"cannot load {path}: {error}") from None
         own_values = contents.of_rank(mesh.topology)
@@ -128,6 +135,9 @@ def restore(
                 model_state.set_random_state(own_values["rng"])
         if scheduler is not None:
             scheduler.load_state_dict(contents.values["scheduler"])
+        is_whole_run = optimizer is not None or contents.optimizer is None  # or its weights begin another
+        if contents.path and is_whole_run:
+            run_of(model).resume(contents.path)
     return own_values.get("extra")
 
 
@@ -158,6 +168,16 @@ def _require_tied(saved: Mapping[str, Stored], names: list[str]) -> None:
             raise UsageError(f"{first} and {name} differ in it, and are tied in this model")
 
 
+def _verify_weights(contents: Contents, weights: Mapping[str, Stored], model: nn.Module) -> None:
+    tensors = model_state.named_tensors(model)
+    for name, stored in weights.items():
+        if tensors[name].is_meta:
+            raise UsageError(f"{name} is on the meta device. Call autotp.compile first")
+        if not contents.is_verified:
+            for each in filter(None, (stored, contents.state.get(name, {}).get("master"))):
+                each.fitted(name, stored.shape).verify(layout_of(tensors[name]))
+
+
 def _load_weights(
     contents: Contents, weights: Mapping[str, Stored], model: nn.Module, own_buffers: Mapping[str, Tensor]
 ) -> None:
@@ -165,8 +185,6 @@ def _load_weights(
     for name, stored in weights.items():
         tensor = tensors[name]
         state = contents.state.get(name, {})
-        if tensor.is_meta:
-            raise UsageError(f"{name} is on the meta device. Call autotp.compile first")
         if state and _lacks_master(tensor):
             tensor.data = tensor.data.float()  # it was frozen after it had trained, and keeps its master
             follow_shard(face_of(tensor))

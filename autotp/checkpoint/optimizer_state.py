@@ -23,7 +23,7 @@ from autotp.optim.state import State, innermost, is_elementwise, local_state, on
 from autotp.optim.zenflow import ZenFlow
 from autotp.passes.torch_internals import pytree
 
-from .model_state import layout_on, whole_shape
+from .model_state import layout_on, mesh_of, whole_shape
 from .rank_file import RankFile
 from .stored import Contents, Stored
 
@@ -149,6 +149,22 @@ def _loadable(saved: Settings, group: Settings, is_same_class: bool) -> Settings
     if is_same_class:
         return settings
     return {key: value for key, value in settings.items() if key in group or key in _ADDED_BY_SCHEDULERS}
+
+
+def verify(contents: Contents, optimizer: Optimizer, model: nn.Module) -> None:
+    """Read what :func:`load` would, and change nothing. The ranks share out the state that has owners."""
+    mesh, is_owned = mesh_of(model), state_dicts.needs_owners(innermost(optimizer))
+    for number, (name, parameter) in enumerate(_named_parameters(_named_groups(optimizer, model))):
+        is_whole = is_owned and layout_of(parameter) is not None
+        if is_whole and number % mesh.size != mesh.rank:
+            continue
+        for key, value in contents.state.get(name, {}).items():
+            if key == "master":  # it goes with the weights
+                continue
+            if not is_whole and isinstance(value, Stored) and _is_elementwise(value, parameter):
+                value.fitted(name, whole_shape(parameter)).verify(layout_of(parameter))
+            else:
+                pytree.tree_map_only(Stored, lambda stored: stored.verify(None), value)
 
 
 def load(contents: Contents, settings: list[Settings], optimizer: Optimizer, model: nn.Module) -> None:

@@ -141,12 +141,14 @@ class _Header:
 class _Reader:
     """A file is opened only once something in it is asked for. Each rank of a mesh checks a share of all files."""
 
-    def __init__(self, path: Path, mesh: Mesh | None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = folder.read_manifest(path)
         self._headers: dict[int, _Header] = {}
         self._tensors: dict[str, Stored] = {}
         self._ranks = range(len(self.manifest.files))
+
+    def check_files(self, mesh: Mesh | None) -> None:
         for rank in self._ranks[mesh.rank :: mesh.size] if mesh else self._ranks:
             self._header(rank)
 
@@ -232,20 +234,31 @@ def _read_header(path: Path, file: folder.File) -> _Header:
     for key, location in locations.items():
         name = key.rpartition("#")[0]
         box = decode_box(index["blocks"][key], max_spans=file.bytes)
-        parts[name].append((box, functools.partial(_read_box, path, name, location, box)))
+        parts[name].append((box, _BoxInFile(path, name, location, box).read))
     return _Header(index, parts)
 
 
-def _read_box(path: Path, name: str, location: tensor_files.Location, box: Box) -> Tensor:
-    tensor = tensor_files.read(path, location.offset, box.shape, location.dtype)
-    if tensor_files.checksum(tensor_files.bytes_of(tensor)) != location.checksum:
-        raise UsageError(f"{path} is damaged: {name} does not match its checksum")
-    return tensor
+@dataclass
+class _BoxInFile:
+    path: Path
+    name: str
+    location: tensor_files.Location
+    box: Box
+    is_verified: bool = False  # loading reads each box twice
+
+    def read(self) -> Tensor:
+        tensor = tensor_files.read(self.path, self.location.offset, self.box.shape, self.location.dtype)
+        if not self.is_verified and tensor_files.checksum(tensor_files.bytes_of(tensor)) != self.location.checksum:
+            raise UsageError(f"{self.path} is damaged: {self.name} does not match its checksum")
+        self.is_verified = True
+        return tensor
 
 
-def read(path: Path, mesh: Mesh | None = None) -> Contents:
+def read(path: Path, mesh: Mesh | None, checks_all: bool) -> Contents:
     """Open one of autotp's checkpoints."""
-    reader = _Reader(path, mesh)
+    reader = _Reader(path)
+    if checks_all:
+        reader.check_files(mesh)
     manifest = reader.manifest
     shared = reader.shared_values()
     first_names = shared.pop("weights")
@@ -257,6 +270,7 @@ def read(path: Path, mesh: Mesh | None = None) -> Contents:
         values=shared,
         of_rank=reader.values_of_rank,
         all_tensors=reader.all_tensors,
+        path=path,
     )
     if optimizer:
         contents.optimizer = optimizer["class"]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
-import sys
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -29,11 +29,10 @@ from autotp.runtime.context import find_context
 from autotp.runtime.outside.whole_tensor import WholeTensor
 from autotp.serving import scope
 
+from . import background as in_background
 from . import files, folder, model_state, optimizer_state, tensor_files
 from .rank_file import RankFile
-
-_writer = ThreadPoolExecutor(1)  # Python waits for it before it exits
-_background_saves: list[Future[None]] = []
+from .runs import Run, run_of
 
 
 def save(
@@ -46,16 +45,18 @@ def save(
     background: bool = False,
     keep: int | None = None,
     frozen: bool = True,
+    overwrite: bool = False,
 ) -> Future[None]:
     """Write a checkpoint folder. Every rank must call this, with the same path on a shared file system.
 
     Args:
         extra: Numbers, text, tensors and containers of them, which :func:`load` returns.
         background: Return once the state is copied. ``result()`` of the returned future waits, and raises any error.
-        keep: Afterwards, remove all but this many of the checkpoints whose names differ only in their last number.
+        keep: Afterwards, remove all but this many of this run's checkpoints that differ only in their last number.
         frozen: Whether to store parameters that do not train. Without them, loading leaves the model's as they are.
+        overwrite: Whether to replace a checkpoint of another run. Otherwise this one is put aside, with an error.
     """
-    wait_for_background()
+    in_background.wait_for_all()
     target = Path(path).absolute()
     model = model_state.unwrapped(model)
     mesh = model_state.mesh_of(model)
@@ -80,13 +81,11 @@ def save(
         for key, value in own_values.items():
             if digests[key] != digests_of_first_rank[key]:
                 file.add_value(key, value)
+    destination = _Destination(target, run_of(model), keep, overwrite)
     if background:
         file.snapshot()
-        writing = _writer.submit(_write, file, target, data_folder, keep, for_background(mesh))
-        writing.add_done_callback(_report_failure)
-        _background_saves.append(writing)
-        return writing
-    _write(file, target, data_folder, keep, mesh)
+        return in_background.start(functools.partial(_write, file, destination, data_folder, for_background(mesh)))
+    _write(file, destination, data_folder, mesh)
     done: Future[None] = Future()
     done.set_result(None)
     return done
@@ -98,17 +97,6 @@ def _with_plain_tensors(extra: Any) -> Any:
         return extra
     with scope.together():
         return pytree.tree_map_only(WholeTensor, lambda tensor: full_copy(tensor).cpu(), extra)
-
-
-def wait_for_background() -> None:
-    """Wait for the saves that are under way, and raise the error of one that failed."""
-    while _background_saves:
-        _background_saves.pop().result()
-
-
-def _report_failure(finished: Future[None]) -> None:
-    if finished.exception():
-        print(f"autotp: a save in the background failed: {finished.exception()}", file=sys.stderr, flush=True)
 
 
 def _require_valid_keep(keep: int | None, target: Path) -> None:
@@ -172,9 +160,14 @@ def _add_weights(file: RankFile, tensors: dict[str, Tensor], mesh: Mesh) -> dict
     return {name: first_names[id(tensor)] for name, tensor in tensors.items()}
 
 
-def _description_for_export(model: nn.Module) -> dict[str, str]:
+def _description_for_export(model: nn.Module) -> dict[str, Any]:
     """What ``autotp export`` needs to build a transformers model again."""
-    description = {"model": type(model).__name__}
+    description: dict[str, Any] = {"model": type(model).__name__}
+    adapted: Any = model
+    if hasattr(model, "get_base_model") and len(getattr(model, "peft_config", ())) == 1:
+        [settings] = adapted.peft_config.values()
+        plain = json.dumps(settings.to_dict(), default=lambda value: sorted(value) if isinstance(value, set) else None)
+        description |= {"adapter": json.loads(plain), "base_model": type(adapted.get_base_model()).__name__}
     for key in ("config", "generation_config"):
         config: Any = getattr(model, key, None)
         if hasattr(config, "to_json_string"):
@@ -210,8 +203,38 @@ def _file_name(data_folder: str, rank: int) -> str:
     return f"{data_folder}/rank-{rank}.safetensors"
 
 
-def _write(file: RankFile, target: Path, data_folder: str, keep: int | None, mesh: Mesh) -> None:
+class _Destination(NamedTuple):
+    path: Path
+    run: Run
+    keep: int | None
+    overwrites: bool
+
+    def is_taken(self) -> bool:
+        """Whether another run's checkpoint is there. One with a damaged manifest is lost already."""
+        try:
+            return not self.overwrites and folder.has_manifest(self.path) and not self.run.owns(self.path)
+        except UsageError as error:
+            return isinstance(error, folder.NewerFormat)
+
+
+def _write(file: RankFile, wanted: _Destination, data_folder: str, mesh: Mesh) -> None:
+    """If the place is another run's, the work since the last save is not lost either."""
+    with shared_errors(mesh), files.blaming("write", wanted.path):
+        is_taken = mesh.rank == 0 and wanted.is_taken()
+    other_folder = mesh.text_of_rank_0(f"run-{wanted.run.name_at(wanted.path)}" if is_taken else "")
+    if not other_folder:
+        return _write_files(file, wanted, data_folder, mesh)
+    aside = wanted.path.parent / other_folder / wanted.path.name
+    _write_files(file, wanted._replace(path=aside, keep=None), data_folder, mesh)
+    raise UsageError(
+        f"{wanted.path} holds a checkpoint of another run, so this one was saved as {aside}. "
+        "Save under another name, load that checkpoint to go on with its run, or pass overwrite=True to autotp.save"
+    )
+
+
+def _write_files(file: RankFile, destination: _Destination, data_folder: str, mesh: Mesh) -> None:
     """Write this rank's file. Once every rank has, rank 0 makes them the checkpoint."""
+    target, run, keep, _ = destination
     try:
         with shared_errors(mesh), files.blaming("write", target):
             (target / data_folder).mkdir(parents=True, exist_ok=True)
@@ -228,9 +251,11 @@ def _write(file: RankFile, target: Path, data_folder: str, keep: int | None, mes
                 for rank, (size, digest) in enumerate(map(str.split, all_written))
             ]
             topology = mesh.topology
-            sizes = {"tp": topology.tp, "dp": topology.dp, "cp": topology.cp}
-            manifest = folder.Manifest.model_validate({"saved_at": time.time_ns(), "files": listed} | sizes)
+            fields = {"tp": topology.tp, "dp": topology.dp, "cp": topology.cp, "run": run.name_at(target)}
+            manifest = folder.Manifest.model_validate({"saved_at": time.time_ns(), "files": listed} | fields)
+            if destination.is_taken():
+                raise UsageError(f"another run has saved {target} meanwhile. Give each run a folder of its own")
             folder.commit(target, manifest)
             folder.clear_killed_saves(target, began_at)
             if keep:
-                folder.keep_last(target, keep)
+                folder.keep_last(target, keep, run.owns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +67,13 @@ class Stored:
         unmap_pages()  # that were written, if the tensor is offloaded to a file
         return local
 
+    def verify(self, layout: Layout | None) -> None:
+        """Read what ``read_into`` would, and keep none of it. A damaged part raises."""
+        held = [box for box, _ in held_boxes(layout)] if layout and layout.is_split else [Box.whole(self.shape)]
+        for box, read in self.parts_in(held):
+            if any((box & each).numel for each in held):
+                read()
+
     def read_box(self, box: Box) -> Tensor:
         values = torch.empty(box.shape, dtype=self.dtype, device="cpu")
         for part in self.parts_in([box]):
@@ -110,3 +118,5 @@ class Contents:
     values: dict[str, Any] = field(default_factory=dict)  # scheduler, scaler, config and the like
     of_rank: Callable[[Topology], dict[str, Any]] = lambda _: {}  # extra, and what may differ between ranks
     all_tensors: Callable[[], Sequence[Stored]] | None = None  # all that have checksums to verify
+    path: Path | None = None  # of one of autotp's
+    is_verified: bool = False  # opening it has made every check that reading could

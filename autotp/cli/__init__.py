@@ -20,8 +20,9 @@ from autotp.core.options import OPTION_NAMES, Zero
 from autotp.planner.choosing import Job
 from autotp.planner.cluster import Cluster
 
-from . import bench, check, checkpoints, launch, models, plans, train
+from . import bench, check, checkpoints, launch, models, plans, resuming, train
 from .recipe import Recipe
+from .reporting import Logs
 
 app = typer.Typer(
     help="Tensor parallelism for any PyTorch model, derived from its graph.",
@@ -90,6 +91,7 @@ def _recipe(flags: dict[str, Any], default_rows: int) -> Recipe:
 
 @app.command("train")
 def train_command(
+    context: typer.Context,
     model: Model,
     tp: Tp = None,
     dp: Dp = None,
@@ -106,7 +108,9 @@ def train_command(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Rows in a step, over all ranks. By default, 4.")
     ] = None,
-    seq_len: Length = 64,
+    seq_len: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a row. By default, what the data needs and the model allows.")
+    ] = None,
     lr: Rate = None,
     seed: Seed = 0,
     exact_rng: ExactRng = True,
@@ -139,11 +143,20 @@ def train_command(
     eval_every: Annotated[
         int | None, typer.Option(min=1, help="Steps between evaluations. By default, only at the end.")
     ] = None,
+    tensorboard: Annotated[Path | None, typer.Option(help="Log each step to this folder, for TensorBoard.")] = None,
+    wandb: Annotated[str | None, typer.Option(help="Log each step to this project on Weights & Biases.")] = None,
 ) -> None:
     """Fine-tune a causal language model."""
-    recipe = _recipe(locals(), default_rows=4)
-    job = train.Job(model, recipe, data, log, seq_len, seed, out, save_every, keep, resume, field)
-    job = dataclasses.replace(job, loss_on=loss_on, eval_data=eval_data, held_out=held_out, eval_every=eval_every)
+    flags = dict(locals())
+    checkpoint = resuming.checkpoint_to_resume(resume, out)
+    past = resuming.Past.of(checkpoint) if checkpoint else None
+    if past:
+        sources: dict[str, Any] = {name: context.get_parameter_source(name) for name in context.params}
+        flags = past.completed(flags, given=[name for name, source in sources.items() if source.name != "DEFAULT"])
+    del flags["context"]
+    recipe = _recipe(flags, default_rows=4)
+    own = {field.name: flags[field.name] for field in dataclasses.fields(train.Job) if field.name in flags}
+    job = train.Job(flags, recipe, Logs(log, tensorboard, wandb), past, **own)
     launch.run(job, recipe.ranks_a_batch(dp or 1), dp, recipe.default_dp())
 
 
@@ -195,6 +208,8 @@ def bench_command(
     save_every: Unused = None,
     keep: Unused = None,
     resume: Unused = None,
+    tensorboard: Unused = None,
+    wandb: Unused = None,
 ) -> None:
     """Measure how fast a model trains, and where a step goes. Only its config is read.
 
@@ -276,7 +291,9 @@ def check_command(
 def export_command(
     checkpoint: Checkpoint,
     out: Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)],
-    model: Annotated[str | None, typer.Option(help="Take the config and tokenizer from this model.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Take the config, the tokenizer and an adapter's base from this model.")
+    ] = None,
     dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default, as saved.")] = None,
 ) -> None:
     """Write a checkpoint's weights as an ordinary transformers folder."""

@@ -111,7 +111,7 @@ class Bench:
     def _batch(self, engine: Engine, config: Any) -> Tensor:
         config = config.get_text_config()
         where = api.topology(engine)
-        length = models.fitting_length(config, self.length)
+        length = int(min(self.length, models.positions_of(config)))
         vocabulary = config.vocab_size // (where.tp if self.one_rank else 1)  # alone, it can embed only its own tokens
         generator = torch.Generator().manual_seed(self.seed + where.dp_rank)
         ids = torch.randint(vocabulary, (engine.train_micro_batch_size_per_gpu(), length), generator=generator)

@@ -5,45 +5,70 @@ from __future__ import annotations
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
+from autotp.checkpoint import files
 from autotp.checkpoint.boxes import Box
 from autotp.checkpoint.loading import find, match_weights, open_checkpoint
 from autotp.checkpoint.stored import Contents, Stored
 from autotp.core.errors import UsageError
 from autotp.huggingface import finding
+from autotp.huggingface.merging import merged
 from autotp.huggingface.writing import write_folder
 from autotp.planner.plans import table
 
 from . import models
+from .recipe import lora_settings
+from .resuming import Past
 
 
 def export(checkpoint: Path, out: Path, model: str | None, dtype: torch.dtype | None) -> None:
     contents = open_checkpoint(checkpoint)
-    origin = model or _origin(checkpoint, contents)
-    if "config" in contents.values and model is None:
-        with finding.loading("config", checkpoint):
-            fields = json.loads(contents.values["config"]) | {"architectures": [contents.values["model"]]}
-            config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    elif origin:
-        config = finding.load_config(origin)
+    past = Past.of(find(checkpoint))
+    origin = model or past.run.get("model") or _origin(checkpoint, contents)
+    adapter = contents.values.get("adapter") or _adapter_of_train(contents, past)
+    if adapter and origin:
+        past.require_same_model(origin)
+        empty, weights = merged(contents, origin, adapter)
     else:
-        raise UsageError(f"{checkpoint} holds no transformers config. Name the model with --model")
-    empty = finding.empty_model(config)
+        empty = finding.empty_model(_config(checkpoint, contents, model, origin))
+        weights = match_weights(contents.weights, empty, strict=True)
     if "generation_config" in contents.values:
         fields = json.loads(contents.values["generation_config"])
         empty.generation_config = transformers.GenerationConfig.from_dict(fields)
-    write_folder(out, empty, match_weights(contents.weights, empty, strict=True), dtype=dtype)
+    write_folder(out, empty, weights, dtype=dtype)
     tokenizer = None
     with contextlib.suppress(UsageError):
         tokenizer = models.load_tokenizer(origin) if origin else None
     if tokenizer is None:
         print(f"wrote {out}, without a tokenizer")
     else:
-        tokenizer.save_pretrained(out)
+        with files.blaming("write", out):
+            tokenizer.save_pretrained(out)
         print(f"wrote {out}, with its tokenizer")
+
+
+def _config(checkpoint: Path, contents: Contents, model: str | None, origin: str | None) -> Any:
+    if "adapter" in contents.values:
+        raise UsageError(f"{checkpoint} holds an adapter, and does not name its base. Name that with --model")
+    if "config" in contents.values and model is None:
+        with finding.loading("config", checkpoint):
+            fields = json.loads(contents.values["config"]) | {"architectures": [contents.values["model"]]}
+            return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    if origin is None:
+        raise UsageError(f"{checkpoint} holds no transformers config. Name the model with --model")
+    return finding.load_config(origin)
+
+
+def _adapter_of_train(contents: Contents, past: Past) -> dict[str, Any] | None:
+    """Earlier releases did not record an adapter's settings. Those of ``autotp train`` follow from its rank."""
+    ranks = [weight.shape[0] for name, weight in contents.weights.items() if ".lora_A." in name]
+    if ranks and past.position is None:
+        raise UsageError(f"{past.path} does not record its adapter's settings. Load it, and save it again")
+    return lora_settings(min(ranks)) | {"peft_type": "LORA"} if ranks else None
 
 
 def _origin(checkpoint: Path, contents: Contents) -> str | None:

@@ -134,7 +134,8 @@ def _run_rank(job: Job) -> int:
 
 def say(text: object) -> None:
     if is_first_rank():
-        print(text, flush=True)
+        with contextlib.suppress(OSError):  # the output may go to a full disk
+            print(text, flush=True)
 
 
 def is_first_rank() -> bool:

@@ -68,6 +68,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
     if listed and dtype.itemsize == 2:
         return listed * 1e12, "by the data sheet"
     size = 8192 if device.type == "cuda" else 1024
-    square = torch.randn(size, size, device=device, dtype=dtype)
+    square = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
     best = min(seconds_a_step(lambda: square @ square, 2, device) for _ in range(3))
     return 2 * size**3 / best, "measured on a large product"

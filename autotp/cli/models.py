@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
@@ -34,9 +35,9 @@ def causal_class(config: Any) -> Any:
     return causal
 
 
-def fitting_length(config: Any, wanted: int) -> int:
-    """The tokens in a row, where the model has positions for fewer than were asked for."""
-    return min(wanted, getattr(config, "max_position_embeddings", None) or wanted)
+def positions_of(config: Any) -> float:
+    """The most tokens that a row may have."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
 def load_model(name: str, cls: Any) -> Any:

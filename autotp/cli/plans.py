@@ -20,10 +20,9 @@ from autotp.planner.cluster import HEADROOM, Cluster
 from autotp.planner.costs import Costs
 from autotp.planner.planning import plan
 from autotp.planner.plans import Plan, table
-from autotp.sharding.adding import replace_lora_on_parameters
 
 from . import page
-from .recipe import require_peft, with_lora
+from .recipe import empty_with_lora, require_peft
 
 _SHOWN = 10
 _ADVISED_RANK = 16
@@ -49,13 +48,7 @@ class Request:
     memory: str  # as it was typed
 
     def empty_model(self, lora: int | None) -> Any:
-        model = finding.empty_model(finding.load_config(self.model))
-        if lora is None:
-            return model
-        with torch.device("meta"):
-            model = with_lora(model, lora)
-        replace_lora_on_parameters(model)
-        return model
+        return empty_with_lora(finding.empty_model(finding.load_config(self.model)), lora)
 
 
 def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | None) -> None:

@@ -15,6 +15,7 @@ from autotp.core.errors import UsageError
 from autotp.core.options import Options
 from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine
+from autotp.sharding.adding import replace_lora_on_parameters
 
 _SCHEDULES = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
@@ -24,11 +25,24 @@ def require_peft() -> None:
         raise UsageError("--lora needs PEFT. Run: pip install peft")
 
 
+def lora_settings(rank: int) -> dict[str, Any]:
+    return {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
 def with_lora(model: Any, rank: int) -> Any:
     import peft  # it is optional
 
-    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    return peft.get_peft_model(model, settings)
+    return peft.get_peft_model(model, peft.LoraConfig(**lora_settings(rank)))
+
+
+def empty_with_lora(model: Any, rank: int | None) -> Any:
+    """For a model on the meta device that is only traced."""
+    if rank is None:
+        return model
+    with torch.device("meta"):
+        model = with_lora(model, rank)
+    replace_lora_on_parameters(model)
+    return model
 
 
 @dataclass
@@ -83,6 +97,15 @@ class Recipe:
     def default_dp(self) -> int:
         """The least dp that has room for ep."""
         return self.other_options["ep"] // math.gcd(self.other_options["ep"], self.other_options["cp"])
+
+    @property
+    def default_warmup(self) -> int:
+        return self.steps // 10
+
+    def settings_of_the_optimizer(self) -> set[str]:
+        """Those that flags or the config give."""
+        keys = {*Config(self.config or {}).given, *self._flags()}
+        return {key.removeprefix("optimizer.params.") for key in keys if key.startswith("optimizer.params.")}
 
     def options(self, settings: Config) -> Options:
         return Options(
@@ -142,7 +165,7 @@ class Recipe:
             "optimizer.type": "AdamW",
             "optimizer.params.lr": 5e-5,
             "scheduler.params.total_num_steps": self.steps,
-            "scheduler.params.warmup_num_steps": self.steps // 10,
+            "scheduler.params.warmup_num_steps": self.default_warmup,
             "train_micro_batch_size_per_gpu": math.ceil(rows / (dp * micro_batches)),
         }
         if "scheduler.type" not in given and (self.schedule or self.warmup is not None):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import shutil
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from autotp.core.errors import UsageError
+from autotp.checkpoint import files
 from autotp.core.mesh import shared_errors
 from autotp.planner.quantized.linear import require_unquantized
 from autotp.runtime.context import require_context
@@ -59,24 +61,21 @@ def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) 
     """PEFT's ``save_pretrained``. All ranks may call it, or any one alone."""
     stock = type(model).save_pretrained
     if any(config.is_prompt_learning for config in model.peft_config.values()) and options.get("state_dict") is None:
-        _save_with_an_encoder(model, functools.partial(stock, model, save_directory, *args, **options))
+        _save_with_an_encoder(model, save_directory, functools.partial(stock, model, save_directory, *args, **options))
         return
 
     def write() -> None:
-        try:
-            stock(model, save_directory, *args, **options | {"is_main_process": True})
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot save the adapter in {save_directory}: {error}") from error
+        with files.blaming("save the adapter in", save_directory), files.drafting(Path(save_directory)) as draft:
+            for card in Path(save_directory).glob("README.md"):  # PEFT adds to the one that is there
+                shutil.copy(card, draft)
+            stock(model, str(draft), *args, **options | {"is_main_process": True})
 
     write_once(model, save_directory, write, options.get("is_main_process", True))
 
 
-def _save_with_an_encoder(model: Any, save: Callable[..., None]) -> None:
+def _save_with_an_encoder(model: Any, path: Path, save: Callable[..., None]) -> None:
     """PEFT runs a prompt's encoder to save it, and a forward takes all ranks."""
     mesh = require_context(model).mesh
     mesh.meet("save_pretrained of a prompt's encoder")
-    with shared_errors():
-        try:
-            save(is_main_process=mesh.rank == 0)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot save the adapter: {error}") from error
+    with shared_errors(), files.blaming("save the adapter in", path):
+        save(is_main_process=mesh.rank == 0)

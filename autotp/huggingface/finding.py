@@ -6,6 +6,7 @@ transformers is imported at its first use, for the reasons given in core/transfo
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from autotp.core.errors import UsageError, first_line
 
 Name = str | os.PathLike[str]  # of a model on the hub, or of a folder
 _PART_ELEMENTS = 2**20  # a rank reads all of each part that reaches into its shard
+_MOST_SAMPLED, _SAMPLE = 256, 2**16  # tensors, and elements of each
 _WEIGHT_FILES = {True: "model.safetensors", False: "pytorch_model.bin"}  # by whether they are safetensors
 _SEQUENCE_TO_SEQUENCE_HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 _HEADS = ("MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
@@ -46,13 +48,21 @@ def load_config(name: Name, **options: Any) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
 
 
+def class_named(name: str | None) -> Any:
+    """One of transformers' model classes, or ``None``."""
+    import transformers
+
+    cls = getattr(transformers, name or "", None)
+    return cls if transformers_internals.is_model_class(cls) else None
+
+
 def model_class(config: Any) -> Any:
     """The class that the checkpoint was saved from, or else the first head that its architecture has."""
     import transformers
 
     for name in config.architectures or ():
-        if transformers_internals.is_model_class(getattr(transformers, name, None)):
-            return getattr(transformers, name)
+        if cls := class_named(name):
+            return cls
     heads = _SEQUENCE_TO_SEQUENCE_HEADS + _HEADS if config.is_encoder_decoder else _HEADS
     for head in heads:
         classes = getattr(transformers, f"MODEL_FOR_{head}_MAPPING")
@@ -79,6 +89,22 @@ def weights(
             with files.blaming("read", path):
                 tensors |= _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
     return tensors
+
+
+def lasting_name(name: str) -> str:
+    """The name, such that it means the same in another working directory."""
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
+def fingerprint(name: Name) -> str:
+    """A digest of the first values of a spread of a model's tensors. A copy of the model has the same."""
+    tensors = sorted(weights(name).items())
+    digest = hashlib.sha256()
+    for key, stored in tensors[:: len(tensors) // _MOST_SAMPLED + 1]:
+        digest.update(f"{key} {stored.shape}".encode())
+        for _, read in stored.all_parts[:1]:
+            digest.update(read().reshape(-1)[:_SAMPLE].float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _weight_files(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from autotp.checkpoint import files
 from autotp.checkpoint.model_state import named_tensors, names_by_first_name
 from autotp.checkpoint.stored import Stored
 from autotp.core.layout import face_of
@@ -34,6 +36,7 @@ def write_once(model: nn.Module, path: Any, write: Callable[[], None], may_write
     """Any ranks may call this. One of them writes, and the others wait for it and share its error."""
     context = find_context(model)
     history = context.history if context else None
+    write = files.blaming("write", Path(path))(write)
     with scope.together(False):
         if history and history.desk:
             history.note_read()

@@ -116,4 +116,4 @@ def read_folder(path: Path, like: nn.Module) -> Contents:
             weights[name] = stored_of(tensor)
         elif id(tensor) in source_by_id:
             weights[name] = source_by_id[id(tensor)]
-    return Contents("transformers folder", weights)
+    return Contents("transformers folder", weights, is_verified=True)

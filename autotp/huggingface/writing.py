@@ -6,7 +6,6 @@ import copy
 import json
 import os
 import re
-import tempfile
 import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from autotp.checkpoint import files, tensor_files
-from autotp.checkpoint.model_state import named_tensors
+from autotp.checkpoint.model_state import mesh_of, named_tensors
 from autotp.checkpoint.stored import Stored
 from autotp.checkpoint.tensor_files import Entry
 from autotp.core import transformers_internals
@@ -54,15 +53,12 @@ def write_folder(
     entries = {name: Entry(name, each.shape, each.dtype, stored_of(each).whole) for name, each in tensors.items()}
     infix = f".{variant}" if variant else ""
     with files.blaming("write", path):
-        path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path) as draft:  # an earlier export stays whole
-            _write_weight_files(Path(draft), entries, infix, max_shard_size)
+        with files.drafting(path) as draft:
+            _write_weight_files(draft, entries, infix, max_shard_size)
             config.save_pretrained(draft)
             if model.can_generate():
                 model.generation_config.save_pretrained(draft)
             written = os.listdir(draft)
-            for name in written:
-                files.move(Path(draft, name), path / name)
         _remove_earlier_weight_files(path, infix, but=written)
     last_read.forget()
 
@@ -159,11 +155,13 @@ def _save_pretrained(model: Any, save_directory: Any, is_main_process: bool = Tr
         require_unquantized(model, "save_pretrained of the base model")
     is_split = any(layout and layout.is_split for layout in map(layout_of, model.parameters()))
     stock: Callable[..., None] = type(model).save_pretrained
-    if not is_split:
+    if mesh_of(model).size == 1 and not is_split:
         return stock(model, save_directory, is_main_process=is_main_process, **options)
 
     def write() -> None:
-        if transformers_internals.has_loaded_adapter(model) or not _is_own_state(model, options.get("state_dict")):
+        Path(save_directory).mkdir(parents=True, exist_ok=True)  # transformers would only log that it is a file
+        needs_stock = transformers_internals.has_loaded_adapter(model) or (options.get("push_to_hub") and not is_split)
+        if needs_stock or not _is_own_state(model, options.get("state_dict")):
             stock(model, save_directory, **options)
         elif options.get("push_to_hub"):
             raise UsageError("a sharded model cannot push to the hub while it saves. Save it, and upload the folder")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import Dataset, DistributedSampler
 
+from autotp.serving.history import UPDATES, History
 from autotp.zero.scaling import StepStatus
 
 from .context import require_context
@@ -28,9 +30,41 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 
 def sampler(model: nn.Module, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
-    """The same rows for the ranks of a tp group, different ones across dp. Takes ``DistributedSampler``'s options."""
-    topology = require_context(model).mesh.topology
-    return DistributedSampler(dataset, num_replicas=topology.dp, rank=topology.dp_rank, **options)
+    """The same rows for the ranks of a tp group, different ones across dp. Takes ``DistributedSampler``'s options.
+
+    It shuffles anew for each epoch, without ``set_epoch``.
+    """
+    context = require_context(model)
+    return _Sampler(
+        dataset, context.history, num_replicas=context.mesh["dp"].size, rank=context.mesh["dp"].rank, **options
+    )
+
+
+class _Sampler(DistributedSampler[Any]):
+    """A pass is an epoch if it gave all its rows or the model was updated. So a look at one batch changes nothing."""
+
+    def __init__(self, dataset: Dataset[Any], history: History, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self._history = weakref.ref(history)
+        self._updates_before: int | None = None  # the pass of the present epoch, if it has begun
+        self._has_ended = False
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._updates_before, self._has_ended = None, False
+
+    def __iter__(self) -> Iterator[Any]:
+        history = self._history()
+        updates = history.finished(UPDATES) if history else 0
+        if self._has_ended or self._updates_before not in (None, updates):
+            self.set_epoch(self.epoch + 1)
+        self._updates_before = updates
+        for number, index in enumerate(super().__iter__(), 1):
+            self._has_ended = number == len(self)
+            yield index
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_history": type(None)}  # which gives ``None`` when it is called
 
 
 def loss_denominator(model: nn.Module, tokens: int | Tensor) -> float:

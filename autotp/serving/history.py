@@ -92,6 +92,10 @@ class History:
     def mark(self, topic: str) -> int:
         return self._marks.get(topic, 0)
 
+    def finished(self, topic: str) -> int:
+        """How many changes have ended."""
+        return self.mark(topic) // 4
+
     def advance(self, topic: str, phase: Phase) -> None:
         """Go on with the next change. ``STEADY`` takes back one that has not begun."""
         with changed:

@@ -80,13 +80,12 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     if is_empty and sources is None:
         seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seed))
+    plan = _agreed_plan(model, options, mesh)
     with shared_errors():
-        plan = _plan_for(model, tp, options)
         route_kernels()
         refuse_later_patch(model)
         layouts = _lay_out(model, plan, mesh, zero)
         host = make_host(model, layouts, options, device)
-    mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
     if sources:
         with shared_errors():
             _read_shards(model, layouts, sources, device, host)
@@ -189,11 +188,24 @@ def _chosen(model: nn.Module, options: Options) -> Options:
     return choose_options(model, options, mesh.size, least_memory)
 
 
-def _plan_for(model: nn.Module, tp: int, options: Options) -> Plan:
+def _agreed_plan(model: nn.Module, options: Options, mesh: Mesh, trusts_cache: bool = True) -> Plan:
+    """If the ranks differ, a host's cache may be stale, so all of them plan again."""
+    with shared_errors():
+        plan = _plan_for(model, mesh["tp"].size, options, trusts_cache)
+    try:
+        mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
+    except UsageError:
+        if not trusts_cache:
+            raise
+        return _agreed_plan(model, options, mesh, trusts_cache=False)
+    return plan
+
+
+def _plan_for(model: nn.Module, tp: int, options: Options, trusts_cache: bool) -> Plan:
     if options.plan is None and options.inductor is False:
         plan = derive_plan(model, tp, options.example_inputs, count_collectives=False)
     elif options.plan is None:
-        plan = cached_plan(model, tp, options.example_inputs)
+        plan = cached_plan(model, tp, options.example_inputs, trusts_cache)
     elif isinstance(options.plan, Plan):
         plan = options.plan
     else:

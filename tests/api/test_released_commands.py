@@ -28,6 +28,7 @@ LINES = {
     "inspect": "run",
     "export": "run exported --model model --dtype fp16",
 }
+NEW_DEFAULTS = {("train", "--seq-len"): None}  # the changelog has their upgrade steps
 
 
 @pytest.fixture
@@ -77,5 +78,5 @@ def test_every_released_flag_is_given_and_keeps_its_default(command):
         defaults |= dict.fromkeys(parameter.opts + parameter.secondary_opts, parameter.default)
     for spellings, default in SURFACE["commands"][command].items():
         for spelling in spellings.split():
-            assert defaults.get(spelling, "gone") == default, spelling
+            assert defaults.get(spelling, "gone") == NEW_DEFAULTS.get((command, spelling), default), spelling
             assert spelling in LINES[command].split() or not spelling.startswith("--")

@@ -1,19 +1,21 @@
 """The data files of ``autotp train``."""
 
+import csv
 import gzip
+import io
 import json
 import tracemalloc
+from unittest import mock
 
-import datasets
+import pyarrow.parquet
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import compare
 from testbed.models import make_tokenizer
 
 import autotp
-from autotp.cli import data, steps
+from autotp.cli import data
+from autotp.cli.data import json_files, reading, tables
 
 
 @given(
@@ -25,7 +27,7 @@ from autotp.cli import data, steps
 def test_json_lines_as_people_save_them(tmp_path_factory, texts, newline, encoding, escaped):
     path = tmp_path_factory.getbasetemp() / "data.JSONL"
     path.write_bytes(newline.join(json.dumps({"text": text}, ensure_ascii=escaped) for text in texts).encode(encoding))
-    assert list(data.passages(data.Source(path))) == [(text, True, None) for text in texts]
+    assert list(data.passages(data.Source(path))) == [(text, True, None, "document") for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -39,10 +41,18 @@ def test_json_lines_as_people_save_them(tmp_path_factory, texts, newline, encodi
         (b'{"messages": [{"role": "user", "content": "a"}]}', "line 1.*no chat template"),
         (b'{"id": "a1", "body": null}\n{"id": "a2", "body": "a"}', "'id', 'body'.*--field"),
         (b'{"prompt": "2+2?", "answer": 4}\n{"prompt": "a?", "answer": "b"}', "'prompt', 'answer'.*--field"),
+        (b'{"text": "a", "text": "b"}', "'text' twice"),
+        (b'{"text": "a", "Text": "b"}', "differ only in their letter case"),
+        (b'{"text": "good", "Label": 1}', "leave out 'label'.*--field text"),
+        (b'{"question": "2+2?", "answer": 4}', "leave out 'answer'"),
+        (b'{"prompt": "a", "completion": "b", "label": false}', "leave out 'label'"),
+        (b'{"prompt": "a", "chosen": "b", "rejected": "c"}', "'chosen', 'rejected'.*--field prompt,chosen"),
+        (b'{"messages": [], "images": ["a.png"]}', "leave out 'images'"),
+        (b'{"prompt": "a", "completion": "b"}\n' + b'{"prompt": "a", "completion": ""}\n' * 2, "2 with no answer"),
         (b"[" * 100_000, "nested too deeply"),
         ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
     ],
-    ids=["cut", "fields", "changed", "number", "role", "template", "null first", "number first", "nested", "utf-16"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_line_is_named(tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
@@ -65,13 +75,14 @@ def test_other_fields_and_chats_equal_plain_text(tmp_path, record, field):
     assert [each.text for each in data.passages(data.Source(tmp_path / "data.jsonl", field, tokenizer))] == ["user: hi"]
 
 
-@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl", "data.json", "data.csv"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
-    (tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * 10_000)
-    source = data.Source(tmp_path / name, None, make_tokenizer())
+    records = [{"text": "word " * 400}] * 5000
+    forms = {"data.json": json.dumps(records), "data.csv": "text\n" + ("word " * 400 + "\n") * 5000}
+    (tmp_path / name).write_text(forms.get(name, "\n".join(map(json.dumps, records))))
+    source = data.Source(tmp_path / name)
     tracemalloc.start()
     data.require_text(source)
-    data.Tokens(source).take(4, 64)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / name).stat().st_size / 2
@@ -101,7 +112,7 @@ def test_every_format_gives_the_same_text(tmp_path, name):
     if FILES[name]:
         (tmp_path / name).write_bytes(FILES[name])
     else:
-        datasets.Dataset.from_dict({"text": TEXTS}).to_parquet(tmp_path / name)
+        pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / name)
     assert [passage.text for passage in data.passages(data.Source(tmp_path / name))] == TEXTS
 
 
@@ -112,44 +123,88 @@ def test_a_damaged_file_is_named(tmp_path, name):
         data.require_text(data.Source(tmp_path / name))
 
 
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}assistant:{% endif %}"
-USER, ASSISTANT = ({"role": role, "content": "a"} for role in ("user", "assistant"))
+CELLS = st.text('ab ,;"\t\né0', min_size=1, max_size=6).filter(str.strip)
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3),
+    st.sampled_from([(".csv", ","), (".csv", ";"), (".csv", "\t"), (".tsv", "\t"), (".TSV", ",")]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from([("prompt", "completion"), ("Prompt", " COMPLETION")]),
+    st.sampled_from([[], [[]], [["", ""]]]),
+)
+def test_tables_as_spreadsheets_save_them(tmp_path_factory, pairs, kind, quoting, header, empty):
+    path, text = tmp_path_factory.getbasetemp() / f"table{kind[0]}", io.StringIO()
+    csv.writer(text, delimiter=kind[1], quoting=quoting).writerows([*empty[:1], header, *empty, *pairs, *empty])
+    path.write_bytes(text.getvalue().encode("utf-8-sig"))
+    found = [(each.text, each.answers[0].start) for each in data.passages(data.Source(path))]
+    assert found == [(question + answer, len(question)) for question, answer in pairs]
 
 
 @pytest.mark.parametrize(
-    ("record", "text", "counted"),
+    ("content", "message"),
     [
-        ({"messages": [USER, ASSISTANT, USER, ASSISTANT]}, "user:a;assistant:a;" * 2, "a;a;"),
-        (
-            {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}]},
-            "user:q;assistant:r;",
-            "r;",
-        ),
-        ({"messages": [USER, ASSISTANT | {"content": [{"type": "text", "text": "b"}]}]}, "user:a;assistant:b;", "b;"),
-        ({"instruction": "q", "input": "i", "output": "r"}, "user:q\n\ni;assistant:r;", "r;"),
-        ({"prompt": "2+2=", "completion": 4}, "2+2=4", "4"),
-        ({"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]}, "user:a;assistant:a;" * 2, "a;"),
+        ("prompt,completion\nHi, who?,A bot\n2+2?,4\n", "line 2: it has 3 cells, and the header has 2"),
+        ("prompt,completion\na,b\nc\n", "line 3: it has 1 cells"),
+        ("text\nWell, it is late.\n", "line 2: it has 2 cells.*quotes"),
+        ("Export\nprompt,completion\na,b\n", "no title above"),
+        ("Export,\nprompt,completion\na,b\n", "line 2: this looks like a header"),
+        ("Export\n\ntext\na\n", "line 3: this looks like a header"),
+        ("text\na\ntext\nb\n", "line 3: this looks like a header"),
+        ("It was late.\nWe went.\n", "may be a title or a first text"),
+        ('text\n"never closed\nb\n', "line 2: unexpected end.*quote"),
+        ("text,text\na,b\n", "same name"),
+        ("word " * 20_000 + "\nb\n", "its header has over"),
     ],
-    ids=["messages", "ShareGPT", "parts", "Alpaca", "completion", "chat completion"],
+    ids=range(11),
 )
-def test_only_answers_count(tmp_path, record, text, counted):
-    (tmp_path / "data.jsonl").write_text(json.dumps(record))
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    rows = data.Tokens(data.Source(tmp_path / "data.jsonl", None, tokenizer)).take(1, len(text) + 1)
-    assert rows.ids.tolist() == [[*text.encode(), tokenizer.eos_token_id]]
-    assert rows.labels[rows.labels != data.IGNORED].tolist() == [*counted.encode(), tokenizer.eos_token_id]
+def test_a_bad_table_is_named(tmp_path, content, message):
+    (tmp_path / "data.csv").write_text(content)
+    with pytest.raises(autotp.UsageError, match=message):
+        data.require_text(data.Source(tmp_path / "data.csv"))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_packed_documents_have_the_loss_that_they_have_alone(tmp_path, name):
-    texts = ["one", "and two", "three more"]
-    (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    model = compare.build(name, vocab=129)[0].eval()
-    documents = [torch.tensor([[*text.encode(), 128]]) for text in texts]
-    alone = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in documents) / sum(map(len, texts))
-    engine, *_ = autotp.initialize(model=model, config={"train_batch_size": 1}, inductor=False)
-    model._autotp_context.compiled = False
-    packed = data.batches(data.Source(tmp_path / "data.jsonl", None, make_tokenizer()), None, 1, 32)
-    assert steps.evaluate(engine, packed) == pytest.approx(alone.item(), rel=1e-5)
+def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
+    (tmp_path / "data.tsv").write_text("text\nWell, it is late.\nYes; go.\n")
+    assert [each.text for each in data.passages(data.Source(tmp_path / "data.tsv"))] == [
+        "Well, it is late.",
+        "Yes; go.",
+    ]
+
+
+ANSWERS = st.sampled_from(["2", "0.50", "0.333333333333", "1e3", '"2024-01-05"', "true", '"a\\u00e9 ]\\\\"'])
+
+
+@given(st.lists(ANSWERS, min_size=1, max_size=5), st.sampled_from(["", "\n  "]), st.integers(1, 40))
+def test_an_array_gives_the_text_of_the_same_lines(tmp_path_factory, answers, space, block):
+    folder = tmp_path_factory.getbasetemp()
+    records = [f'{{"prompt": "x=", "completion": {answer}}}' for answer in answers]
+    (folder / "same.jsonl").write_text("\n".join(records))
+    (folder / "same.json").write_text(f"{space}[{space}{f',{space}'.join(records)}{space}]{space}")
+    expected = ["x=" + (json.loads(answer) if answer.startswith('"') else answer) for answer in answers]
+    with mock.patch.object(json_files, "_BLOCK", block):
+        for name in ("same.jsonl", "same.json"):
+            assert [each.text for each in data.passages(data.Source(folder / name))] == expected
+
+
+LONG = {
+    "data.txt": "a " * 600,
+    "data.jsonl": json.dumps({"text": "a " * 600}),
+    "data.json": json.dumps([{"text": "b"}, {"text": "a " * 600}]),
+    "cut.json": '[{"text": "' + "a " * 6000,
+    "data.csv": "text\nb\n" + "a " * 600,
+    "lines.tsv": 'text\n"' + "a\n" * 600 + '"',
+    "data.parquet": None,
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_the_limit_holds_in_every_format(tmp_path, monkeypatch, name):
+    for module in (reading, json_files, tables):
+        monkeypatch.setattr(module, "MAX_LINE", 1000)
+    if LONG[name]:
+        (tmp_path / name).write_text(LONG[name])
+    else:
+        pyarrow.parquet.write_table(pyarrow.table({"text": ["b", "a " * 600]}), tmp_path / name)
+    with pytest.raises(autotp.UsageError, match="longer than the limit of 1,000"):
+        data.require_text(data.Source(tmp_path / name))

@@ -1,6 +1,8 @@
 """Plans: what is found, how it prints, and its JSON."""
 
 import json
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -202,3 +204,32 @@ def test_a_plan_that_took_long_is_kept_for_the_same_model_alone(tmp_path, monkey
     for path in tmp_path.glob("autotp/*"):
         path.write_text("{")
     assert dict(plan_cache.cached_plan(compare.build("llama")[0], 2, None)) == dict(first)
+
+
+def test_a_cached_plan_is_stale_once_a_helper_is_edited(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(plan_cache, "_WORTH_KEEPING", 0)
+    derived = mock.Mock(side_effect=plan_cache.derive_plan)
+    monkeypatch.setattr(plan_cache, "derive_plan", derived)
+    monkeypatch.setitem(sys.modules, "helper", types.ModuleType("helper"))
+    sys.modules["helper"].__file__ = str(tmp_path / "helper.py")
+    for source, count in (("a = 1", 1), ("a = 1", 1), ("a = 2", 2)):
+        (tmp_path / "helper.py").write_text(source)
+        plan_cache.cached_plan(models.Mlp(), 2, None)
+        assert derived.call_count == count
+    [path] = tmp_path.glob("autotp/*")
+    path.write_text(path.read_text().replace("column", "row"))
+    plan_cache.cached_plan(models.Mlp(), 2, None)
+    assert derived.call_count == 3
+
+
+def stale_on_one_host():
+    fresh = autotp.plan(models.Mlp(), 2)
+    stale = autotp.Plan(fresh.model, 2, dict(autotp.plan(models.Mlp(), 1)), None)
+    with mock.patch.object(plan_cache, "_read", return_value=stale if torch.distributed.get_rank() else None):
+        model = autotp.shard(models.Mlp(), 2)
+    assert all(autotp.get_local_param(each).numel() < each.numel() for each in model.parameters() if each.ndim == 2)
+
+
+def test_ranks_plan_again_if_one_has_a_stale_plan(ranks):
+    ranks(2, stale_on_one_host)

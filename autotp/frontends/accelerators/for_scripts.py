@@ -77,7 +77,7 @@ class ScriptAccelerator(GroupedAccelerator):
 
         def write(models: Any, weights: Any, folder: str) -> None:
             for name, model, optimizer in parts:
-                save(Path(folder, name), model, optimizer, frozen=not hasattr(model, "peft_config"))
+                save(Path(folder, name), model, optimizer, frozen=not hasattr(model, "peft_config"), overwrite=True)
 
         with self._taken_over() as parts, self.register_save_state_pre_hook(write):
             return super().save_state(*args, **kwargs)

@@ -7,14 +7,14 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from autotp import api
 from autotp.checkpoint import files
@@ -147,8 +147,11 @@ class Engine(nn.Module):
         extra = {"global_steps": self.global_steps} | dict(client_state or {})
         save(Path(save_dir, tag), self.module, self.optimizer, scheduler=self.lr_scheduler, extra=extra)
         with shared_errors():
+            pointer = Path(save_dir, "latest")
             if save_latest and self.global_rank == 0:
-                files.replace(Path(save_dir, "latest"), tag)
+                files.replace(pointer, tag)
+            elif self.global_rank == 0 and pointer.exists():  # or it would seem out of date
+                files.replace(pointer, pointer.read_text(encoding="utf-8"))
         return True
 
     def load_checkpoint(
@@ -183,9 +186,8 @@ class Engine(nn.Module):
         path, dtype = Path(save_dir, save_filename), self._config.precision.dtype
 
         def write() -> None:
-            with files.blaming("write", path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_state_dict(path, self.module, whole_tensors(self.module), dtype)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_state_dict(path, self.module, whole_tensors(self.module), dtype)
 
         write_once(self.module, path, write)
         return True
@@ -269,16 +271,6 @@ def _restorer(scheduler: Any, optimizer: Optimizer) -> Callable[[], None]:
     return restore
 
 
-class _Loader(DataLoader[Any]):
-    """Shuffles anew for each epoch."""
-
-    def __iter__(self) -> Any:
-        assert isinstance(self.sampler, DistributedSampler)
-        batches: Iterator[Any] = super().__iter__()
-        yield from batches
-        self.sampler.set_epoch(self.sampler.epoch + 1)
-
-
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -339,7 +331,7 @@ def make_engine(
     engine = Engine(model, optimizer, lr_scheduler, settings)
     loader = None
     if training_data is not None:
-        loader = _Loader(
+        loader = DataLoader(
             training_data,
             engine.train_micro_batch_size_per_gpu(),
             sampler=sampler(model, training_data),

@@ -188,8 +188,9 @@ class _Parallel(_Trainer):
     # Trainer has no public hook for its optimizer's files, which would hold one rank's shards.
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        frozen = not hasattr(self.model, "peft_config")
-        save(Path(output_dir, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler, frozen=frozen)
+        """``Trainer`` has already replaced the weights of any earlier checkpoint in this folder."""
+        options: dict[str, Any] = {"frozen": not hasattr(self.model, "peft_config"), "overwrite": True}
+        save(Path(output_dir, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler, **options)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not (Path(resume_from_checkpoint, FOLDER).is_dir() or _by_deepspeed(resume_from_checkpoint)):
