@@ -24,6 +24,7 @@ cluster.py kills
 zenflow.py --steps 60
 checkpoints.py
 lone_save.py
+start_up.py
 post_training.py
 contract.py
 trainer.py curve

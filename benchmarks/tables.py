@@ -54,6 +54,11 @@ def lone_save(results):
     return markdown(["", "ms (quartiles)", "Of the faster save by all ranks"], rows)
 
 
+def start_up(results):
+    columns = {"Seconds": ".1f", "Seconds at 10 times": ".1f", "Growth": ".1f", "MB": ".0f", "MB at 10 times": ".0f"}
+    return _plain(results, "", columns)
+
+
 def scale(results):
     return _plain(results, "Ranks", {"Host connections": ".1f", "Files opened to load": "d", "KB read": ",.0f"})
 

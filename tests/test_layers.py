@@ -15,8 +15,19 @@ SOURCES = {
     if path == path.resolve()
 }
 # A plain torch model needs none of these.
-OPTIONAL = ("accelerate", "transformers", "huggingface_hub", "triton", "autotp.triton_kernels", "accelerator")
-OPTIONAL += ("bitsandbytes", "datasets", "peft", "torchao", "choosing.Undecided", "for_scripts")
+OPTIONAL = (
+    "wandb",
+    "torch.utils.tensorboard",
+    "sentence_transformers",
+    "torchmetrics",
+    "accelerate",
+    "transformers",
+    "huggingface_hub",
+    "triton",
+    "autotp.triton_kernels",
+    "accelerator",
+)
+OPTIONAL += ("bitsandbytes", "peft", "torchao", "choosing.Undecided", "for_scripts")
 
 
 def nodes(*kinds):

@@ -254,7 +254,7 @@ class _BoxInFile:
         return tensor
 
 
-def read(path: Path, mesh: Mesh | None, checks_all: bool) -> Contents:
+def read(path: Path, mesh: Mesh | None = None, checks_all: bool = True) -> Contents:
     """Open one of autotp's checkpoints."""
     reader = _Reader(path)
     if checks_all:

@@ -225,9 +225,13 @@ def _write(file: RankFile, wanted: _Destination, data_folder: str, mesh: Mesh) -
     if not other_folder:
         return _write_files(file, wanted, data_folder, mesh)
     aside = wanted.path.parent / other_folder / wanted.path.name
-    _write_files(file, wanted._replace(path=aside, keep=None), data_folder, mesh)
+    try:
+        _write_files(file, wanted._replace(path=aside, keep=None), data_folder, mesh)
+        outcome = f"so this one was saved as {aside}"
+    except UsageError as error:
+        outcome = f"and this one could not be put aside ({error})"
     raise UsageError(
-        f"{wanted.path} holds a checkpoint of another run, so this one was saved as {aside}. "
+        f"{wanted.path} holds a checkpoint of another run, {outcome}. "
         "Save under another name, load that checkpoint to go on with its run, or pass overwrite=True to autotp.save"
     )
 

@@ -48,7 +48,7 @@ def save_and_die(path, value, at):
         return os.waitpid(child, 0)[1]
     try:
         sys.setprofile(count)
-        autotp.save(path, model, extra=value)
+        autotp.save(path, model, extra=value, overwrite=True)
     finally:
         sys.setprofile(None)
         if at:

@@ -199,7 +199,7 @@ PLAIN = st.recursive(
 
 @given(PLAIN)
 def test_extra_keeps_its_types(tmp_path_factory, value):
-    path, model = tmp_path_factory.getbasetemp() / "extra", nn.Linear(1, 1)
+    path, model = tmp_path_factory.mktemp("extra"), nn.Linear(1, 1)
     autotp.save(path, model, extra=[value, {3}, collections.Counter("ab"), torch.ones(0, 2).int(), numpy.arange(2.0)])
     expected = [value, {3}, collections.Counter("ab"), torch.ones(0, 2).int(), numpy.arange(2.0)]
     assert repr(autotp.load(path, model)) == repr(expected)

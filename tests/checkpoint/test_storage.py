@@ -52,7 +52,7 @@ def test_a_save_that_was_killed_while_it_copied_its_manifest(tmp_path, manifest)
     if manifest:
         (path / folder.MANIFEST).write_text(manifest)
     assert autotp.load(tmp_path, mlp()) == 1
-    autotp.save(path, mlp(), extra=2)
+    autotp.save(path, mlp(), extra=2, overwrite=True)
     assert autotp.load(tmp_path, mlp()) == 2 and len(os.listdir(path)) == 2
 
 

@@ -127,6 +127,12 @@ def test_preferences_are_refused_with_a_remedy_that_works(tmp_path):
     assert shown(source(tmp_path, whole, PLAIN, "prompt,chosen")) == "user:q;assistant:[b;]"
 
 
+def test_a_template_may_take_arguments_as_text(tmp_path):
+    record, expected = RECORDS["a call without content"]
+    for written in ("{{ c.function.arguments }}", "{{ '' + c.function.arguments }}"):
+        assert shown(source(tmp_path, record, FULL.replace("{{ c.function.arguments | tojson }}", written))) == expected
+
+
 def test_the_templates_own_marks_are_followed(tmp_path):
     marked = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}"
     template = PLAIN.replace("{{ m.content }}", marked + "{{ m.content }}{% endif %}")

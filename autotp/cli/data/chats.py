@@ -14,7 +14,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from .fields import REASONING
-from .messages import Message, Turn
+from .messages import Arguments, Message, Turn
 
 _REMEDY = "Use a model whose template has room for that, or take it out of the data"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -149,7 +149,7 @@ def _with_marks(message: Message, number: int, mark: Callable[[str], str]) -> Me
         marked |= dict.fromkeys(REASONING, mark(f"the reasoning in message {number}"))
     if "tool_calls" in message:
         what = f"a tool call in message {number}"
-        functions = ({"name": mark(what), "arguments": {"a": mark(what)}} for _ in message["tool_calls"])
+        functions = ({"name": mark(what), "arguments": Arguments(a=mark(what))} for _ in message["tool_calls"])
         marked["tool_calls"] = [call | {"function": next(functions)} for call in message["tool_calls"]]
     return marked
 

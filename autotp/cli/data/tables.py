@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
+
 from autotp.core.errors import UsageError
 
 from .fields import KNOWN_NAMES
@@ -66,8 +68,6 @@ def _rows(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    import pyarrow.parquet  # other formats do without the time that this takes
-
     with open_bytes(path) as file:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         first = 1
