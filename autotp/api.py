@@ -94,6 +94,11 @@ def compile_with(model: Model, options: Options, sources: Mapping[str, Stored] |
     return model
 
 
+def compile_for_trainer(model: nn.Module, options: Options) -> None:
+    """Where no inputs can be guessed, the first batch gives them."""
+    shard_model(model, options, may_wait=True).compiled = True
+
+
 def give_compute_type(model: nn.Module, precision: Precision) -> None:
     """For a front end that is given a compiled model. A type that the model has stands. Every rank must call this."""
     context = require_context(model)

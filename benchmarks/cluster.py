@@ -6,6 +6,7 @@ python benchmarks/cluster.py kills [--count 200]
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import random
 import resource
@@ -35,8 +36,14 @@ def scale():
     return figures
 
 
+@functools.cache
+def one_model():
+    """Forked processes share it, and so all saves are of one run."""
+    return nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+
+
 def model_at(step):
-    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+    model = one_model()
     for parameter in model.parameters():
         nn.init.constant_(parameter, step)
     return model

@@ -98,4 +98,6 @@ _ARRANGERS: dict[str, dict[str, Arranger]] = {
     "cudnn_batch_norm_backward": _BATCH_NORM,
     "miopen_batch_norm": _BATCH_NORM,
     "miopen_batch_norm_backward": _BATCH_NORM,
+    "native_group_norm": dict.fromkeys(("input", "weight", "bias"), _packed),
+    "native_group_norm_backward": dict.fromkeys(("grad_out", "input", "mean", "rstd", "weight"), _packed),
 }

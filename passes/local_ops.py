@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import local_attention, local_lookups, local_products, local_statistics  # noqa: F401  they add their lowerings
 from .call import Arguments, members, replaced
+from .image_rules import RESIZES
 from .movement_rules import RESHAPES, slice_start, source_and_window
 from .rule_table import USER_RULES
 from .site import LOWERINGS, Site, lowering
@@ -92,8 +93,19 @@ def _convolution(site: Site, args: Arguments) -> Any:
     if args.get("bias_sizes"):
         changes["bias_sizes"] = [args["grad_output"].shape[1]]
     if args["groups"] != 1:
-        changes["groups"] = args["input"].shape[1]
+        changes["groups"] = args["groups"] * args["input"].shape[1] // site.call["input"].shape[1]
     return site.run(args, **changes)
+
+
+@lowering("native_group_norm", "native_group_norm_backward")
+def _group_norm(site: Site, args: Arguments) -> Any:
+    channels = args["input"].shape[1]
+    return site.run(args, C=channels, group=args["group"] * channels // site.call["C"])
+
+
+@lowering(*(f"{name}_backward" for name in RESIZES))
+def _resize_backward(site: Site, args: Arguments) -> Tensor:
+    return site.run(args, input_size=site.local_size(args["input_size"]))
 
 
 @lowering("mean")

@@ -52,7 +52,7 @@ def _gather(call: Call) -> Rule:
     return Rule(call, {"self": table, "index": rows, "src": rows}, [table])
 
 
-@rule_of("index", "index_put", "_index_put_impl")
+@rule_of("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put")
 def _index(call: Call) -> Rule | None:
     indices = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in indices.values()):
@@ -64,8 +64,9 @@ def _index(call: Call) -> Rule | None:
     of_indices = [None] * max(index.ndim for index in indices.values())
     picked = [*kept[:start], *of_indices, *kept[start:]]
     table = whole_at(call.first.ndim, indices)
-    if len(indices) == 1 and (call.name == "index" or call["accumulate"]):
+    reads = "values" not in call.operands
+    if len(indices) == 1 and "unsafe" not in call.name and (reads or call["accumulate"]):
         table = replacing(table, start, "v")
-    if call.name == "index":
+    if reads:
         return Rule(call, {"self": table}, [picked], linear=[["self"]], summed="v")
     return Rule(call, {"self": table, "values": picked}, [table], linear=[["self", "values"]])

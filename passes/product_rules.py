@@ -45,7 +45,7 @@ def _matrix_vector(call: Call) -> Rule:
 @rule_of("convolution", "convolution_backward")
 def _convolution(call: Call) -> Rule | None:
     if call["groups"] != 1:
-        return _depthwise_convolution(call)
+        return _grouped_convolution(call)
     space = [None] * (call["input"].ndim - 2)
     x, y = ["b", "k", *space], ["b", "n", *space]
     weight = ["k", "n", *space] if call["transposed"] else ["n", "k", *space]
@@ -55,17 +55,18 @@ def _convolution(call: Call) -> Rule | None:
     return Rule(call, {"input": x, "weight": weight, "bias": "n"}, [y], linear=[["input", "bias"]], summed="k")
 
 
-def _depthwise_convolution(call: Call) -> Rule | None:
-    """A convolution in groups has a rule only if each channel, ``c``, is a group by itself."""
-    channels = call["input"].shape[1]
-    if call["groups"] != channels or call["weight"].shape[:2] != (channels, 1):
+def _grouped_convolution(call: Call) -> Rule | None:
+    """With as many outputs as inputs, a rank can take whole groups of the channels ``c``."""
+    channels, weight_shape = call["input"].shape[1], call["weight"].shape
+    if weight_shape[0] != channels or weight_shape[1] * call["groups"] != channels:
         return None
     space = [None] * (call["input"].ndim - 2)
     x, weight = ["b", "c", *space], ["c", None, *space]
+    blocks = {"c": weight_shape[1]}
     if call.is_backward:
         operands = {"grad_output": x, "input": x, "weight": weight}
-        return Rule(call, operands, [x, weight, "c"], linear=[["grad_output"]], summed="b")
-    return Rule(call, {"input": x, "weight": weight, "bias": "c"}, [x])
+        return Rule(call, operands, [x, weight, "c"], linear=[["grad_output"]], summed="b", blocks=blocks)
+    return Rule(call, {"input": x, "weight": weight, "bias": "c"}, [x], blocks=blocks)
 
 
 @rule_of(*GROUPED)

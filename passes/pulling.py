@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from . import reasons
+from .call import name_of
 from .placement import Placement, cut, reshaped
 from .propagate import Value
 from .rule import Reshape
@@ -96,14 +97,22 @@ class Puller:
         flow = self.flow
         if value[0] not in flow.from_products:
             return False
+        origin = flow.product_beside(origin)
         for user, name in flow.ops.users.get(value, ()):
-            if user is origin or user not in flow.ops.operands:
+            if user not in flow.ops.operands or flow.product_beside(user) is origin:
                 continue
             if flow.ops.call(user).name == "add" and flow.order[user] > flow.order[origin]:
                 return True
-            if user in flow.products and flow.dim_of(user, name, "k") == demand.dim and flow.narrowing(user) <= 1:
+            contracts_it = user in flow.products and flow.dim_of(user, name, "k") == demand.dim
+            if contracts_it and flow.narrowing(user) <= 1:
                 return True
-        return False
+        return self._is_forked(value, origin)
+
+    def _is_forked(self, value: Value, origin: fx.Node) -> bool:
+        """Whether the value also enters another convolution, as the input of a block with a shortcut does."""
+        flow = self.flow
+        convolutions = (each for each in flow.next_products(value[0]) if name_of(each) == "convolution")
+        return any(flow.product_beside(each) is not origin for each in convolutions)
 
 
 def united(value: Value, old: Placement | None, new: Placement) -> Placement:

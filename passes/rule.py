@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .call import Call, Spec
 from .extents import Extent
@@ -61,6 +61,7 @@ class Rule:
     idempotent: bool = False  # a coupled op may meet an index on several ranks, as a maximum may
     ignored: Collection[str] = ()  # only their type and device are read
     pinned: str | None = None  # the op must be cut as this operand already is
+    blocks: Mapping[Any, Extent] = field(default_factory=dict)  # a rank must hold such a factor in blocks of this size
     _carriers: dict[Slot, dict[Factor, _Carrier]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -126,6 +127,8 @@ class Rule:
 
         ``None`` unless each of them has all of the factor, and has it once.
         """
+        if self.blocks.get(factor, 1) != 1:
+            return None
         repeats, lengths = {}, set()
         for slot, carriers in self._carriers.items():
             if factor in carriers:
@@ -162,6 +165,10 @@ class Rule:
         dim, part = self._carriers[slot][factor]
         length = self._length(slot, dim)
         total = self._extent(factor)
+        if (block := self.blocks.get(factor, 1)) != 1:
+            whole = Part(factor, repeat=int(block), whole_blocks=True)
+            if total is None or not all(_fits_blocks(piece, whole) for piece in along.over(total)):
+                return None
         if total is None or length == total or part.tiled:
             return place(along, dim)
         inside = Spans.span(0, length * part.repeat)

@@ -7,6 +7,7 @@ import torch
 from . import (  # noqa: F401  they add their rules
     attention_rules,
     fused_kernels,
+    image_rules,
     lookup_rules,
     movement_rules,
     product_rules,

@@ -130,6 +130,21 @@ class WeightFlow:
         placement = rule.project(name, factor, along) if rule and along else None
         return {self.ops.operands[node][name]: placement} if placement else {}
 
+    def next_products(self, node: fx.Node, limit: int = 32) -> list[fx.Node]:
+        """The products that a value reaches first, among the nearest ``limit`` nodes."""
+        reached = [node]
+        for each in reached:
+            if len(reached) < limit and (each is node or each not in self.products):
+                reached += [user for user in each.users if user not in reached]
+        return [each for each in reached[1:] if each in self.products]
+
+    def product_beside(self, node: fx.Node) -> fx.Node:
+        """For the first half of a low-rank convolution, such as LoRA's, the one that it adapts. Otherwise the node."""
+        if node not in self.products or name_of(node) != "convolution" or not node.users.keys() <= self.products.keys():
+            return node
+        source, _ = self.ops.operands[node][self.products[node].activation]
+        return next(user for user in source.users if user in self.products)
+
     def op_without_rule_after(self, weight: fx.Node, limit: int = 64) -> fx.Node | None:
         """An op without a rule between a weight and the next product, among the nearest ``limit`` nodes."""
         frontier = [(weight, False)]

@@ -27,7 +27,15 @@ OPTIONAL = (
     "autotp.triton_kernels",
     "accelerator",
 )
-OPTIONAL += ("bitsandbytes", "peft", "torchao", "choosing.Undecided", "for_scripts")
+OPTIONAL += (
+    "bitsandbytes",
+    "peft",
+    "torchao",
+    "choosing.Undecided",
+    "for_scripts",
+    "for_fabric",
+    "accelerators.for_scripts",
+)
 
 
 def nodes(*kinds):

@@ -38,14 +38,15 @@ _ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_
 
 
 def _named_groups(optimizer: Optimizer, model: nn.Module) -> list[dict[str, Tensor]]:
-    """The parameters' shards of each group, by their names in the model."""
+    """The parameters' shards of each group, by their names in the model. A loss's own parameter goes by its place."""
     names = {id(own_shard(parameter)): name for name, parameter in model.named_parameters()}
+    is_anothers = not any(id(own_shard(each)) in names for group in optimizer.param_groups for each in group["params"])
     groups = []
     for number, group in enumerate(optimizer.param_groups):
         shards = list(map(own_shard, group["params"]))
-        if any(id(shard) not in names for shard in shards):
+        if any(id(shard) not in names and (is_anothers or layout_of(shard)) for shard in shards):
             raise UsageError(f"the optimizer's group {number} has a parameter that is not in the model")
-        groups.append({names[id(shard)]: shard for shard in shards})
+        groups.append({names.get(id(shard), f"({number}.{place})"): shard for place, shard in enumerate(shards)})
     return groups
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,11 +17,12 @@ import torch
 import typer
 
 from autotp.core.errors import NonFiniteError, UsageError
-from autotp.core.options import OPTION_NAMES, Zero
+from autotp.core.options import OPTION_NAMES, Options, Zero
+from autotp.frontends.programs.request import Request
 from autotp.planner.choosing import Job
 from autotp.planner.cluster import Cluster
 
-from . import bench, check, checkpoints, launch, models, plans, resuming, train
+from . import bench, check, checkpoints, launch, models, plans, resuming, running, train
 from .recipe import Recipe
 from .reporting import Logs
 
@@ -158,6 +160,43 @@ def train_command(
     own = {field.name: flags[field.name] for field in dataclasses.fields(train.Job) if field.name in flags}
     job = train.Job(flags, recipe, Logs(log, tensorboard, wandb), past, **own)
     launch.run(job, recipe.ranks_a_batch(dp or 1), dp, recipe.default_dp())
+
+
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def run_command(
+    program: Annotated[list[str], typer.Argument(help="A script, and its arguments.", show_default=False)],
+    module: Annotated[bool, typer.Option("-m", "--module", help="The script is a module, as for python -m.")] = False,
+    tp: Annotated[str | None, typer.Option(help="How many ranks share each layer, or auto. By default, 1.")] = None,
+    dp: Annotated[
+        int | None, typer.Option(min=1, help="How many tp groups to start. By default, all that fit.")
+    ] = None,
+    cp: Cp = 1,
+    ep: Ep = 1,
+    zero: Stage = None,
+    group_size: GroupSize = None,
+    dtype: Annotated[str | None, typer.Option(help="The compute type. By default, the program's own.")] = None,
+    offload: OffloadTo = None,
+    offload_parameters: ParametersTo = None,
+    nvme_path: NvmePath = None,
+    plan: PlanFile = None,
+    example_inputs: Annotated[Path | None, typer.Option(help="A forward's arguments, from torch.save.")] = None,
+    inductor: Inductor = None,
+    exact_rng: ExactRng = True,
+    sequence_parallel: SequenceParallel = False,
+    chunks: Chunks = None,
+    async_tp: AsyncTp = None,
+    lazy_logits: Annotated[bool, typer.Option(help="Take a script's own loss without making the logits.")] = False,
+    recompute: Recompute = None,
+) -> None:
+    """Run a training script as it is. Its Trainer, Accelerator or Lightning trainer becomes autotp's."""
+    flags = {name: value for name, value in locals().items() if name not in ("program", "module", "dp")}
+    flags |= {name: os.path.abspath(value) for name, value in flags.items() if isinstance(value, Path)}
+    flags["tp"] = int(tp) if tp and tp.isdecimal() else tp
+    flags["dtype"] = dtype and str(_dtype(dtype)).removeprefix("torch.")
+    flags["recompute"] = _share(recompute)
+    unchanged = vars(Options()) | {"tp": None, "zero": None}
+    given = {name: value for name, value in flags.items() if value != unchanged.get(name)}
+    running.run(Request(program, module, given), dp)
 
 
 @app.command("bench")

@@ -34,11 +34,18 @@ _WITHOUT_BATCHES = (int, float, str, bytes, range, type, types.NoneType, types.M
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def different_batches(how: str | None) -> UsageError:
-    return UsageError(
-        f"the ranks of a tp group got different batches: {how}. "
-        "They must get the same rows, and so must those of a cp group, as autotp.sampler gives them"
-    )
+def different_batches(how: str | None, drew_alike: bool | None = None) -> UsageError:
+    """``drew_alike`` is whether torch's generators were in the same state on all of them, if that is known."""
+    rows = "They must get the same rows, and so must those of a cp group, as autotp.sampler gives them"
+    causes = {
+        None: rows,
+        True: f"torch's generators agree, so the cause is the data. {rows}",
+        False: (
+            "Their random state differs, so noise, masks and shuffles do. Give them one seed, and let what one rank "
+            f"does alone run under torch.random.fork_rng(). {rows}"
+        ),
+    }
+    return UsageError(f"the ranks of a tp group got different batches: {how}. {causes[drew_alike]}")
 
 
 @dataclass
@@ -123,6 +130,7 @@ def _factors(device: torch.device, of_sums: bool) -> Tensor:
 class _Comparison:
     shapes: dict[str, torch.Size]
     checksums: Readback  # a row for each rank
+    drew_alike: bool | None
 
 
 class BatchCheck:
@@ -134,7 +142,7 @@ class BatchCheck:
         self._differed: Tensor | None = None  # on the device: whether any comparison so far found a difference
         self._last_veto: Readback | None = None
 
-    def compare(self, batch: Batch) -> None:
+    def compare(self, batch: Batch, drew_alike: bool | None = None) -> None:
         """In a forward, once the ranks are known to have the same shapes."""
         if not batch.on_device:
             return
@@ -147,7 +155,7 @@ class BatchCheck:
             differs = (everyone != mine).any()
             self._differed = differs if self._differed is None else self._differed | differs
         shapes = {name: x.shape for name, x in batch.on_device.items()}
-        self._unread.append(_Comparison(shapes, Readback(everyone)))
+        self._unread.append(_Comparison(shapes, Readback(everyone), drew_alike))
         if is_first:  # a wrong sampler shows here, where the traceback points at the call
             self._read(keep=0)
 
@@ -181,7 +189,7 @@ class BatchCheck:
             comparison = self._unread.popleft()
             if how := self._difference(comparison.shapes, comparison.checksums.read()):
                 self._forget()
-                raise different_batches(how)
+                raise different_batches(how, comparison.drew_alike)
 
     def _difference(self, shapes: Mapping[str, torch.Size], rows: list[list[int]]) -> str | None:
         if rows.count(rows[0]) == len(rows):

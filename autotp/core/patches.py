@@ -39,7 +39,7 @@ class Patch:
 
 _ANY = Takes("...")
 _SHARDED = "From the first `compile` or `shard`"
-_TRL_TRAINER = "From the first `autotp.trainer` of that class of trl's"
+_OF_ACCELERATES_STATE = ("is_main_process", "is_last_process", "use_distributed")
 _PEFT_TASKS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")  # these add a head
 PEFT_ENTRIES = (
     "peft.tuners.tuners_utils.BaseTuner.inject_adapter",
@@ -137,13 +137,57 @@ PATCHES = (
         "To hold back gradients as `no_sync` does",
     ),
     Patch(
+        {"lightning.pytorch.strategies.DDPStrategy._layer_sync": Has()},
+        "In an `autotp.strategy` for `Trainer`",
+        "It is read, to refuse `sync_batchnorm`",
+    ),
+    Patch(
         {
-            **{f"trl.trainer.{name}_trainer.gather": Takes("tensor") for name in ("grpo", "rloo")},
-            **{f"trl.trainer.{name}_trainer.gather_object": Takes("object") for name in ("grpo", "rloo")},
-            "trl.trainer.distillation_trainer.gather_object": Takes("object"),
+            "accelerate.utils.operations.torch": Has("distributed"),
+            "torchmetrics.utilities.distributed.torch": Has("distributed"),
+            "sentence_transformers.util.distributed.torch": Has("distributed"),
+            "sentence_transformers.util.distributed.dist": Has("all_gather"),
+            **{f"accelerate.PartialState.{name}": Has() for name in _OF_ACCELERATES_STATE},
+            **{
+                f"transformers.training_args.TrainingArguments.{name}": Has()
+                for name in ("world_size", "process_index")
+            },
         },
-        _TRL_TRAINER,
-        "In that trainer's steps, a tp group is one process",
+        "From the first tp or cp above 1, once the library is imported",
+        "A tp group [counts as one process](trainer.md#a-tp-group-is-one-process), also in accelerate's "
+        "`num_processes` and `process_index`",
+    ),
+    Patch(
+        {"accelerate.data_loader.DataLoaderShard.__iter__": Takes("self")},
+        "From the first loader that autotp's `Accelerator` prepares",
+        "A tp group takes its first rank's random state before each training batch",
+    ),
+    Patch(
+        {
+            "sentence_transformers.base.trainer.distributed_evaluation": Takes("model ..."),
+            "sentence_transformers.base.model_card.BaseModelCardData.to_dict": Takes("self ..."),
+        },
+        "From the first `autotp.trainer` of a class of sentence-transformers'",
+        "Every rank runs the evaluator, and none runs a forward alone for the model card",
+    ),
+    Patch(
+        {
+            "transformers.trainer.Trainer.__new__": _ANY,
+            "accelerate.Accelerator.__new__": _ANY,
+            "accelerate.PartialState.__init__": Takes("self cpu **"),
+            **{
+                f"{name}.__init__": _ANY
+                for name in ("lightning.Trainer", "lightning.Fabric", "pytorch_lightning.Trainer")
+            },
+            "transformers.modeling_utils.PreTrainedModel.from_pretrained": Takes("pretrained_model_name_or_path ..."),
+        },
+        "Under `autotp run`",
+        "To [take the program over](run.md)",
+    ),
+    Patch(
+        {"torch.Tensor.backward": _ANY, "torch.distributed.run.run": Takes("args"), "subprocess.Popen.__init__": _ANY},
+        "Under `autotp run`",
+        "To stop a program that trains without autotp, and to take over a script that it starts",
     ),
     Patch(
         {
@@ -178,12 +222,11 @@ PATCHES = (
     ),
     Patch(
         {
-            "trl.generation.vllm_generation.gather_object": Takes("object"),
             "trl.generation.vllm_generation.VLLMGeneration.sync_weights": _ANY,
             "trl.generation.vllm_generation.VLLMGeneration._iter_named_params": Takes("self"),
         },
         "From the first `autotp.trainer` with vLLM",
-        "A tp group sends its prompts once, and one rank sends whole weights",
+        "One rank sends whole weights",
     ),
     Patch(
         {
@@ -236,6 +279,7 @@ PATCHES = (
         "A rank makes only its own groups, and must count the others, since torch names a group by the count",
     ),
     Patch({"threading.Thread": Has()}, "With several ranks", "Two daemon threads end a [job that hangs](clusters.md)"),
+    Patch({"sys.meta_path": Has()}, "With tp or cp above 1, and under `autotp run`", "To see those libraries imported"),
     Patch({"sys.excepthook": _ANY}, _SHARDED, "To say what a rank held when it ran out of memory"),
     Patch(
         {"os.environ": Has()},

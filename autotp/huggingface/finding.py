@@ -98,7 +98,11 @@ def lasting_name(name: str) -> str:
 
 def fingerprint(name: Name) -> str:
     """A digest of the first values of a spread of a model's tensors. A copy of the model has the same."""
-    tensors = sorted(weights(name).items())
+    return fingerprint_of(weights(name))
+
+
+def fingerprint_of(saved: dict[str, Stored]) -> str:
+    tensors = sorted(saved.items())
     digest = hashlib.sha256()
     for key, stored in tensors[:: len(tensors) // _MOST_SAMPLED + 1]:
         digest.update(f"{key} {stored.shape}".encode())

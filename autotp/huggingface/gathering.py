@@ -32,7 +32,7 @@ def whole_tensors(model: nn.Module) -> dict[str, Stored]:
     return found
 
 
-def write_once(model: nn.Module, path: Any, write: Callable[[], None], may_write: bool = True) -> None:
+def write_once(model: nn.Module, path: Any, write: Callable[[], None], may_write: bool = True, call: str = "") -> None:
     """Any ranks may call this. One of them writes, and the others wait for it and share its error."""
     context = find_context(model)
     history = context.history if context else None
@@ -40,7 +40,7 @@ def write_once(model: nn.Module, path: Any, write: Callable[[], None], may_write
     with scope.together(False):
         if history and history.desk:
             history.note_read()
-            description = f"{history.name} {history.mark(UPDATES)} {os.fspath(path)}"
+            description = f"{call} {history.name} {history.mark(UPDATES)} {os.fspath(path)}"
             history.desk.tickets.on_first_rank(description, f"the saving of {os.fspath(path)}", write, may_write)
         elif may_write:
             write()

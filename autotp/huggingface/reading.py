@@ -23,8 +23,8 @@ from .arguments import without_refused
 from .lazy import Lazy, stored_of
 from .quantizing import quantize_while_reading
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_NOT_FOR_THE_MODEL = (*_HUB_OPTIONS, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_NOT_FOR_THE_MODEL = (*HUB_OPTIONS, "name_or_path", transformers_internals.AUTO_CLASS_MARK)
 
 
 def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tuple[Any, dict[str, Stored]]:
@@ -36,7 +36,7 @@ def open_model(name: finding.Name, cls: Any, dtype: Any, **options: Any) -> tupl
     file_options = {key: options.pop(key, None) for key in ("variant", "use_safetensors")}
     generation_config = options.pop("generation_config", None)
     trusts_code = options.pop("trust_remote_code", None)
-    hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     quantization = options.pop("quantization_config", None)
     config = options.pop("config", None)
     if config is None or isinstance(config, (str, os.PathLike)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,18 @@ from autotp.core.errors import UsageError
 
 Inputs = Sequence[Any] | Mapping[str, Any] | Tensor
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Call(NamedTuple):
+    """Example inputs that have positional and keyword arguments."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class CannotGuessInputs(UsageError):
+    """A front end then plans from the first batch."""
+
 
 _IMAGE_SIZES = (32, 224)
 _MATRICES_TO_TRY = 3
@@ -29,6 +41,8 @@ _TEXT_WIDTHS = (
 
 def as_arguments(inputs: Inputs) -> Arguments:
     """The positional and keyword arguments that a user's ``example_inputs`` mean."""
+    if isinstance(inputs, Call):
+        return inputs.args, inputs.kwargs
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     if isinstance(inputs, Tensor):

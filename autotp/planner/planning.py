@@ -12,6 +12,7 @@ from autotp.core.layout import layout_of
 from autotp.core.options import require_count
 from autotp.core.places import with_layer_renamed
 from autotp.passes.find_splits import Choice, find_splits
+from autotp.passes.reasons import UNUSED
 
 from .example_inputs import Inputs
 from .liger import refuse_liger
@@ -60,6 +61,17 @@ def plan_from(traced: Trace | None, model: nn.Module, tp: int, count_collectives
         return Step.of(traced, plan).collectives()
 
     return Plan(model_name, tp, entries, count if count_collectives else None)
+
+
+def plan_of_parts(model: nn.Module, tp: int) -> Plan:
+    """For a model that cannot be traced whole: the plans of its largest parts that can."""
+    parameters = dict(model.named_parameters())
+    choices = dict(_split_unused(model, "", set(parameters), tp, {}))
+    entries = {
+        name: Entry(tuple(parameter.shape), **vars(choices.get(name, Choice(reason=UNUSED))))
+        for name, parameter in parameters.items()
+    }
+    return Plan(type(model).__name__, tp, entries)
 
 
 def optional_weights(model: nn.Module) -> set[str]:

@@ -18,7 +18,7 @@ from autotp.core.errors import UsageError, first_line
 from autotp.core.places import short_place
 from autotp.passes import torch_internals as internals
 
-from .example_inputs import Arguments, Inputs, as_arguments, guess_inputs
+from .example_inputs import Arguments, CannotGuessInputs, Inputs, as_arguments, guess_inputs
 from .folding import Block, watch_blocks
 from .kernels import flex
 from .kernels.routing import route_fused_kernels
@@ -56,7 +56,7 @@ def trace(
     name = type(model).__name__
     if example_inputs is None:
         problem = f"could not derive inputs for {name}. Pass example_inputs=, a tuple or a dict of its arguments"
-        raise UsageError(f"{problem}. The first guess failed with: {first_line(errors[0])}") from errors[0]
+        raise CannotGuessInputs(f"{problem}. The first guess failed with: {first_line(errors[0])}") from errors[0]
     raise UsageError(f"{name} failed on example_inputs: {first_line(errors[-1])}") from errors[-1]
 
 

@@ -186,6 +186,9 @@ def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
 @torch.compiler.disable
 def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     state: _State = vars(module)["_autotp"]
+    if state.is_root and state.context.plan_from_batch:
+        state.context.plan_from_batch(state.context, args, kwargs)
+        state = vars(module)["_autotp"]
     state.context.compiled |= compile
     uncached = state.has_config and cache_is_unwanted(module, args, kwargs)
     if uncached:

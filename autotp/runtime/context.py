@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -52,8 +52,11 @@ class Context:
     replaced: list[Any] = field(default_factory=list)  # parameters whose places others took in the last forward
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # that have stepped or loaded
+    plan_from_batch: Callable[..., None] | None = None  # takes this and the first forward's arguments
+    count: ClassVar[int] = 0  # of those that this process has made
 
     def __post_init__(self) -> None:
+        Context.count += 1
         self.batch_check = BatchCheck(self.mesh)
         self.history = History("", self.mesh, None)
         self._own_scaler = Scaler(replace(self.options.precision, dtype=None))
@@ -96,8 +99,8 @@ class Context:
         topology = self.mesh.topology
         hosts = self.mesh.cp_tp.host_group
         if self.mesh.cp_tp.size > 1 and hosts:
-            _agree_on_batch_and_generators(batch, generators, hosts)
-            self.batch_check.compare(batch)
+            drew_alike = _agree_on_batch_and_generators(batch, generators, hosts)
+            self.batch_check.compare(batch, drew_alike)
         if topology.dp == 1:
             yield
         else:
@@ -114,16 +117,18 @@ def cannot_pickle() -> UsageError:
 
 def _agree_on_batch_and_generators(
     batch: Batch, generators: Sequence[torch.Generator], group: dist.ProcessGroup
-) -> None:
-    """Compare the batch's description and take the first rank's generator states, in one exchange."""
+) -> bool:
+    """Compare the batch's description and take the first rank's generator states. Returns whether all had those."""
     digest = agreement.digest(batch.description)
     states = _states_of(generators)
     with named_range("autotp::agree"):
         messages = agreement.gather_bytes(torch.cat([digest, *states]), group)
+    drew_alike = agreement.are_equal(messages[:, len(digest) :])
     if not agreement.are_equal(messages[:, : len(digest)]):
-        raise different_batches(agreement.difference(batch.description, group))
+        raise different_batches(agreement.difference(batch.description, group), drew_alike)
     first_states = messages[0][len(digest) :].split([len(state) for state in states])
     _set_states(generators, [state.clone() for state in first_states])
+    return drew_alike
 
 
 def _generators_of(device: torch.device) -> list[torch.Generator]:

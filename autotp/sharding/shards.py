@@ -10,7 +10,7 @@ import functools
 import importlib.util
 import pprint
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
 from autotp.core import patches
+from autotp.core.counting import count_groups_as_processes
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import ExpertLayout, Layout, is_packed, keep_own_shard, layout_of, mark_as_packed
@@ -30,11 +31,12 @@ from autotp.passes.placement import WHOLE
 from autotp.planner import expert_splits
 from autotp.planner.choosing import choose_options, device_memory
 from autotp.planner.costs import Costs
+from autotp.planner.example_inputs import CannotGuessInputs
 from autotp.planner.experts import expert_weights
 from autotp.planner.liger import refuse_later_patch
 from autotp.planner.model_copy import copy_structure
 from autotp.planner.plan_cache import cached_plan
-from autotp.planner.planning import derive_plan, optional_weights
+from autotp.planner.planning import derive_plan, optional_weights, plan_of_parts
 from autotp.planner.plans import Entry, Plan
 from autotp.planner.quantized import converting
 from autotp.runtime.context import Context, context_of
@@ -47,15 +49,19 @@ from autotp.serving.history import UPDATES, begin_history
 from autotp.zero.building import is_lent, make_host
 from autotp.zero.offload.host import Host
 
+from . import first_batch
 from .adding import replace_lora_on_parameters, watch_peft
 from .installing import install
 from .originals import uninstall
 
 
-def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None) -> Context:
+def shard_model(
+    model: nn.Module, options: Options, sources: Mapping[str, Stored] | None = None, may_wait: bool = False
+) -> Context:
     """Leave each rank its part of the model. Every rank must call this.
 
-    ``sources`` has the values of the tensors that are on the meta device.
+    ``sources`` has the values of the tensors that are on the meta device. With ``may_wait``, a model whose inputs
+    cannot be guessed is planned from its first batch.
     """
     with shared_errors():
         patches.check_all("torch")
@@ -80,7 +86,7 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
     if is_empty and sources is None:
         seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seed))
-    plan = _agreed_plan(model, options, mesh)
+    plan, waits = _agreed_plan(model, options, mesh, may_wait)
     with shared_errors():
         route_kernels()
         refuse_later_patch(model)
@@ -93,7 +99,8 @@ def shard_model(model: nn.Module, options: Options, sources: Mapping[str, Stored
         with shared_errors():
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
-    context = Context(mesh, options)
+    count_groups_as_processes(tp, options.cp, is_for_front_end=False)
+    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None)
     context.history = begin_history(context, mesh, desk_for(everyone()))
     install(model, context, host)
     return context
@@ -104,32 +111,60 @@ def shard_again(model: nn.Module, context: Context, options: Options | None = No
 
     ``model`` may be a wrapper around the one that was sharded. Every rank must call this.
     """
+    _shard_again(model, context, options or context.options, _plan_again)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _plan_from_batch(context: Context, args: Any, kwargs: Any) -> None:
+    assert context.root is not None
+    model = context.root
+    options = dataclasses.replace(context.options, example_inputs=first_batch.as_example(args, kwargs))
+    context.plan_from_batch, scale = None, context.scaler.state_dict()
+    plan = _shard_again(model, context, options, first_batch.plan_of_rank_0)
+    layouts = {name: layout_of(parameter) for name, parameter in model.named_parameters()}
+    if context.optimizers and any(each and each.placement != plan[name].placement for name, each in layouts.items()):
+        states = {optimizer: first_batch.take_state(optimizer) for optimizer in context.optimizers}
+        context.optimizers.clear()
+        _shard_again(model, context, options, lambda *_: plan)
+        for optimizer, state in states.items():
+            optimizer.load_state_dict(state)
+    context.scaler.load_state_dict(scale)
+
+
+def _plan_again(outline: nn.Module, context: Context) -> Plan:
+    tp, options = context.mesh["tp"].size, context.options
+    if context.plan_from_batch:
+        return plan_of_parts(outline, tp)
+    return _for_ep(derive_plan(outline, tp, options.example_inputs, count_collectives=False), outline, options)
+
+
+def _shard_again(
+    model: nn.Module, context: Context, options: Options, make_plan: Callable[[nn.Module, Context], Plan]
+) -> Plan:
     with changes.changing(context.history, UPDATES, waits=True):
-        _shard_again(model, context, options)
-
-
-def _shard_again(model: nn.Module, context: Context, options: Options | None) -> None:
-    mesh, old_host = context.mesh, context.coordinator.host if context.coordinator else None
-    replace_lora_on_parameters(model)
-    uninstall(model)
-    context.options = options = options or context.options
-    outline = _at_whole_shapes(model)
-    everyone().require_same("the model", _describe(outline))
-    with shared_errors():
-        _require_values(model, ())
-        plan = derive_plan(outline, mesh["tp"].size, options.example_inputs, count_collectives=False)
-        plan = _for_ep(plan, outline, options)
-        layouts = _lay_out(outline, plan, mesh, options.zero_settings)
-        if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay as they are
-            for name, parameter in model.named_parameters():
-                if old := layout_of(parameter):
-                    layouts[name] = dataclasses.replace(old, name=name)
-        host = make_host(model, layouts, options, old_host.device) if old_host else None
-    if host:
+        mesh, old_host = context.mesh, context.coordinator.host if context.coordinator else None
+        replace_lora_on_parameters(model)
+        uninstall(model)
+        context.options = options
+        outline = _at_whole_shapes(model)
+        everyone().require_same("the model", _describe(outline))
         with shared_errors():
-            host.take_share_of_cores(mesh)
-    _keep_own_shards(model, layouts, mesh, host)
-    install(model, context, host)
+            _require_values(model, ())
+        with shared_errors():
+            plan = make_plan(outline, context)
+            layouts = _lay_out(outline, plan, mesh, options.zero_settings)
+            if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay
+                for name, parameter in model.named_parameters():
+                    if old := layout_of(parameter):
+                        layouts[name] = dataclasses.replace(old, name=name)
+            host = make_host(model, layouts, options, old_host.device) if old_host else None
+        if host:
+            with shared_errors():
+                host.take_share_of_cores(mesh)
+        _keep_own_shards(model, layouts, mesh, host)
+        install(model, context, host)
+    return plan
 
 
 def _at_whole_shapes(model: nn.Module) -> nn.Module:
@@ -188,17 +223,24 @@ def _chosen(model: nn.Module, options: Options) -> Options:
     return choose_options(model, options, mesh.size, least_memory)
 
 
-def _agreed_plan(model: nn.Module, options: Options, mesh: Mesh, trusts_cache: bool = True) -> Plan:
-    """If the ranks differ, a host's cache may be stale, so all of them plan again."""
+def _agreed_plan(
+    model: nn.Module, options: Options, mesh: Mesh, may_wait: bool, trusts_cache: bool = True
+) -> tuple[Plan, bool]:
+    """The plan, and whether it only serves until the first batch. If the ranks differ, a cache may be stale."""
     with shared_errors():
-        plan = _plan_for(model, mesh["tp"].size, options, trusts_cache)
+        try:
+            plan, waits = _plan_for(model, mesh["tp"].size, options, trusts_cache), False
+        except CannotGuessInputs:
+            if not may_wait:
+                raise
+            plan, waits = plan_of_parts(model, mesh["tp"].size), True
     try:
         mesh.require_same("the plan", {name: f"{plan[name].style} {plan[name].pieces or []}" for name in sorted(plan)})
     except UsageError:
         if not trusts_cache:
             raise
-        return _agreed_plan(model, options, mesh, trusts_cache=False)
-    return plan
+        return _agreed_plan(model, options, mesh, may_wait, trusts_cache=False)
+    return plan, waits
 
 
 def _plan_for(model: nn.Module, tp: int, options: Options, trusts_cache: bool) -> Plan:

@@ -13,6 +13,8 @@ SUPPORTED = {
     "peft": "0.20 to 0.22",
     "trl": "1.14 to 1.21",
     "lightning": "2.6",
+    "sentence_transformers": "6.3",
+    "torchmetrics": "1.9",
 }
 
 

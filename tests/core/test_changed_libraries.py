@@ -81,6 +81,12 @@ def with_fabric(folder, options):
     return clipped_step(folder, options)
 
 
+def with_lightning(folder, options):
+    import test_lightning
+
+    return test_lightning.on_ranks(test_lightning.with_trainer, folder / "saved", options)
+
+
 def with_trl(name, **changes):
     return lambda folder, options: trl_runs.run(name, folder, 1, options, **SHORT, **copy.deepcopy(changes))[1]
 
@@ -96,12 +102,11 @@ USES = {
     r"^torch\.": clipped_step,
     "ParamWrapper": lora_on_a_parameter,
     r"^accelerate\.": with_accelerate,
+    "_layer_sync": with_lightning,
     r"^lightning\.": with_fabric,
     r"^transformers\.Train|_ChunkedLogProb": with_trl("DPO"),
     "dpo_trainer": with_trl("DPO", precompute_ref_log_probs=True),
     "kto_trainer": with_trl("KTO", precompute_ref_log_probs=True),
-    "grpo_trainer": with_trl("GRPO"),
-    "rloo_trainer": with_trl("RLOO"),
     "distillation_trainer": with_trl("Distillation"),
     "save_lora_adapter": with_vllm(serves_adapters=True, peft_config=peft.LoraConfig(target_modules=["q_proj"])),
     "vllm_generation": with_vllm(),

@@ -115,6 +115,13 @@ PROGRAMS = {
     "convolution": lambda: F.conv_transpose1d(F.conv1d(r(3, 4, 7), r(6, 4, 3), r(6)), r(6, 5, 2), r(5)),
     "windows": lambda: torch.view_as_real(torch.view_as_complex(r(3, 4, 2)) * 1j).unfold(1, 2, 1),
     "depthwise": lambda: F.conv1d(r(3, 6, 7), r(6, 1, 3), r(6), padding=2, groups=6),
+    "in_groups": lambda: F.conv1d(r(3, 8, 7), r(8, 2, 3), r(8), groups=4),
+    "group_norm": lambda: F.group_norm(F.group_norm(r(2, 8, 3), 4, r(8), r(8)), 8) + F.group_norm(r(2, 8, 3), 1),
+    "pools": lambda: F.adaptive_avg_pool2d(F.avg_pool2d(F.max_pool2d(r(3, 4, 9, 9), 2, 1), 2), 3),
+    "resizes": lambda: F.interpolate(F.interpolate(r(3, 4, 2, 3), scale_factor=2), (3, 5), mode="bilinear"),
+    "borders": lambda: F.pad(F.pad(r(3, 4, 5), (1, 2), "reflect"), (2, 1), "replicate"),
+    "shuffles": lambda: F.pixel_unshuffle(F.pixel_shuffle(r(2, 16, 2, 3), 2), 2),
+    "unsafe_index": lambda: aten._unsafe_index(r(3, 4, 5, 2), [None, None, ids(5, 3, 1), ids(2, 4)]),
     "experts": lambda: torch.ops.transformers.grouped_mm_fallback(r(7, 4), r(4, 4, 6), ENDS),
     "triangular": lambda: torch.linalg.solve_triangular(
         r(4, 3, 3) + torch.eye(3, dtype=torch.float64) * 9, r(4, 3, 2), upper=False

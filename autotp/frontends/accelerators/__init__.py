@@ -14,7 +14,7 @@ def accelerator(tp: int = 1, **options: Any) -> Any:
     Args:
         options: Those of :func:`autotp.compile`; others go to ``Accelerator``. Every rank must call this.
     """
-    from .for_scripts import ScriptAccelerator  # accelerate is optional
+    from .for_scripts import with_options  # accelerate is optional
 
     ours = {name: options.pop(name) for name in OPTION_NAMES if name in options}
-    return ScriptAccelerator(api.checked_options(tp=tp, **ours), **options)
+    return with_options(api.checked_options(tp=tp, **ours))(**options)

@@ -21,6 +21,7 @@ class TrainerAccelerator(GroupedAccelerator):
     compiled_model: Callable[[], nn.Module]  # a trainer's constructor may need it before it has ended
     other_models: list[nn.Module]  # that were prepared beside the trained one
     writes_for_itself = False  # for code in which the main process writes a file that only it could read
+    has_uneven_rows = False  # in the last batch of an evaluation
 
     @classmethod
     def adopt(cls, stock: Any, compiled_model: Callable[[], nn.Module]) -> None:
@@ -42,7 +43,9 @@ class TrainerAccelerator(GroupedAccelerator):
             offload = options.offload if options.offload_settings and options.offload_settings.parameters else None
             is_twin = _shapes_of(model) == _shapes_of(self.compiled_model())
             given: dict[str, Any] = {} if is_twin else {"plan": None, "example_inputs": None}
-            api.compile_with(model, dataclasses.replace(options, tp=trained.mesh["tp"].size, offload=offload, **given))
+            api.compile_for_trainer(
+                model, dataclasses.replace(options, tp=trained.mesh["tp"].size, offload=offload, **given)
+            )
         else:
             api.give_compute_type(model, trained.options.precision)
         api.move_unless_offloaded(model, self.device)
@@ -55,6 +58,10 @@ class TrainerAccelerator(GroupedAccelerator):
     @property
     def is_main_process(self) -> bool:
         return self.writes_for_itself or super().is_main_process
+
+    def gather(self, tensor: Any) -> Any:
+        """The ranks with fewer rows come last, so ``gather_for_metrics`` cuts their padding off."""
+        return super().gather(self.pad_across_processes(tensor, dim=0) if self.has_uneven_rows else tensor)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         return optimizer

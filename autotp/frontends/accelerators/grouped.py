@@ -1,42 +1,45 @@
-"""An ``Accelerator`` to which a tp group is one process, and which leaves gradients to autotp."""
+"""An ``Accelerator`` that leaves gradients to autotp, and keeps the ranks of a tp group drawing the same numbers.
+
+``core/counting`` makes a tp group one process to it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import accelerate
-import torch
-import torch.distributed as dist
-from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor, nn
 
+from autotp.core import patches
+from autotp.core.counting import count_groups_as_processes
 from autotp.core.mesh import Mesh
+from autotp.core.randomness import take_first_ranks_random_state
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.context import find_context
 from autotp.runtime.data_parallel import no_sync
 
 
 class GroupedAccelerator(accelerate.Accelerator):
-    mesh: Mesh | None = None  # until it is known, each rank counts as a process
+    mesh: Mesh | None = None
+    _last_data: int | None = None  # the id of the dataset that gave the latest batch
+    _training_data: int | None = None
+    _may_have_drawn_alone = False  # since the last backward, as the main process does when it builds a model to save
+
+    def use_mesh(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        count_groups_as_processes(mesh["tp"].size, mesh["cp"].size)
 
     def leave_precision_and_batches_to_autotp(self) -> None:
         self.scaler, self.native_amp = None, False
         self.dataloader_config.dispatch_batches = False  # it would deal rows to all ranks
 
     @property
-    def num_processes(self) -> int:
-        return self.mesh["dp"].size if self.mesh else self.state.num_processes
-
-    @property
-    def process_index(self) -> int:
-        return self.mesh["dp"].rank if self.mesh else self.state.process_index
-
-    def prepare_data_loader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if "rank" in getattr(loader.worker_init_fn, "keywords", ()):  # a random collator must draw alike in a tp group
-            loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=self.process_index)
-        return super().prepare_data_loader(loader, *args, **kwargs)
+    def is_last_process(self) -> bool:
+        return self.state.is_last_process
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         return no_sync(model) if find_context(model) else contextlib.nullcontext()
@@ -44,65 +47,52 @@ class GroupedAccelerator(accelerate.Accelerator):
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
-    def gather(self, tensor: Any) -> Any:
-        if self.mesh is None:
-            return super().gather(tensor)
-        axis = self.mesh["dp"]
+    # Random state
 
-        def over_dp(x: Tensor) -> Tensor:
-            x = torch.atleast_1d(x).contiguous()
-            parts = [torch.empty_like(x) for _ in range(axis.size)]
-            dist.all_gather(parts, x, axis.group_for(x))
-            return torch.cat(parts)
+    def prepare_data_loader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if "rank" in getattr(loader.worker_init_fn, "keywords", ()):  # a random collator must draw alike in a tp group
+            loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=self.process_index)
+        patches.wrap("accelerate.data_loader.DataLoaderShard.__iter__", _drawing_alike)
+        _latest[:] = [weakref.ref(self)]
+        return super().prepare_data_loader(loader, *args, **kwargs)
 
-        return tensor if axis.size == 1 else recursively_apply(over_dp, tensor, error_on_other_type=True)
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self._training_data, self._may_have_drawn_alone = self._last_data, True
+        super().backward(loss, **kwargs)
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        if self.mesh is None:
-            return super().reduce(tensor, reduction, scale)
-        axis = self.mesh["dp"]
+    def accumulate(self, *models: nn.Module) -> Any:
+        if self._may_have_drawn_alone:
+            self.share_random_state()
+        return super().accumulate(*models)
 
-        def over_dp(x: Tensor) -> Tensor:
-            x = x.clone()
-            if axis.size > 1 and reduction != "none":
-                dist.all_reduce(x, dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM, axis.group_for(x))
-            return x / axis.size if reduction == "mean" else x
+    def wait_for_everyone(self) -> None:
+        super().wait_for_everyone()
+        self.share_random_state()
 
-        return recursively_apply(over_dp, tensor, error_on_other_type=True)
+    def share_random_state(self) -> None:
+        if self.mesh:
+            take_first_ranks_random_state(self.mesh)
+        self._may_have_drawn_alone = False
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        try:
-            recursively_apply(lambda x: x, input_data, error_on_other_type=True)
-        except TypeError:
-            use_gather_object = True
-        return super().gather_for_metrics(
-            self._once(input_data) if use_gather_object else input_data, use_gather_object
-        )
+    def batches_of(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """Only the training data's loader waits for the first rank, since one rank may go through others alone."""
+        data = id(loader.dataset)
+        if data == self._training_data:
+            self.share_random_state()
+        for batch in batches:
+            self._last_data = data
+            yield batch
+            if data == self._training_data and self._may_have_drawn_alone:
+                self.share_random_state()
 
-    def gather_objects(self, objects: list[Any]) -> list[Any]:
-        """As accelerate's ``gather_object``, with one list for each tp group."""
-        return gather_object(self._once(objects))
 
-    def _once(self, objects: Any) -> Any:
-        """Objects are gathered from all ranks, so only the first of each tp group gives its own."""
-        return [] if self.mesh and self.mesh.cp_tp.rank > 0 else objects
+_latest: list[weakref.ref[GroupedAccelerator]] = []  # a loader does not know its accelerator, and may be a copy
 
-    def from_first_of_group(self, tensor: Tensor) -> Tensor:
-        """The values that the first rank of this tp group has."""
-        if self.mesh is None or self.mesh.cp_tp.size == 1:
-            return tensor
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-        dist.broadcast(tensor, group=self.mesh.cp_tp.group_for(tensor), group_src=0)
-        return tensor
 
-    @contextlib.contextmanager
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
-        state = accelerate.PartialState()
-        place = state.num_processes, state.process_index
-        with contextlib.ExitStack() as stack:
-            state.num_processes, state.process_index = self.num_processes, self.process_index
-            try:
-                own = stack.enter_context(state.split_between_processes(inputs, apply_padding))
-            finally:
-                state.num_processes, state.process_index = place
-            yield own
+def _drawing_alike(stock: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+    @functools.wraps(stock)
+    def iterate(loader: Any) -> Iterator[Any]:
+        accelerator = _latest[0]()
+        return accelerator.batches_of(loader, stock(loader)) if accelerator else stock(loader)
+
+    return iterate

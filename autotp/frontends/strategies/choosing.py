@@ -10,9 +10,9 @@ from lightning import fabric, pytorch
 from autotp.core.options import Options
 
 from .for_fabric import FabricStrategy
-from .for_trainer import TrainerStrategy
+from .for_trainer import trainer_strategy
 
-_CLASS_BY_PACKAGE = {"lightning.fabric.": FabricStrategy, "lightning.pytorch.": TrainerStrategy}
+_CLASS_BY_PACKAGE = {"lightning.fabric.": FabricStrategy, "lightning.pytorch.": trainer_strategy("lightning.pytorch")}
 
 
 @fabric.strategies.Strategy.register
@@ -29,6 +29,6 @@ class Undecided:
             if caller.startswith(package):
                 options, keywords = vars(self).pop("_arguments")
                 self.__class__ = cls
-                cls.__init__(self, options, **keywords)  # type: ignore[arg-type]
+                cls.__init__(self, options, **keywords)  # type: ignore[misc]
                 return getattr(self, name)
         raise AttributeError(f"the strategy has no {name} before it is given to lightning's Trainer or Fabric")

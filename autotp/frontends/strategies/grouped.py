@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from autotp import api
+from autotp.core.counting import count_groups_as_processes
 from autotp.core.mesh import Mesh, arrange
 from autotp.core.options import Options
 from autotp.runtime.context import context_of, find_context
@@ -27,7 +28,7 @@ class Grouped(_DDPStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self.mesh  # noqa: B018  # all ranks make its groups here, together
+        count_groups_as_processes(self.mesh["tp"].size, self.mesh["cp"].size)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -37,7 +38,7 @@ class Grouped(_DDPStrategy):
         """Compile what has not been. Only shards go to the device."""
         for part in _parts_to_compile(module, has_forward):
             if find_context(part) is None:
-                api.compile_with(part, self.options)
+                api.compile_for_trainer(part, self.options)
             else:
                 api.require_same_groups(part, self.options, "autotp.strategy")
         if self.options.offload_settings is None:

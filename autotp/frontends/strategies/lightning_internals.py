@@ -17,8 +17,3 @@ def set_backward_sync_control(strategy: Any, control: Any) -> None:
     patches.check_all("lightning.fabric.strategies.strategy._BackwardSyncControl")
     patches.check_all("lightning.fabric.strategies.DDPStrategy", strategy)
     strategy._backward_sync_control = control
-
-
-def syncs_batchnorm(strategy: Any) -> bool:
-    with private_parts_of("lightning"):
-        return bool(strategy._layer_sync)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import warnings
 from pathlib import Path
@@ -20,17 +21,20 @@ from autotp.core.errors import UsageError
 from autotp.core.mesh import shared_errors
 from autotp.core.options import OPTION_NAMES
 from autotp.frontends.deepspeed.config import Source
+from autotp.huggingface.gathering import write_once
 from autotp.huggingface.loading import load
 from autotp.optim.optimizers import AdamW
 from autotp.runtime.calls import adopt_forward
 from autotp.runtime.context import find_context, require_context
 from autotp.runtime.whole import whole
 
-from . import arguments, trl_support
+from . import arguments, sentence_transformers_support, trl_support
+from .last_batch import WithoutRepeatedRows
 from .loss_scale import with_one_devices_loss
 
 Base = TypeVar("Base", bound=type)
 FOLDER = "autotp"  # inside each checkpoint-N
+is_making_accelerator = contextvars.ContextVar("a trainer is making its Accelerator", default=False)
 
 
 def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = None, **options: Any) -> Base:
@@ -48,7 +52,8 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
         raise UsageError(f"autotp.trainer has no option {min(unknown)}")
     if tp is not None:
         options["tp"] = tp
-    bases = (*trl_support.install(base), _Parallel, *with_one_devices_loss(base))
+    sentence_transformers_support.install(base)
+    bases = (*trl_support.install(base), Parallel, WithoutRepeatedRows, *with_one_devices_loss(base))
     return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 
@@ -71,7 +76,7 @@ def _keep_to_one_gpu(args: Any) -> None:
 _Trainer: Any = object  # the class that comes next in the subclass's order
 
 
-class _Parallel(_Trainer):
+class Parallel(_Trainer):
     _autotp_options: dict[str, Any]
     _autotp_config: Source | None
     _before_trainer: contextlib.ExitStack  # lasts until a subclass's constructor has called ``Trainer``'s
@@ -108,27 +113,20 @@ class _Parallel(_Trainer):
             from_config: dict[str, Any] = {"tp": settings.tp, "zero": settings.zero, "offload": settings.offload}
             if settings.precision.dtype:
                 from_config["dtype"] = settings.precision
-            api.compile_with(self.model, api.checked_options(**from_config | self._autotp_options))
+            api.compile_for_trainer(self.model, api.checked_options(**from_config | self._autotp_options))
         elif self._autotp_options or self._autotp_config:
             raise UsageError("the model is already compiled, so autotp.trainer takes no options")
         api.give_compute_type(self.model, settings.precision)
         api.move_unless_offloaded(self.model, self.args.device)
         for module in self.model.modules():
             adopt_forward(module)
-        mesh = self.accelerator.mesh = require_context(self.model).mesh
-        trl_support.count_groups_as_processes(self.args, mesh)
+        mesh = require_context(self.model).mesh
+        self.accelerator.use_mesh(mesh)
+        trl_support.count_prompts_by_groups(self.args, mesh)
         if "train_batch_size" in settings.given:
             sizes = {"train_micro_batch_size_per_gpu": self.args.per_device_train_batch_size}
             settings.given |= sizes | {"gradient_accumulation_steps": self.args.gradient_accumulation_steps}
             settings.batch(mesh["dp"].size)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with trl_support.in_step(self.accelerator):
-            return super().training_step(*args, **kwargs)
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with trl_support.in_step(self.accelerator):
-            return super().prediction_step(*args, **kwargs)
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """trl's. A dataset in memory has its cache in a temporary folder, of which each process has its own."""
@@ -151,13 +149,12 @@ class _Parallel(_Trainer):
         named = arguments.take_over(self.args)
         self._autotp_config = self._autotp_config or named
         _keep_to_one_gpu(self.args)
-        super().create_accelerator_and_postprocess()
+        making = is_making_accelerator.set(True)
+        try:
+            super().create_accelerator_and_postprocess()
+        finally:
+            is_making_accelerator.reset(making)
         TrainerAccelerator.adopt(self.accelerator, self._compiled_model)
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """``Seq2SeqTrainer`` would keep the rows that were repeated to fill the last batch."""
-        self.gather_function = lambda x: self.accelerator.gather_for_metrics(x, self.args.eval_use_gather_object)
-        return super().evaluation_loop(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // require_context(self.model).mesh.cp_tp.size
@@ -181,9 +178,11 @@ class _Parallel(_Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A rank that writes nothing returns when the folder is whole."""
-        if not self.args.should_save and hasattr(self.model, "save_pretrained"):
-            self.model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
-        super().save_model(output_dir, _internal_call)
+        write = functools.partial(super().save_model, output_dir, _internal_call)
+        path = Path(output_dir or self.args.output_dir)
+        if self.args.process_index > 0:
+            write()
+        write_once(self.model, path, write, may_write=self.args.process_index == 0, call="save_model")
 
     # Trainer has no public hook for its optimizer's files, which would hold one rank's shards.
 
@@ -193,8 +192,12 @@ class _Parallel(_Trainer):
         save(Path(output_dir, FOLDER), self.model, self.optimizer, scheduler=self.lr_scheduler, **options)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not (Path(resume_from_checkpoint, FOLDER).is_dir() or _by_deepspeed(resume_from_checkpoint)):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        """The weights come with the optimizer's state, unless a subclass loads the best ones after training."""
+        ours = Path(resume_from_checkpoint, FOLDER)
+        if ours.is_dir() and self.control.should_training_stop:
+            load(ours, self.model)
+        elif not (ours.is_dir() or _by_deepspeed(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         read = functools.partial(torch.load, map_location="cpu", weights_only=True)

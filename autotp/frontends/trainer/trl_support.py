@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import functools
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any
-
-from torch import Tensor
 
 from autotp.core import patches
 from autotp.core.errors import UsageError
@@ -17,9 +11,6 @@ from autotp.core.mesh import Mesh
 
 from . import trl_distillation, trl_vllm
 from .trl_heads import LogProbabilities, OnWholeTensors
-
-_GATHERS = ("gather", "gather_object")
-_accelerator: contextvars.ContextVar[Any] = contextvars.ContextVar("of the trainer that is in a step", default=None)
 
 
 def _trl_modules(trainer: type) -> list[str]:
@@ -33,8 +24,6 @@ def is_trl_trainer(trainer: type) -> bool:
 def install(trainer: type) -> tuple[type, ...]:
     """Wrap what this class of trainers uses. Returns the further bases that its subclass needs."""
     modules = _trl_modules(trainer)
-    for module in modules:
-        _gather_over_dp(module)
     if trl_distillation.MODULE in modules:
         return (trl_distillation.Distilling,)
     if modules:
@@ -51,41 +40,10 @@ def check_precomputing(trainer: Any) -> None:
 def serve_vllm(trainer: Any) -> None:
     generation = getattr(trainer, "vllm_generation", None)
     if generation is not None:
-        _gather_over_dp(trl_vllm.MODULE)
         trl_vllm.send_whole_weights(generation, trainer.accelerator.mesh)
 
 
-def _gather_over_dp(module: str) -> None:
-    for target in patches.targets_in(module):
-        if target.rpartition(".")[2] in _GATHERS:
-            patches.wrap(target, _over_dp)
-
-
-def _over_dp(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """trl calls accelerate's free functions, which would count each rank of a tp group as a process."""
-
-    @functools.wraps(stock)
-    def gather(value: Any) -> Any:
-        accelerator = _accelerator.get()
-        if accelerator is None:
-            return stock(value)
-        if isinstance(value, Tensor):  # rewards: a function that draws or times must not part the ranks of a group
-            return accelerator.gather(accelerator.from_first_of_group(value))
-        return accelerator.gather_objects(value)
-
-    return gather
-
-
-@contextlib.contextmanager
-def in_step(accelerator: Any) -> Iterator[None]:
-    token = _accelerator.set(accelerator)
-    try:
-        yield
-    finally:
-        _accelerator.reset(token)
-
-
-def count_groups_as_processes(args: Any, mesh: Mesh) -> None:
+def count_prompts_by_groups(args: Any, mesh: Mesh) -> None:
     """The configs of GRPO and RLOO have multiplied by the world size, where only dp ranks see different prompts."""
     if mesh.cp_tp.size == 1 or not getattr(args, "generation_batch_size", None):
         return

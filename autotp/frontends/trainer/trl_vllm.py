@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import importlib.metadata
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
 from autotp.core import patches
+from autotp.core.counting.accelerate_state import counting_ranks
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.passes import torch_internals as internals
@@ -44,14 +44,8 @@ def _from_one_rank(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def sync_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
-        grouped = self.accelerator
-        if find_context(self.model):
-            self.accelerator = copy.copy(grouped)
-            self.accelerator.mesh = None  # each rank then counts as a process
-        try:
+        with counting_ranks():
             return stock(self, *args, **kwargs)
-        finally:
-            self.accelerator = grouped
 
     return sync_weights
 

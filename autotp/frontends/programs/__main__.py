@@ -1,0 +1,3 @@
+from .running import run_from_environment
+
+run_from_environment()
