@@ -30,7 +30,7 @@ from autotp.runtime.access import (
 from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.data_parallel import loss_denominator, no_sync, sampler, step_status
 from autotp.runtime.whole import whole
-from autotp.zero.scaling import StepStatus
+from autotp.zero.loss_scale.scaling import StepStatus
 
 __all__ = [
     "Adam",

@@ -32,8 +32,8 @@ PACKAGE = Path(autotp.__file__).parent
 WAITING_CALL = re.compile(r"wait|wait_stream|wait_event|synchronize|record_stream|finish_downloads")
 WAIT_OP = re.compile(r"_wait|_collectives\.wait_tensor(\.default)?")
 NOT_FOR_A_STREAM = {
-    "core/agreement.py": "gloo, on CPU tensors",
-    "core/meeting.py": "the store",
+    "core/ranks/agreement.py": "gloo, on CPU tensors",
+    "core/ranks/meeting.py": "the store",
     "optim/zenflow.py": "ZenFlow's threads",
     "optim/state.py": "ZenFlow's threads",
     "serving/desk.py": "gloo, on CPU tensors, and the store",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from autotp.core import python_internals
+from autotp.core.ranks import python_internals
 
 _writer = ThreadPoolExecutor(1)  # Python waits for it before it exits
 _saves: list[_Save] = []

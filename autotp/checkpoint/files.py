@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from autotp.core.board import patience
 from autotp.core.errors import UsageError, first_line
+from autotp.core.ranks.board import patience
 
 Result = TypeVar("Result")
 # How the mounts of object stores refuse what they cannot do.

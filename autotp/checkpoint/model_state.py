@@ -16,7 +16,7 @@ from autotp.core.mesh import Mesh, everyone
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
 from autotp.runtime.context import find_context
-from autotp.zero.scaling import Scaler
+from autotp.zero.loss_scale.scaling import Scaler
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

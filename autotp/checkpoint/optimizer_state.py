@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autotp.core import agreement, values
+from autotp.core import values
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of, own_shard
 from autotp.core.mesh import Mesh, shared_errors
+from autotp.core.ranks import agreement
 from autotp.optim import state_dicts
 from autotp.optim.optimizers import FusedOptimizer
 from autotp.optim.owners import assign

@@ -14,7 +14,7 @@ from autotp.checkpoint import folder
 from autotp.checkpoint.loading import find, open_found
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
-from autotp.core.restarts import may_be_restarted
+from autotp.core.ranks.restarts import may_be_restarted
 from autotp.huggingface import finding
 
 from . import data

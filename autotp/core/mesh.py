@@ -20,9 +20,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from autotp.passes.redistribute import Group
 from autotp.passes.torch_internals import chosen_timeout, own_subgroup
 
-from . import agreement, ending, meeting, restarts, watchdog
 from .errors import UsageError
 from .options import require_count
+from .ranks import agreement, ending, meeting, restarts, watchdog
 
 AXES = ("dp", "cp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
 _MOST_CONNECTED = 8  # ranks of a gloo group that all connect to each other at once

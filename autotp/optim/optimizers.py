@@ -18,8 +18,8 @@ from autotp.passes.torch_internals import named_range
 from autotp.runtime.clipping import over_all_ranks, owned_parts
 from autotp.runtime.context import context_of, coordinator_of
 from autotp.zero.coordinator import Coordinator
+from autotp.zero.loss_scale.scaling import Scaler
 from autotp.zero.offload.host import Host
-from autotp.zero.scaling import Scaler
 
 from . import kernels, offloaded, state_dicts
 from .update import FLOATS, MOMENT_TYPES, Rates, Update, is_dense, same_order

@@ -24,7 +24,7 @@ from autotp.core.batch_check import Batch
 from autotp.core.layout import layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
-from autotp.zero.scaled_hooks import UnscaleForHooks, unscaling_for_hooks_on
+from autotp.zero.loss_scale.scaled_hooks import UnscaleForHooks, unscaling_for_hooks_on
 from autotp.zero.weight import Unit
 
 from . import devices, kv_cache, out_of_memory

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autotp.core import agreement
 from autotp.core.batch_check import Batch, BatchCheck, different_batches
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.core.options import Options
 from autotp.core.places import Line
+from autotp.core.ranks import agreement
 from autotp.core.replicas import AfterBackward
 from autotp.passes.context.choosing import Setting
 from autotp.passes.context.stripes import Stripe
@@ -27,7 +27,7 @@ from autotp.passes.strategy import Settings
 from autotp.passes.torch_internals import named_range
 from autotp.serving.history import History
 from autotp.zero.coordinator import Coordinator
-from autotp.zero.scaling import Scaler
+from autotp.zero.loss_scale.scaling import Scaler
 
 from .slow_paths import SlowPaths
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, DistributedSampler
 
 from autotp.serving.history import UPDATES, History
-from autotp.zero.scaling import StepStatus
+from autotp.zero.loss_scale.scaling import StepStatus
 
 from .context import require_context
 

@@ -29,8 +29,8 @@ from autotp.passes.recompute import divide_keeping
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights
-from autotp.zero.attached_losses import attaches_loss
 from autotp.zero.lending import is_lending_node
+from autotp.zero.loss_scale.attached_losses import attaches_loss
 
 from . import slow_paths
 from .async_tp import token_group, uses_async_tp

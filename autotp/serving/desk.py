@@ -21,10 +21,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotp.core import ending, values, watchdog
-from autotp.core.board import AT_MEETING, TICK, Board, short_patience, summary
+from autotp.core import values
 from autotp.core.errors import UsageError, first_line
 from autotp.core.mesh import Mesh
+from autotp.core.ranks import ending, watchdog
+from autotp.core.ranks.board import AT_MEETING, TICK, Board, short_patience, summary
 from autotp.passes.torch_internals import default_store, own_store
 
 from .tickets import Tickets

@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotp.core import agreement, values
+from autotp.core import values
 from autotp.core.errors import UsageError
 from autotp.core.layout import Layout
 from autotp.core.places import users_line
+from autotp.core.ranks import agreement
 from autotp.passes import torch_internals as internals
 from autotp.zero.offload.swap import unmap_pages
 

@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from autotp.core import watchdog
-from autotp.core.board import AT_MEETING, patience
 from autotp.core.errors import UsageError
+from autotp.core.ranks import watchdog
+from autotp.core.ranks.board import AT_MEETING, patience
 
 _REMEMBERED = 4096  # tickets. A rank that comes later than that makes the call by itself
 _LONGEST_GRACE, _SHORTEST_GRACE = 1.0, 0.005  # seconds

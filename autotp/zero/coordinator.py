@@ -20,9 +20,9 @@ from .gathering import Gatherer
 from .label_shares import LabelShares
 from .lending import Lender
 from .lockstep import Action, Lockstep
+from .loss_scale.scaling import Scaler
 from .offload.host import Host
 from .reduction import Reducer
-from .scaling import Scaler
 from .updates import UpdateTracker
 from .verdict import Verdict
 from .weight import Unit, Weight, any_released, any_sharded

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from autotp.core.agreement import difference
 from autotp.core.batch_check import checksum
 from autotp.core.errors import UsageError
 from autotp.core.layout import ExpertLayout, layout_of
 from autotp.core.mesh import Mesh
 from autotp.core.places import users_line
+from autotp.core.ranks.agreement import difference
 from autotp.passes import torch_internals as internals
 
 from .weight import Weight

@@ -22,9 +22,9 @@ from typing import Literal, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from autotp.core.agreement import difference
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
+from autotp.core.ranks.agreement import difference
 
 from .label_counts import gather_counts
 from .transport import Gather, Reduce

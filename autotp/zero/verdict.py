@@ -13,7 +13,7 @@ from autotp.core.mesh import Mesh
 from autotp.core.options import Precision
 from autotp.passes import torch_internals as internals
 
-from .scaling import Scaler
+from .loss_scale.scaling import Scaler
 from .weight import Weight
 
 

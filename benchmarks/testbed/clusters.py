@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 
 from autotp.checkpoint import folder, rank_file, tensor_files
-from autotp.core import agreement, mesh
+from autotp.core import mesh
 from autotp.core.layout import Layout
 from autotp.core.mesh import Mesh
+from autotp.core.ranks import agreement
 from autotp.passes.placement import deal, place
 
 

@@ -25,9 +25,9 @@ from torch import nn
 import autotp
 from autotp.cli import launch
 from autotp.core.batch_check import Batch
-from autotp.core.board import Board, Note
-from autotp.core.restarts import fresh_store
-from autotp.core.waits import Waits
+from autotp.core.ranks.board import Board, Note
+from autotp.core.ranks.restarts import fresh_store
+from autotp.core.ranks.waits import Waits
 from autotp.passes.torch_internals import unfinished_collectives
 
 
@@ -288,7 +288,7 @@ def test_a_collective_that_has_all_its_ranks_is_slow_and_no_hang(collectives, st
     store = dist.HashStore()
     for rank, each in enumerate(collectives):
         Board(store, rank, 3).post(Note("waits", each))
-    with mock.patch("autotp.core.board.TICK", 0):
+    with mock.patch("autotp.core.ranks.board.TICK", 0):
         assert Board(store, 0, 3).standstill() == (["waits"] * 3 if stands_still else None)
 
 

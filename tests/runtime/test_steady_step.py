@@ -17,18 +17,19 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autotp
-from autotp.core import agreement, batch_check
+from autotp.core import batch_check
+from autotp.core.ranks import agreement
 from autotp.core.readback import Readback
 from autotp.optim import gpu
 from autotp.passes import torch_internals
 from autotp.zero import collectives
 from autotp.zero.lockstep import Lockstep
-from autotp.zero.scaled_paths import ScaledPathCheck
+from autotp.zero.loss_scale.scaled_paths import ScaledPathCheck
 
 BLOCKS = 4
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__")
 # These read only what is in host memory on a GPU machine too: messages, generator states and the CPU kernels' tensors.
-ON_HOST = ("zero/lockstep.py", "core/agreement.py", "runtime/context.py", "optim/cpu.py", "core/readback.py")
+ON_HOST = ("zero/lockstep.py", "core/ranks/agreement.py", "runtime/context.py", "optim/cpu.py", "core/readback.py")
 
 
 class Stack(nn.Module):

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autotp.core.errors import UsageError
 from autotp.passes.torch_internals import chosen_timeout, default_store
 
 from . import watchdog
 from .board import AT_MEETING, Board, patience, summary
-from .errors import UsageError
 
 _LONG = 1800.0  # seconds, unless the script has chosen a timeout
 _meetings: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autotp.core.errors import first_line
+
 from .board import HAS_ENDED, HAS_FAILED, TICK, Board, silence
-from .errors import first_line
 
 _FOR_HANDLERS = 30  # seconds that a failed rank has for its remaining exit handlers
 _FOR_DESTRUCTORS = 3  # and then for the rest of Python's shutdown

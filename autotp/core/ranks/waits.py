@@ -11,10 +11,10 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
+from autotp.core.places import is_of_torch, outside_standard_library, running_layer, users_line
 from autotp.passes.torch_internals import Collective, collective_of_frame, group_progress, unfinished_collectives
 
 from .board import patience
-from .places import is_of_torch, outside_standard_library, running_layer, users_line
 
 _IDLE = 0.1  # of a core
 _COLLECTIVES_FILE = dist.distributed_c10d.__file__
