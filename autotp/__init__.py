@@ -11,12 +11,12 @@ from autotp.frontends.deepspeed.engine import Engine, initialize
 from autotp.frontends.strategies import strategy
 from autotp.frontends.trainer.trainers import trainer
 from autotp.huggingface.loading import load
+from autotp.ops.user_rules import check_rule, register_rule
 from autotp.optim.access import get_full_state, get_local_state, set_full_state, set_local_state
 from autotp.optim.optimizers import Adam, AdamW, Lion
 from autotp.optim.zenflow import ZenFlow
-from autotp.planner.costs import Cost
+from autotp.planner.costs.pricing import Cost
 from autotp.planner.plans import Plan
-from autotp.planner.user_rules import check_rule, register_rule
 from autotp.runtime.access import (
     get_full_grad,
     get_full_param,

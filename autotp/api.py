@@ -17,7 +17,8 @@ from autotp.core.mesh import Topology, shared_errors
 from autotp.core.options import OPTION_NAMES, Options, Precision
 from autotp.huggingface.arguments import named_dtype
 from autotp.huggingface.reading import open_model
-from autotp.planner import costs, planning
+from autotp.planner import planning
+from autotp.planner.costs import pricing
 from autotp.runtime.context import require_context
 from autotp.sharding.adding import knowing_peft
 from autotp.sharding.shards import shard_again, shard_model
@@ -26,7 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 Keywords = ParamSpec("Keywords")
 
 plan = knowing_peft(planning.plan)
-cost = knowing_peft(costs.cost)
+cost = knowing_peft(pricing.cost)
 
 
 class _EntryPoint(Protocol[Keywords]):

@@ -24,9 +24,9 @@ from autotp import api
 from autotp.cli.recipe import with_lora
 from autotp.core.options import OPTION_NAMES, Options
 from autotp.passes.torch_internals import join_fake_group
-from autotp.planner import choosing
-from autotp.planner.cluster import Cluster
-from autotp.planner.costs import Costs
+from autotp.planner.costs import choosing
+from autotp.planner.costs.cluster import Cluster
+from autotp.planner.costs.pricing import Costs
 
 # The formulas were adjusted to the first list, and not to the second. Left out: one rank, stage 0, 2 x 256 tokens.
 FITTED = [

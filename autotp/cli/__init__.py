@@ -19,8 +19,8 @@ import typer
 from autotp.core.errors import NonFiniteError, UsageError
 from autotp.core.options import OPTION_NAMES, Options, Zero
 from autotp.frontends.programs.request import Request
-from autotp.planner.choosing import Job
-from autotp.planner.cluster import Cluster
+from autotp.planner.costs.choosing import Job
+from autotp.planner.costs.cluster import Cluster
 
 from . import bench, check, checkpoints, launch, models, plans, resuming, running, train
 from .recipe import Recipe

@@ -23,9 +23,9 @@ from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine, make_engine
 from autotp.huggingface import finding
 from autotp.huggingface.quantizing import quantize_while_reading
-from autotp.planner.cluster import Cluster
-from autotp.planner.cost_terms import Setting
-from autotp.planner.costs import Costs, cost_of
+from autotp.planner.costs.cluster import Cluster
+from autotp.planner.costs.pricing import Costs, cost_of
+from autotp.planner.costs.terms import Setting
 from autotp.runtime.context import require_context
 
 from . import launch, measuring, models, timeline

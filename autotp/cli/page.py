@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
-from autotp.planner import traffic
-from autotp.planner.choosing import Candidate
-from autotp.planner.costs import BATCH, LENGTH, TP
+from autotp.planner.costs import traffic
+from autotp.planner.costs.choosing import Candidate
+from autotp.planner.costs.pricing import BATCH, LENGTH, TP
+from autotp.planner.costs.step_sizes import StepSizes
 from autotp.planner.plans import Plan
-from autotp.planner.step_sizes import StepSizes
 
 _DRAWN = 64  # spans of a rank in one weight
 Station = tuple[float, dict[str, Any]]  # something to draw, after its place in the order of forward

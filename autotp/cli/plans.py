@@ -14,10 +14,10 @@ import torch
 from autotp.checkpoint import files
 from autotp.core.errors import UsageError
 from autotp.huggingface import finding
-from autotp.planner import advice, choosing
-from autotp.planner.choosing import Candidate, Job
-from autotp.planner.cluster import HEADROOM, Cluster
-from autotp.planner.costs import Costs
+from autotp.planner.costs import advice, choosing
+from autotp.planner.costs.choosing import Candidate, Job
+from autotp.planner.costs.cluster import HEADROOM, Cluster
+from autotp.planner.costs.pricing import Costs
 from autotp.planner.planning import plan
 from autotp.planner.plans import Plan, table
 

@@ -21,7 +21,7 @@ from autotp.core.options import Precision
 from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine, make_engine
 from autotp.huggingface import finding
-from autotp.planner.costs import Costs
+from autotp.planner.costs.pricing import Costs
 
 from . import data, launch, measuring, models, resuming, steps
 from .data import Survey

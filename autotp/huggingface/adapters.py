@@ -13,7 +13,7 @@ from torch import nn
 
 from autotp.checkpoint import files
 from autotp.core.mesh import shared_errors
-from autotp.planner.quantized.linear import require_unquantized
+from autotp.ops.quantized.linear import require_unquantized
 from autotp.runtime.context import require_context
 from autotp.runtime.weight_properties import call_with_weight, with_change
 

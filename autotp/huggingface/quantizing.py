@@ -12,8 +12,8 @@ from autotp.checkpoint.stored import Stored
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.mesh import local_device
-from autotp.planner.quantized import converting
-from autotp.planner.quantized.converting import Format
+from autotp.ops.quantized import converting
+from autotp.ops.quantized.converting import Format
 
 
 def quantize_while_reading(model: Any, sources: dict[str, Stored], config: Any) -> None:

@@ -21,7 +21,7 @@ from autotp.checkpoint.tensor_files import Entry
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
-from autotp.planner.quantized.linear import require_unquantized
+from autotp.ops.quantized.linear import require_unquantized
 from autotp.runtime.outside.whole_tensor import WholeTensor
 
 from .gathering import whole_tensors, write_once

@@ -21,8 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.layout import experts_of, layout_of
-
-from .model_copy import copy_structure
+from autotp.core.model_copy import copy_structure
 
 # What follows the rows in a call. "routed": for each row some experts and their factors, in either order.
 # "counted": how many rows each expert has, as a list or a tensor. "even": nothing, as all have equally many.

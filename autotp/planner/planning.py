@@ -11,13 +11,13 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.options import require_count
 from autotp.core.places import with_layer_renamed
+from autotp.ops.liger import refuse_liger
+from autotp.ops.quantized.converting import converted_outline
 from autotp.passes.find_splits import Choice, find_splits
 from autotp.passes.reasons import UNUSED
 
 from .example_inputs import Inputs
-from .liger import refuse_liger
 from .plans import Entry, Plan
-from .quantized.converting import converted_outline
 from .steps import Step
 from .tracing import Trace, trace
 

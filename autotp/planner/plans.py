@@ -15,11 +15,11 @@ from torch import nn
 
 from autotp.core.errors import UsageError
 from autotp.core.places import with_layer_renamed
+from autotp.ops.liger import refuse_liger
 from autotp.passes.placement import WHOLE, Placement, cut, deal, place
 from autotp.passes.spans import Spans
 
 from . import plan_format
-from .liger import refuse_liger
 
 STYLES = ("column", "row", "vocabulary", "expert", "replicated")
 _BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted name that is only digits

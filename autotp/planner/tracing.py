@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from autotp.core.errors import UsageError, first_line
+from autotp.core.model_copy import copy_structure
 from autotp.core.places import short_place
+from autotp.ops.kernels import flex
+from autotp.ops.kernels.routing import route_fused_kernels
 from autotp.passes import torch_internals as internals
 
 from .example_inputs import Arguments, CannotGuessInputs, Inputs, as_arguments, guess_inputs
 from .folding import Block, watch_blocks
-from .kernels import flex
-from .kernels.routing import route_fused_kernels
-from .model_copy import copy_structure
 from .recording import Endless, Recorder, is_list_of_sizes
 
 _MOST_ENDLESS_TRIES = 3

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autotp.planner.choosing import device_memory
+from autotp.planner.costs.choosing import device_memory
 
 from . import devices
 from .context import Context

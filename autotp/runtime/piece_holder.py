@@ -11,10 +11,10 @@ from torch import Tensor
 
 from autotp.core.errors import UsageError
 from autotp.core.places import users_line
+from autotp.ops.kernels.operands import SplitOperand
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE, Placement
 from autotp.passes.redistribute import redistribute
-from autotp.planner.kernels.operands import SplitOperand
 
 from .context import Context
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from autotp.core import patches
 from autotp.huggingface.adapters import without_parametrizing
-from autotp.planner.quantized.linear import require_unquantized
+from autotp.ops.quantized.linear import require_unquantized
 from autotp.runtime import registration
 from autotp.runtime.context import Context, find_context
 from autotp.runtime.whole import whole

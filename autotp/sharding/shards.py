@@ -26,19 +26,19 @@ from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import ExpertLayout, Layout, is_packed, keep_own_shard, layout_of, mark_as_packed
 from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors
+from autotp.core.model_copy import copy_structure
 from autotp.core.options import Options, Zero
+from autotp.ops.liger import refuse_later_patch
+from autotp.ops.quantized import converting
 from autotp.passes.placement import WHOLE
-from autotp.planner import expert_splits
-from autotp.planner.choosing import choose_options, device_memory
-from autotp.planner.costs import Costs
+from autotp.planner.costs import expert_splits
+from autotp.planner.costs.choosing import choose_options, device_memory
+from autotp.planner.costs.pricing import Costs
 from autotp.planner.example_inputs import CannotGuessInputs
 from autotp.planner.experts import expert_weights
-from autotp.planner.liger import refuse_later_patch
-from autotp.planner.model_copy import copy_structure
 from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights, plan_of_parts
 from autotp.planner.plans import Entry, Plan
-from autotp.planner.quantized import converting
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import device_of
 from autotp.runtime.kernels.routing import route_kernels

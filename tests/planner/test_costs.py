@@ -13,9 +13,10 @@ from typer.testing import CliRunner
 import autotp
 from autotp import cli
 from autotp.cli.recipe import with_lora
-from autotp.planner import choosing, planning
-from autotp.planner.cost_terms import Setting
-from autotp.planner.costs import Costs, cost_of
+from autotp.planner import planning
+from autotp.planner.costs import choosing
+from autotp.planner.costs.pricing import Costs, cost_of
+from autotp.planner.costs.terms import Setting
 from autotp.planner.tracing import trace
 
 

@@ -19,7 +19,7 @@ from autotp.checkpoint.boxes import Box, owned_boxes
 from autotp.core.layout import ExpertLayout
 from autotp.core.mesh import Mesh
 from autotp.passes.placement import WHOLE, deal, place
-from autotp.planner import expert_splits
+from autotp.planner.costs import expert_splits
 from autotp.planner.experts import expert_weights, find_experts
 
 

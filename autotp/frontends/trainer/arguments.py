@@ -10,7 +10,7 @@ from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.frontends.deepspeed.config import Config, Source
 from autotp.frontends.deepspeed.reading import is_auto, load
-from autotp.planner import liger
+from autotp.ops import liger
 
 
 def take_over(args: Any) -> Source | None:

@@ -16,8 +16,8 @@ from autotp.core import patches
 from autotp.core.counting.accelerate_state import counting_ranks
 from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
+from autotp.ops.quantized.linear import QuantizedLinear, widened
 from autotp.passes import torch_internals as internals
-from autotp.planner.quantized.linear import QuantizedLinear, widened
 from autotp.runtime.access import get_full_param
 from autotp.runtime.context import find_context
 from autotp.runtime.outside.whole_tensor import WholeTensor

@@ -16,7 +16,7 @@ from autotp.core.replicas import plain_gradient
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, encode
 from autotp.passes.context.moves import Mover
-from autotp.planner.expert_splits import dealt
+from autotp.planner.costs.expert_splits import dealt
 from autotp.planner.experts import Experts
 from autotp.runtime.context import Context, own_random_stream
 from autotp.runtime.outputs import whole

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from autotp.core.errors import UsageError, first_line
+from autotp.ops.kernels.operands import Function
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, encode
-from autotp.planner.kernels.operands import Function
 from autotp.runtime.context import Context
 from autotp.runtime.graph_compiler import Compiled, compile_graph, wants_inductor
 from autotp.runtime.regions import with_own_code

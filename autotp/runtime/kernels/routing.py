@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autotp.planner.kernels.routing import route, route_fused_kernels
+from autotp.ops.kernels.routing import route, route_fused_kernels
 
 from . import flex
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from autotp.passes.redistribute import Group
 from autotp.passes.torch_internals import named_range
-from autotp.planner.loss_sizes import CHUNK_BYTES, NARROW_SUMS
+from autotp.planner.costs.loss_sizes import CHUNK_BYTES, NARROW_SUMS
 
 from .kernels import STATISTICS, Transform, ceil_div, kernels_for, padded_width
 

@@ -8,8 +8,8 @@ from torch import fx
 from autotp.core.replicas import find_shared_rows
 from autotp.passes import cost as graph_cost
 
-from .cost_terms import FLOAT32_BYTES, TP, Expression
 from .step_sizes import StepSizes
+from .terms import FLOAT32_BYTES, TP, Expression
 
 _SENT_FOR_EACH_BYTE = {"all_reduce": 2 * (TP - 1) / TP, "all_gather": TP - 1}
 _STATISTICS = 3  # numbers for each token that the fused loss gathers

@@ -15,12 +15,12 @@ from torch import nn
 
 from autotp.core.errors import UsageError
 from autotp.core.options import Offload, Options
+from autotp.planner.tracing import checkpointed_modules
 
 from .cluster import Cluster
-from .cost_terms import Cost, Setting
-from .costs import Costs, cost_of
+from .pricing import Costs, cost_of
 from .profile import Profile
-from .tracing import checkpointed_modules
+from .terms import Cost, Setting
 
 _LARGEST_TP = 32
 _FEWEST_TOKENS = 256  # of a row on one cp rank. With fewer, its kernels would be slower than the cost model thinks

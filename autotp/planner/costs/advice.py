@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from .choosing import Candidate, Job, candidates
 from .cluster import HEADROOM, Cluster
-from .cost_terms import Cost
-from .costs import Costs
+from .pricing import Costs
+from .terms import Cost
 
 KINDS = ("weights", "gradients", "moments", "activations", "workspace")
 _MOST_DEVICES = 4096

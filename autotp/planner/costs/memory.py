@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .cost_terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, when
 from .expert_splits import arrivals, busiest
 from .loss_sizes import CHUNK_BYTES, NARROW_SUMS
 from .profile import BlockSizes, Both, HeadSizes, Profile
+from .terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, when
 
 _UNFUSED_BYTES_A_LOGIT = 12  # three tensors in float32 on the way through a loss
 _PARTS_AROUND_EXPERTS = 4  # the regions that keep an input, in a block that is cut at its experts

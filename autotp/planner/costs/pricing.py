@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from autotp.core.options import Offload, Options, Zero
+from autotp.planner.example_inputs import Inputs
+from autotp.planner.plans import Plan
+from autotp.planner.tracing import checkpointed_modules
 
 from . import memory
-from .cost_terms import BATCH, LENGTH, TP, Cost, Expression, Setting, when
-from .example_inputs import Inputs
 from .expert_splits import tp_parts, with_whole_experts
-from .plans import Plan
 from .profile import Profile
 from .step_sizes import SizedTrace, StepSizes
-from .tracing import checkpointed_modules
+from .terms import BATCH, LENGTH, TP, Cost, Expression, Setting, when
 
 __all__ = ["BATCH", "LENGTH", "TP", "Cost", "Costs", "cost", "cost_of"]
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
 from autotp.core.layout import mark_as_packed
+from autotp.core.model_copy import copy_structure
 from autotp.passes import torch_internals as internals
 
-from ..model_copy import copy_structure
 from .linear import QuantizedLinear, pack, packed_shape
 
 _SUPPORTED = "autotp splits bitsandbytes' 4-bit linear layers, and torchao's int8 and float8 weight-only ones"

@@ -17,14 +17,14 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.cost import Amount, largest_share
 from autotp.passes.find_splits import PRODUCTS
 from autotp.passes.placement import Placement
+from autotp.planner.example_inputs import Inputs
+from autotp.planner.experts import expert_weights
+from autotp.planner.planning import plan_from, require_unsharded
+from autotp.planner.plans import Entry
+from autotp.planner.steps import Step
+from autotp.planner.tracing import trace
 
-from .cost_terms import BATCH, LENGTH, TP, Expression
-from .example_inputs import Inputs
-from .experts import expert_weights
-from .planning import plan_from, require_unsharded
-from .plans import Entry
-from .steps import Step
-from .tracing import trace
+from .terms import BATCH, LENGTH, TP, Expression
 
 
 class SizedTrace:

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autotp.passes.placement import Placement, deal, place
+from autotp.planner.experts import Experts
+from autotp.planner.plans import Plan
 
-from .cost_terms import DEVICES_A_HOST, FLOPS, LINK, NETWORK
-from .experts import Experts
-from .plans import Plan
+from .terms import DEVICES_A_HOST, FLOPS, LINK, NETWORK
 
 _UNEVENNESS = 0.5  # the standard deviation of an expert's number of tokens, as a share of their mean
 

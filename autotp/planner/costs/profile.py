@@ -14,12 +14,12 @@ from autotp.passes import cost as graph_cost
 from autotp.passes.attention_rules import ATTENTION, query_and_key
 from autotp.passes.call import name_of
 from autotp.passes.product_rules import PRODUCTS
+from autotp.planner.folding import Block
 
 from . import traffic
-from .cost_terms import BATCH, FLOAT32_BYTES, LENGTH, TP, Expression, largest, typical_value
 from .expert_splits import Routing
-from .folding import Block
 from .step_sizes import StepSizes
+from .terms import BATCH, FLOAT32_BYTES, LENGTH, TP, Expression, largest, typical_value
 
 
 class Weights(NamedTuple):

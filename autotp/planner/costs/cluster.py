@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .cost_terms import DEVICES_A_HOST, FLOPS, LINK, NETWORK, Cost, Setting
-from .costs import zero_traffic
+from .pricing import zero_traffic
 from .profile import Profile
+from .terms import DEVICES_A_HOST, FLOPS, LINK, NETWORK, Cost, Setting
 
 HEADROOM = 0.9  # of the memory; the rest is for the allocator and the libraries
 _HOST_LINK = 20e9  # bytes a second between a GPU and its host

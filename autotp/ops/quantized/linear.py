@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
-
-from ..user_rules import register_rule
+from autotp.ops.user_rules import register_rule
 
 _SCALE_BYTES = torch.float32.itemsize
 FOUR_BIT_KINDS = ("nf4", "fp4")
