@@ -14,8 +14,8 @@ from .call import Call, members, named
 from .operations import operation_of
 from .placement import WHOLE, Placement
 from .redistribute import routes
-from .rule import Rule
-from .rules import rule_for
+from .rules.finding import rule_for
+from .rules.rule import Rule
 from .strategy import Settings, Strategy, build, choose, is_random, on_whole_tensors
 
 Value = tuple[fx.Node, int]  # one result of a node

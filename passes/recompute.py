@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from . import torch_internals as internals
 from .extents import estimate
-from .overlap import is_collective, waits
+from .overlap.reordering import is_collective, waits
 
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 _BUDGET_STEP = 0.05

@@ -19,13 +19,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from . import torch_internals as internals
 from .call import Arguments, Call, Spec, as_list, replaced, unnamed
-from .chunked import OWN_ROWS, START_GATHER, START_REDUCE_SCATTER, piece_rows
 from .extents import Shape, extent
 from .kernel_operands import run_kernel
-from .movement_rules import RESHAPES
-from .randomness import run_on_own_stream
+from .lowering.randomness import run_on_own_stream
+from .overlap.chunked import OWN_ROWS, START_GATHER, START_REDUCE_SCATTER, piece_rows
 from .redistribute import Group
-from .rule import Rule
+from .rules.movement_rules import RESHAPES
+from .rules.rule import Rule
 from .strategy import is_random
 
 # Besides the pointwise ops, these may treat each token by itself. Their rules number factors as the dimensions.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from .attention_rules import ATTENTION
 from .call import Call
 from .placement import WHOLE, Cut, Placement, align, cut, place
 from .redistribute import routes
-from .rule import Factor, Rule, Slot
+from .rules.attention_rules import ATTENTION
+from .rules.rule import Factor, Rule, Slot
 
 
 @dataclass(frozen=True)

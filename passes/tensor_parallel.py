@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from . import collectives
 from . import torch_internals as internals
 from .boundary import SHARD, UNSHARD
 from .call import as_list, replaced
 from .extents import extent
+from .lowering.randomness import run_op
+from .lowering.site import Site
 from .operations import Operation
+from .overlap import collectives
 from .placement import PARTIAL, WHOLE, Placement
 from .propagate import Propagation, Value, value_of
-from .randomness import run_op
 from .redistribute import Group, redistribute
 from .retracing import Retracing
 from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, Tokens
-from .site import Site
 from .strategy import Strategy, on_whole_tensors
 
 

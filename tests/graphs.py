@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from testbed import compare
 
-from autotp.passes import chunked
+from autotp.passes.overlap import chunked
 from autotp.runtime import graph_compiler
 
 COPIES = {"constant_pad_nd", "index", "index_select", "cat", "clone", "copy"}

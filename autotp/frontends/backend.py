@@ -16,7 +16,7 @@ from autotp.core.mesh import arrange
 from autotp.core.options import Options
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
-from autotp.passes.find_splits import Choice, find_splits
+from autotp.passes.splits.find_splits import Choice, find_splits
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
 from autotp.runtime.outputs import release

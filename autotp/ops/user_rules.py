@@ -14,11 +14,11 @@ from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import Call, unnamed
 from autotp.passes.extents import estimate
-from autotp.passes.notation import RuleError, holds_tensors, parse, rule_from, terms_by_argument
-from autotp.passes.rule import Rule
-from autotp.passes.rule_check import check_factors
-from autotp.passes.rule_table import USER_RULES
-from autotp.passes.rules import has_built_in_rule
+from autotp.passes.lowering.rule_check import check_factors
+from autotp.passes.rules.finding import has_built_in_rule
+from autotp.passes.rules.notation import RuleError, holds_tensors, parse, rule_from, terms_by_argument
+from autotp.passes.rules.rule import Rule
+from autotp.passes.rules.table import USER_RULES
 
 RuleText = str | Callable[..., str | None]
 

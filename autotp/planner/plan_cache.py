@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
-from autotp.passes.rule_table import USER_RULES
+from autotp.passes.rules.table import USER_RULES
 
 from .example_inputs import Inputs
 from .planning import derive_plan

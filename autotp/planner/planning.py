@@ -13,8 +13,8 @@ from autotp.core.options import require_count
 from autotp.core.places import with_layer_renamed
 from autotp.ops.liger import refuse_liger
 from autotp.ops.quantized.converting import converted_outline
-from autotp.passes.find_splits import Choice, find_splits
-from autotp.passes.reasons import UNUSED
+from autotp.passes.splits.find_splits import Choice, find_splits
+from autotp.passes.splits.reasons import UNUSED
 
 from .example_inputs import Inputs
 from .plans import Entry, Plan

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import named, run_for_shapes
 from autotp.passes.operations import Functional, written_by
-from autotp.passes.rules import has_rule
+from autotp.passes.rules.finding import has_rule
 
 aten = torch.ops.aten
 _SCATTERS = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: aten.slice_scatter.default}

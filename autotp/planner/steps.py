@@ -10,9 +10,9 @@ from typing import Any
 from torch import fx
 
 from autotp.passes.boundary import SHARD, UNSHARD, encode
-from autotp.passes.cost import transfers
 from autotp.passes.propagate import Propagation
 from autotp.passes.redistribute import Group
+from autotp.passes.splits.cost import transfers
 from autotp.passes.strategy import Settings
 
 from .plans import Plan

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, fx
 
 from autotp.core.places import traced_line
-from autotp.passes import chunked, collectives
 from autotp.passes import torch_internals as internals
-from autotp.passes.attention_rules import ATTENTION
 from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.call import name_of
 from autotp.passes.choices import agree_on_choices
 from autotp.passes.context import graphs as striped_graphs
 from autotp.passes.context.ops import OVER_CP, STRIPE, UNSTRIPE, as_collective
 from autotp.passes.context.propagate import Striping
-from autotp.passes.narrow_products import merge_narrow_products
-from autotp.passes.overlap import overlap
-from autotp.passes.pipeline import mark_for_async_tp, pipeline, reduce_in_place
+from autotp.passes.overlap import chunked, collectives
+from autotp.passes.overlap.chunking import mark_for_async_tp, pipeline, reduce_in_place
+from autotp.passes.overlap.narrow_products import merge_narrow_products
+from autotp.passes.overlap.reordering import overlap
 from autotp.passes.placement import Placement, place
 from autotp.passes.propagate import Propagation, label_of, value_of
 from autotp.passes.recompute import divide_keeping
+from autotp.passes.rules.attention_rules import ATTENTION
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
 from autotp.passes.zero import save_only_weights

@@ -14,7 +14,7 @@ from torch import Tensor
 from autotp.passes.call import Arguments, Call, as_list, named, replaced, run_for_shapes, unnamed
 from autotp.passes.operations import Writing
 from autotp.passes.placement import Placement
-from autotp.passes.rules import rule_for
+from autotp.passes.rules.finding import rule_for
 from autotp.passes.strategy import Settings, Strategy, choose, on_whole_tensors
 from autotp.passes.torch_internals import FakeTensorMode, OpOverload
 

@@ -14,11 +14,11 @@ from autotp.core.places import users_line
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import Arguments, as_list, members, replaced
 from autotp.passes.kernel_operands import run_kernel
+from autotp.passes.lowering.randomness import run_op
+from autotp.passes.lowering.site import Site
 from autotp.passes.placement import WHOLE, Placement, place
-from autotp.passes.randomness import run_op
 from autotp.passes.redistribute import redistribute, routes
-from autotp.passes.rules import has_rule
-from autotp.passes.site import Site
+from autotp.passes.rules.finding import has_rule
 from autotp.passes.strategy import Strategy
 
 from . import slow_paths

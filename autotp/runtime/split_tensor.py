@@ -18,7 +18,7 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.call import named
 from autotp.passes.placement import WHOLE, Placement
 from autotp.passes.redistribute import redistribute
-from autotp.passes.rules import has_rule
+from autotp.passes.rules.finding import has_rule
 
 from . import slow_paths
 from .context import Context

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD
-from autotp.passes.chunked import piece_rows
+from autotp.passes.overlap.chunked import piece_rows
 from autotp.passes.placement import WHOLE
 from autotp.passes.sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, all_tokens, slice_of
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention_rules import by_heads
 from ..call import Arguments, Call, named
 from ..kernel_operands import run_kernel
-from ..rule import Dims, Rule
-from ..rule_table import rule_of
+from ..rules.attention_rules import by_heads
+from ..rules.rule import Dims, Rule
+from ..rules.table import rule_of
 from .moves import Mover
 from .stripes import Stripe
 

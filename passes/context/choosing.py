@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..attention_rules import ATTENTION, HEADS_FIRST
 from ..call import Call, Spec
 from ..extents import quotient
 from ..placement import PARTIAL, WHOLE
-from ..rule import Factor, Reshape, Rule, Slot
+from ..rules.attention_rules import ATTENTION, HEADS_FIRST
+from ..rules.rule import Factor, Reshape, Rule, Slot
 from ..strategy import is_random
 from .attention import can_stripe_queries, queries_rule
 from .stripes import Spread, Stripe

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention_rules import HEADS_FIRST
 from ..call import Arguments, Call, members, replaced
 from ..kernel_operands import run_kernel
-from ..movement_rules import RESHAPES
 from ..placement import PARTIAL, WHOLE
-from ..rule_table import USER_RULES
+from ..rules.attention_rules import HEADS_FIRST
+from ..rules.movement_rules import RESHAPES
+from ..rules.table import USER_RULES
 from .attention import run_on_queries
 from .choosing import Choice
 from .moves import Mover

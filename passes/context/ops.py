@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..rule import Rule
-from ..rule_table import rule_of
+from ..rules.rule import Rule
+from ..rules.table import rule_of
 
 _collectives = torch.ops._c10d_functional
 

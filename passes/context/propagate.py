@@ -7,13 +7,13 @@ from collections.abc import Collection
 
 from torch import fx
 
-from ..attention_rules import ATTENTION
 from ..call import name_of
 from ..extents import extent
-from ..movement_rules import RESHAPES
 from ..placement import PARTIAL, WHOLE
 from ..propagate import Ops, Value, value_of
-from ..rule import Rule
+from ..rules.attention_rules import ATTENTION
+from ..rules.movement_rules import RESHAPES
+from ..rules.rule import Rule
 from ..strategy import is_random
 from .choosing import Choice, Setting, choose, follow, on_whole_tensors, passing_on, tokens_given_up
 from .ops import STRIPE, UNSTRIPE

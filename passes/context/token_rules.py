@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..attention_rules import FLEX
 from ..boundary import SHARD, UNSHARD, decode
 from ..call import Call
-from ..dimensions import whole_at
-from ..elementwise_rules import pointwise
-from ..product_rules import GROUPED, GROUPED_BACKWARD, SCALED, SCALED_GROUPED
-from ..rule import Dims, Rule
-from ..rules import rule_for
+from ..rules.attention_rules import FLEX
+from ..rules.dimensions import whole_at
+from ..rules.elementwise_rules import pointwise
+from ..rules.finding import rule_for
+from ..rules.product_rules import GROUPED, GROUPED_BACKWARD, SCALED, SCALED_GROUPED
+from ..rules.rule import Dims, Rule
 
 _HEAD_ARGUMENTS = {"score_mod": 2, "score_mod_backward": 2, "mask_mod": 1}
 

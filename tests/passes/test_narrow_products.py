@@ -11,7 +11,7 @@ from testbed import compare
 from torch._functorch.aot_autograd import aot_function
 from torch._inductor.decomposition import select_decomp_table
 
-from autotp.passes.narrow_products import merge_narrow_products
+from autotp.passes.overlap.narrow_products import merge_narrow_products
 from autotp.passes.torch_internals import boxed, min_cut_rematerialization_partition
 
 

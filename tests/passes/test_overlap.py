@@ -20,7 +20,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autotp
-from autotp.passes import chunked, collectives
+from autotp.passes.overlap import chunked, collectives
 
 wait = torch.ops._c10d_functional.wait_tensor
 

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from simulate import assert_pieces_of, on_threads, scatter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autotp.passes import local_attention, rules
 from autotp.passes.call import Call, as_list, members, named, replaced
 from autotp.passes.context import attention
-from autotp.passes.local_ops import run_local
+from autotp.passes.lowering import local_attention
+from autotp.passes.lowering.local_ops import run_local
+from autotp.passes.lowering.site import Site
 from autotp.passes.placement import WHOLE, cut, deal, place
 from autotp.passes.redistribute import Group, redistribute, routes
-from autotp.passes.rule import Part, Rule
-from autotp.passes.site import Site
+from autotp.passes.rules import finding
+from autotp.passes.rules.rule import Part, Rule
 from autotp.passes.spans import Spans
 from autotp.passes.strategy import Settings, candidates, choose
 
@@ -157,7 +158,9 @@ def record(program):
     with Recorder():
         output = program()
         output.backward(torch.randn(output.shape, dtype=output.dtype))
-    return [entry for entry in calls if entry[0].operands and rules.rule_for(entry[0]) and "empty" not in entry[0].name]
+    return [
+        entry for entry in calls if entry[0].operands and finding.rule_for(entry[0]) and "empty" not in entry[0].name
+    ]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -168,7 +171,7 @@ def test_rule_on_pieces_equals_whole(name):
     @given(st.data(), st.integers(2, 4), st.booleans())
     def run(data, ranks, are_views):
         for call, arguments, expected in calls:
-            rule = rules.rule_for(call)
+            rule = finding.rule_for(call)
             given_as = {
                 key: data.draw(placements(spec.shape, ranks, spec.dtype.is_floating_point))
                 for key, spec in call.operands.items()
@@ -213,7 +216,7 @@ def meta(*shape):
 
 
 def test_rules_print_as_einsum():
-    assert str(rules.rule_for(call_of(aten.addmm.default, meta(5), meta(3, 4), meta(4, 5)))) == "n,mk,kn->mn"
+    assert str(finding.rule_for(call_of(aten.addmm.default, meta(5), meta(3, 4), meta(4, 5)))) == "n,mk,kn->mn"
 
 
 @pytest.mark.parametrize("result", [[None], [Part("n", repeat=3)]], ids=["lacks it", "has it in groups"])
@@ -231,9 +234,9 @@ def test_gpu_attention_is_cut_by_heads(kind):
     call = call_of(op, q, q, q, *(() if kind == "flash" else (meta(2, 6, 16, 16), True)), 0.1)
     heads = place(deal(6, 4), 1)
     placed = {name: heads if name in ("query", "key", "value") else WHOLE for name in call.operands}
-    strategy = choose(rules.rule_for(call), placed, Settings(4))
+    strategy = choose(finding.rule_for(call), placed, Settings(4))
     assert list(strategy.results[:2]) == [heads, heads] and set(strategy.operands.values()) == {heads}
-    assert choose(rules.rule_for(call), placed, Settings(4, exact_rng=True)).cut is None
+    assert choose(finding.rule_for(call), placed, Settings(4, exact_rng=True)).cut is None
 
     names = [argument.name for argument in getattr(aten, f"{op._opname}_backward").default._schema.arguments]
     results = op(q, q, q, *(() if kind == "flash" else (meta(2, 6, 16, 16), True)), 0.1)
@@ -242,17 +245,17 @@ def test_gpu_attention_is_cut_by_heads(kind):
     args = [values.get(name, meta() if name.startswith(("philox", "cum")) else q) for name in names[:-1]]
     backward = call_of(getattr(aten, f"{op._opname}_backward").default, *args)
     placed = {name: heads if spec.ndim > 2 else WHOLE for name, spec in backward.operands.items()}
-    strategy = choose(rules.rule_for(backward), placed, Settings(4))
+    strategy = choose(finding.rule_for(backward), placed, Settings(4))
     assert dict(strategy.operands) == placed and set(strategy.results) == {heads}
     placed["logsumexp"] = WHOLE  # the forward ran whole, so the backward must too
-    assert choose(rules.rule_for(backward), placed, Settings(4)).cut is None
+    assert choose(finding.rule_for(backward), placed, Settings(4)).cut is None
 
 
 def assert_every_strategy(op, args, kwargs=None, compare=None):
     """Cut each dimension of each operand in turn. Without ``compare``, only the shapes of the pieces are checked."""
     arguments, wholes = named(op, args, kwargs or {}), as_list(op(*args, **(kwargs or {})))
     call = Call.of(op, args, kwargs or {}, wholes)
-    rule, factors = rules.rule_for(call), set()
+    rule, factors = finding.rule_for(call), set()
     operands = dict(members(arguments, lambda value: isinstance(value, torch.Tensor)))
     cuts = [(name, dim) for name, x in operands.items() for dim in range(x.ndim) if x.shape[dim] > 1]
     strategies = []
@@ -358,7 +361,7 @@ def test_scaled_products_on_a_gpu(shapes):
 def test_scales_of_blocks_have_no_rule():
     left, right, scale = float8(256, 256), by_column(float8(256, 256)), torch.ones(256, 2)
     call = Call.of(aten._scaled_mm.default, (left, right, scale, scale.T), {}, torch.empty(256, 256))
-    assert rules.rule_for(call) is None
+    assert finding.rule_for(call) is None
 
 
 def by_schema(op, **values):
@@ -415,7 +418,7 @@ def test_heads_from_several_places_keep_their_numbers_in_flex_attention():
 def test_an_index_outside_the_table_is_refused_on_every_rank(index):
     table, along = torch.randn(7, 4), place(deal(7, 2), 0)
     call = call_of(aten.embedding.default, table, torch.tensor([0]))
-    strategy = choose(rules.rule_for(call), {"weight": along, "indices": WHOLE}, Settings(2))
+    strategy = choose(finding.rule_for(call), {"weight": along, "indices": WHOLE}, Settings(2))
 
     def look_up(group):
         arguments = named(call.op, (scatter(table, along, 2)[group.rank], torch.tensor([index])), {})

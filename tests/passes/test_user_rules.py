@@ -13,8 +13,8 @@ from testbed import compare, models
 from torch import Tensor, nn
 
 import autotp
-from autotp.passes.find_splits import find_splits
-from autotp.passes.notation import Notation, RuleError, parse
+from autotp.passes.rules.notation import Notation, RuleError, parse
+from autotp.passes.splits.find_splits import find_splits
 from autotp.planner.tracing import trace
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from autotp.passes.find_splits import Choice
+from autotp.passes.splits.find_splits import Choice
 from autotp.planner import planning
 from autotp.planner.tracing import trace
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotp.passes.fused_kernels import KERNELS, NAMESPACE
+from autotp.passes.rules.fused_kernels import KERNELS, NAMESPACE
 from autotp.passes.torch_internals import autograd_inside_op
 
 from .operands import Function, is_watched, on_whole_tensors

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from autotp.passes.fused_kernels import KERNELS
+from autotp.passes.rules.fused_kernels import KERNELS
 
 from .as_ops import through_op
 from .mixers import MIXERS, through_parts

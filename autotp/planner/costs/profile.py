@@ -10,10 +10,10 @@ import sympy
 import torch
 from torch import fx
 
-from autotp.passes import cost as graph_cost
-from autotp.passes.attention_rules import ATTENTION, query_and_key
 from autotp.passes.call import name_of
-from autotp.passes.product_rules import PRODUCTS
+from autotp.passes.rules.attention_rules import ATTENTION, query_and_key
+from autotp.passes.rules.product_rules import PRODUCTS
+from autotp.passes.splits import cost as graph_cost
 from autotp.planner.folding import Block
 
 from . import traffic

@@ -12,11 +12,11 @@ import sympy
 import torch
 from torch import fx, nn
 
-from autotp.passes import cost as graph_cost
 from autotp.passes import torch_internals as internals
-from autotp.passes.cost import Amount, largest_share
-from autotp.passes.find_splits import PRODUCTS
 from autotp.passes.placement import Placement
+from autotp.passes.splits import cost as graph_cost
+from autotp.passes.splits.cost import Amount, largest_share
+from autotp.passes.splits.find_splits import PRODUCTS
 from autotp.planner.example_inputs import Inputs
 from autotp.planner.experts import expert_weights
 from autotp.planner.planning import plan_from, require_unsharded

@@ -6,7 +6,7 @@ import sympy
 from torch import fx
 
 from autotp.core.replicas import find_shared_rows
-from autotp.passes import cost as graph_cost
+from autotp.passes.splits import cost as graph_cost
 
 from .step_sizes import StepSizes
 from .terms import FLOAT32_BYTES, TP, Expression

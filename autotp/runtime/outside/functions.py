@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autotp.passes.elementwise_rules import pointwise
-from autotp.passes.rule_table import RULES
+from autotp.passes.rules.elementwise_rules import pointwise
+from autotp.passes.rules.table import RULES
 
 
 class Kind(enum.Enum):

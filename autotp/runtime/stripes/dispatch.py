@@ -12,7 +12,6 @@ from torch import Tensor
 
 from autotp.passes import choices
 from autotp.passes import torch_internals as internals
-from autotp.passes.attention_rules import ATTENTION
 from autotp.passes.call import as_list, replaced
 from autotp.passes.context.choosing import Choice, Setting, choose, on_whole_tensors, tokens_given_up
 from autotp.passes.context.local import run_local
@@ -21,6 +20,7 @@ from autotp.passes.context.stripes import Spread, Stripe
 from autotp.passes.context.token_rules import token_rule
 from autotp.passes.kernel_operands import run_kernel
 from autotp.passes.placement import PARTIAL, WHOLE
+from autotp.passes.rules.attention_rules import ATTENTION
 from autotp.passes.strategy import is_random
 from autotp.runtime import slow_paths
 from autotp.runtime.context import own_random_stream

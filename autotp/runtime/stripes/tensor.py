@@ -16,7 +16,7 @@ from autotp.passes.context.moves import Mover
 from autotp.passes.context.stripes import Spread, Stripe
 from autotp.passes.placement import WHOLE, Placement
 from autotp.passes.redistribute import redistribute
-from autotp.passes.rules import has_rule
+from autotp.passes.rules.finding import has_rule
 from autotp.runtime.context import Context
 from autotp.runtime.piece_holder import Memory
 from autotp.runtime.split_tensor import SplitTensor

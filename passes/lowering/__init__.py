@@ -1,0 +1,1 @@
+"""Run one op on one rank's pieces, once its strategy is chosen."""

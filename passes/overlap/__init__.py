@@ -1,0 +1,1 @@
+"""Hide collectives behind computation, and merge what is small."""

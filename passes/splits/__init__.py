@@ -1,0 +1,1 @@
+"""Choose which weights to split, explain the choice and price it."""
