@@ -17,7 +17,8 @@ from autotp.optim.optimizers import Adam, AdamW, Lion
 from autotp.optim.zenflow import ZenFlow
 from autotp.planner.costs.pricing import Cost
 from autotp.planner.plans import Plan
-from autotp.runtime.access import (
+from autotp.runtime.data_parallel import loss_denominator, no_sync, sampler, step_status
+from autotp.runtime.parameters.access import (
     get_full_grad,
     get_full_param,
     get_local_grad,
@@ -27,9 +28,8 @@ from autotp.runtime.access import (
     set_local_grad,
     set_local_param,
 )
-from autotp.runtime.clipping import clip_grad_norm_
-from autotp.runtime.data_parallel import loss_denominator, no_sync, sampler, step_status
-from autotp.runtime.whole import whole
+from autotp.runtime.parameters.clipping import clip_grad_norm_
+from autotp.runtime.parameters.whole import whole
 from autotp.zero.loss_scale.scaling import StepStatus
 
 __all__ = [

@@ -21,9 +21,9 @@ from autotp.core.options import Precision
 from autotp.core.replicas import dense_gradient
 from autotp.passes.torch_internals import TorchDispatchMode, pytree, schema_of
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
-from autotp.runtime.access import get_full_grad
 from autotp.runtime.data_parallel import keep_mean_of_means
-from autotp.runtime.graph_compiler import device_of
+from autotp.runtime.parameters.access import get_full_grad
+from autotp.runtime.regions.graph_compiler import device_of
 
 _TOLERANCE = 1e-4
 _MOST_ROUNDING = 1e-2  # that float32 is ever excused

@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 
 from autotp.passes.redistribute import Group
-from autotp.runtime.logits import Logits
 from autotp.runtime.loss import chunks, kernels
 from autotp.runtime.loss.ledger import Habits
+from autotp.runtime.loss.logits import Logits
 from autotp.runtime.loss.product import Product
 from autotp.runtime.loss.tokens import Tokens
 

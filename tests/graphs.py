@@ -8,7 +8,7 @@ import torch
 from testbed import compare
 
 from autotp.passes.overlap import chunked
-from autotp.runtime import graph_compiler
+from autotp.runtime.regions import graph_compiler
 
 COPIES = {"constant_pad_nd", "index", "index_select", "cat", "clone", "copy"}
 

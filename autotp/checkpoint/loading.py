@@ -18,7 +18,7 @@ from autotp.core.layout import face_of, layout_of
 from autotp.core.mesh import Mesh, shared_errors
 from autotp.optim.state import settled_state
 from autotp.runtime.context import context_of, coordinator_of
-from autotp.runtime.parameters import follow_shard
+from autotp.runtime.parameters.whole_parameter import follow_shard
 from autotp.serving import changes
 from autotp.serving.history import UPDATES
 

@@ -24,9 +24,9 @@ from autotp.core.mesh import Mesh, for_background, shared_errors
 from autotp.core.options import require_count
 from autotp.optim.state import settled_state
 from autotp.passes.torch_internals import pytree
-from autotp.runtime.access import full_copy
 from autotp.runtime.context import find_context
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.access import full_copy
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 from autotp.serving import scope
 
 from . import background as in_background

@@ -18,8 +18,8 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.splits.find_splits import Choice, find_splits
 from autotp.runtime.context import Context, context_of
-from autotp.runtime.graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
-from autotp.runtime.outputs import release
+from autotp.runtime.regions.graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
+from autotp.runtime.tensors.outputs import release
 
 _OPTIONS = ("tp", "inductor", "exact_rng")
 _adopted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

@@ -15,7 +15,7 @@ from autotp.checkpoint import files
 from autotp.core.mesh import shared_errors
 from autotp.ops.quantized.linear import require_unquantized
 from autotp.runtime.context import require_context
-from autotp.runtime.weight_properties import call_with_weight, with_change
+from autotp.runtime.parameters.weight_properties import call_with_weight, with_change
 
 from .gathering import write_once
 

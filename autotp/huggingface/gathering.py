@@ -15,7 +15,7 @@ from autotp.checkpoint.model_state import named_tensors, names_by_first_name
 from autotp.checkpoint.stored import Stored
 from autotp.core.layout import face_of
 from autotp.runtime.context import find_context
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 from autotp.serving import reads, scope
 from autotp.serving.history import UPDATES
 

@@ -22,7 +22,7 @@ from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.ops.quantized.linear import require_unquantized
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 
 from .gathering import whole_tensors, write_once
 from .lazy import Lazy, stored_of

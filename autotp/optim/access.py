@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from autotp.core.errors import UsageError
 from autotp.core.layout import own_shard
-from autotp.runtime.access import copy_into, cut_like, full_copy, name_of, writing_locally
+from autotp.runtime.parameters.access import copy_into, cut_like, full_copy, name_of, writing_locally
 
 from .state import settled_state
 

@@ -19,9 +19,9 @@ from autotp.core import patches
 from autotp.core.layout import face_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.runtime.context import Context, context_of
-from autotp.runtime.outside.gradients import zero_gradients
-from autotp.runtime.outside.whole_tensor import WholeTensor
-from autotp.runtime.parameters import standing_for
+from autotp.runtime.parameters.gradients import zero_gradients
+from autotp.runtime.parameters.whole_parameter import standing_for
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 from autotp.serving import changes, scope
 from autotp.serving.history import UPDATES
 from autotp.zero.offload.host import Host

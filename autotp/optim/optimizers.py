@@ -15,8 +15,8 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
 from autotp.core.options import Precision
 from autotp.passes.torch_internals import named_range
-from autotp.runtime.clipping import over_all_ranks, owned_parts
 from autotp.runtime.context import context_of, coordinator_of
+from autotp.runtime.parameters.clipping import over_all_ranks, owned_parts
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.loss_scale.scaling import Scaler
 from autotp.zero.offload.host import Host

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from autotp.core.layout import Layout, face_of, layout_of
 from autotp.passes.torch_internals import pytree
-from autotp.runtime.access import full_copy
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.access import full_copy
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 from autotp.serving import scope
 
 from .state import LocalState, State

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from autotp.core.layout import face_of, layout_of, own_shard
 from autotp.runtime.context import context_of
-from autotp.runtime.outside.whole_tensor import WholeTensor, plain, shard_from
-from autotp.runtime.parameters import PLACE
+from autotp.runtime.parameters.whole_parameter import PLACE
+from autotp.runtime.parameters.whole_tensor import WholeTensor, plain, shard_from
 from autotp.serving import changes, reads
 from autotp.serving.desk import changed
 from autotp.serving.history import Found, History, Place

@@ -15,7 +15,7 @@ from autotp.core.layout import face_of, layout_of, own_shard
 from autotp.core.mesh import shared_errors
 from autotp.passes.torch_internals import pytree
 from autotp.runtime.context import Context, context_of
-from autotp.runtime.outside.whole_tensor import WholeTensor, plain, shard_from
+from autotp.runtime.parameters.whole_tensor import WholeTensor, plain, shard_from
 from autotp.serving import changes
 
 from .owners import assign, layout_in

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from autotp.core.errors import UsageError
 from autotp.core.layout import face_of, layout_of, own_shard
 from autotp.passes import torch_internals as internals
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 
 from .stand_in import own_attributes
 from .state import local_state, parameters_of, with_inner_ones

@@ -22,7 +22,7 @@ from autotp.core.layout import ExpertLayout, face_of, layout_of, own_shard
 from autotp.core.mesh import shared_errors
 from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
-from autotp.runtime.parameters import standing_for
+from autotp.runtime.parameters.whole_parameter import standing_for
 
 from .deal import Deal, ExpertDeal
 from .owners import hand_to_owners, layout_in, size_of

@@ -27,23 +27,24 @@ from autotp.zero.coordinator import Coordinator
 from autotp.zero.loss_scale.scaled_hooks import UnscaleForHooks, unscaling_for_hooks_on
 from autotp.zero.weight import Unit
 
-from . import devices, kv_cache, out_of_memory
+from . import devices, out_of_memory
 from .choices import AgreeOnChoices
 from .context import Context
 from .experts.modules import AROUND, HeldExperts
-from .graph_compiler import device_of
-from .kv_cache import cache_is_unwanted, mark_missing_cache
-from .logits import Logits, postponed_logits
+from .generation import kv_cache
+from .generation.kv_cache import cache_is_unwanted, mark_missing_cache
+from .loss.logits import Logits, postponed_logits
 from .means.following import FindMeans, LabelMeans, means_of_forward
-from .outputs import Postponed, leaving_for, release
-from .outside.gradients import first_order_only
-from .outside.whole_tensor import WholeTensor, plain
-from .outside.wrappers import transform_refused
-from .own_parameters import OwnParameters
-from .regions import CaptureFailed, Region, kind_of, parts_of, with_own_code
-from .split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
-from .stripes.entering import StripeSquares, call_on_stripe, lengths_of
-from .stripes.tensor import Striped
+from .parameters.gradients import first_order_only
+from .parameters.own_parameters import OwnParameters
+from .parameters.whole_tensor import WholeTensor, plain
+from .parameters.wrappers import transform_refused
+from .regions.graph_compiler import device_of
+from .regions.region import CaptureFailed, Region, kind_of, parts_of, with_own_code
+from .striping import StripeSquares, call_on_stripe, lengths_of
+from .tensors.outputs import Postponed, leaving_for, release
+from .tensors.split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
+from .tensors.striped import Striped
 
 Keywords = dict[str, Any]
 

@@ -18,8 +18,8 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.call import named
 from autotp.passes.redistribute import Group
 
-from .outside.whole_tensor import WholeTensor
-from .split_tensor import SplitTensor
+from .parameters.whole_tensor import WholeTensor
+from .tensors.split_tensor import SplitTensor
 
 _OPERATORS = {"__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"}
 _ALIASES = {"greater", "greater_equal", "less", "less_equal", "not_equal", "gumbel_softmax"}

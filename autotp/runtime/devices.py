@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from autotp.passes import torch_internals as internals
 from autotp.zero.offload.host import Host
 
-from .outputs import Postponed
-from .split_tensor import map_tensors
+from .tensors.outputs import Postponed
+from .tensors.split_tensor import map_tensors
 
 Keywords = dict[str, Any]
 

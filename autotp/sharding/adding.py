@@ -11,9 +11,9 @@ from torch import nn
 from autotp.core import patches
 from autotp.huggingface.adapters import without_parametrizing
 from autotp.ops.quantized.linear import require_unquantized
-from autotp.runtime import registration
 from autotp.runtime.context import Context, find_context
-from autotp.runtime.whole import whole
+from autotp.runtime.parameters import registration
+from autotp.runtime.parameters.whole import whole
 
 ShardAgain = Callable[[nn.Module, Context], Any]
 Arguments = ParamSpec("Arguments")

@@ -16,9 +16,9 @@ from autotp.passes.torch_internals import pytree
 from autotp.planner.example_inputs import Call
 from autotp.planner.planning import derive_plan, plan_of_parts
 from autotp.planner.plans import Plan
-from autotp.runtime.access import full_copy
 from autotp.runtime.context import Context
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.access import full_copy
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 from autotp.serving import scope
 
 

@@ -15,19 +15,20 @@ from autotp.huggingface import adapters
 from autotp.huggingface.writing import replace_save_pretrained
 from autotp.optim import hooks as optimizer_hooks
 from autotp.planner.experts import find_experts
-from autotp.runtime import out_of_memory, parameters
+from autotp.runtime import out_of_memory
 from autotp.runtime.calls import adopt_forward, intercept_calls
-from autotp.runtime.clipping import keep_stock_clipping_on_the_device
 from autotp.runtime.context import Context
-from autotp.runtime.data_attribute import watch_data_attribute
 from autotp.runtime.experts.modules import HeldExperts
-from autotp.runtime.generating import adapt_generation
-from autotp.runtime.graph_compiler import device_of
-from autotp.runtime.outside.backward import Backward
-from autotp.runtime.outside.gradients import zero_gradients
-from autotp.runtime.regions import find_regions
-from autotp.runtime.registration import watch_registrations
-from autotp.runtime.weight_properties import read_weights_whole
+from autotp.runtime.generation.generating import adapt_generation
+from autotp.runtime.parameters import whole_parameter
+from autotp.runtime.parameters.backward import Backward
+from autotp.runtime.parameters.clipping import keep_stock_clipping_on_the_device
+from autotp.runtime.parameters.data_attribute import watch_data_attribute
+from autotp.runtime.parameters.gradients import zero_gradients
+from autotp.runtime.parameters.registration import watch_registrations
+from autotp.runtime.parameters.weight_properties import read_weights_whole
+from autotp.runtime.regions.graph_compiler import device_of
+from autotp.runtime.regions.region import find_regions
 from autotp.zero.building import make_coordinator, needs_coordinator, region_size_limit
 from autotp.zero.offload.host import Host
 
@@ -76,7 +77,7 @@ def _wrap_parameters(model: nn.Module, regions: list[nn.Module], context: Contex
     torch.clear_autocast_cache()  # it refers to weights in a way that keeps them from being swapped
     for parameter in model.parameters():
         if has_shards:
-            parameters.split_off_shard(parameter)
+            whole_parameter.split_off_shard(parameter)
         context.attach(parameter)
         context.attach(own_shard(parameter))
     context.coordinator = make_coordinator(model, regions, options, mesh, host)
@@ -85,7 +86,7 @@ def _wrap_parameters(model: nn.Module, regions: list[nn.Module], context: Contex
         context.history.device = host.device if host else device_of(list(model.parameters()))
         for parameter in model.parameters():
             if own_shard(parameter) is not parameter:
-                parameters.wrap(parameter, context)
+                whole_parameter.wrap(parameter, context)
 
 
 def _zero_grad(model: nn.Module, set_to_none: bool = True) -> None:

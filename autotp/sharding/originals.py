@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from autotp.core.layout import layout_of, own_shard
 from autotp.optim.state import local_state
 from autotp.passes import torch_internals as internals
-from autotp.runtime import parameters
 from autotp.runtime.calls import wrapped_forwards
 from autotp.runtime.context import Context, context_of
+from autotp.runtime.parameters import whole_parameter
 from autotp.zero.offload.host import Host
 
 Install = Callable[[nn.Module, Context, Host | None], None]
@@ -46,7 +46,7 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def parameter_attributes(parameter: Tensor) -> dict[str, Any]:
-    ours = (_OURS, *parameters.OF_A_WRAPPER) if own_shard(parameter) is not parameter else _OURS
+    ours = (_OURS, *whole_parameter.OF_A_WRAPPER) if own_shard(parameter) is not parameter else _OURS
     return {name: value for name, value in vars(parameter).items() if not name.startswith(ours)}
 
 
@@ -67,8 +67,8 @@ def uninstall(model: nn.Module) -> None:
         vars(module).update(attributes)
     for parameter in model.parameters():
         layout, attributes = layout_of(parameter), parameter_attributes(parameter)
-        attributes |= {name: value for name, value in vars(parameter).items() if name in parameters.KEPT}
-        parameters.unwrap(parameter)
+        attributes |= {name: value for name, value in vars(parameter).items() if name in whole_parameter.KEPT}
+        whole_parameter.unwrap(parameter)
         vars(parameter).clear()
         vars(parameter).update(attributes)
         if layout:

@@ -40,9 +40,9 @@ from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights, plan_of_parts
 from autotp.planner.plans import Entry, Plan
 from autotp.runtime.context import Context, context_of
-from autotp.runtime.graph_compiler import device_of
 from autotp.runtime.kernels.routing import route_kernels
-from autotp.runtime.outside.wrappers import refuse_wrapped
+from autotp.runtime.parameters.wrappers import refuse_wrapped
+from autotp.runtime.regions.graph_compiler import device_of
 from autotp.serving import changes
 from autotp.serving.desk import desk_for
 from autotp.serving.history import UPDATES, begin_history

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import autotp
 from autotp.core.layout import own_shard
-from autotp.runtime.outside.whole_tensor import WholeTensor
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 
 from . import zoo
 

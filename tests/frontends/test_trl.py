@@ -15,8 +15,8 @@ from trl_runs import make, needs_trl, on_ranks, require_same_run, run
 import autotp
 from autotp.core.layout import layout_of
 from autotp.frontends.trainer import trl_heads
-from autotp.runtime.outside.whole_tensor import WholeTensor, piece_of_parameter
-from autotp.runtime.split_tensor import wrap
+from autotp.runtime.parameters.whole_tensor import WholeTensor, piece_of_parameter
+from autotp.runtime.tensors.split_tensor import wrap
 
 CASES = {
     "DPO": ("DPO", {}),

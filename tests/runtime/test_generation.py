@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import autotp
-from autotp.runtime import kv_cache, replaying
-from autotp.runtime.split_dispatch import Dispatch
+from autotp.runtime.generation import kv_cache, replaying
+from autotp.runtime.tensors.split_dispatch import Dispatch
 from autotp.zero.transport import Gather
 
 
@@ -123,7 +123,7 @@ def finishing_apart(stage, fits):
     spare = 2**40 if fits or dist.get_rank() else 0  # one rank that is short decides for all
     for _ in range(3):
         with (
-            mock.patch("autotp.runtime.generating._spare_bytes", return_value=spare),
+            mock.patch("autotp.runtime.generation.generating._spare_bytes", return_value=spare),
             mock.patch.object(Gather, "finish", autospec=True, side_effect=Gather.finish) as gathers,
         ):
             ours = model.eval().generate(ids, synced_gpus=False, **options)

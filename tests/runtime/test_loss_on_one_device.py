@@ -24,9 +24,9 @@ from logit_uses import (
 from testbed import compare
 
 import autotp
-from autotp.runtime.logits import Logits
 from autotp.runtime.loss import chunks, trl_internals
 from autotp.runtime.loss.ledger import Habits
+from autotp.runtime.loss.logits import Logits
 from autotp.runtime.loss.product import Product
 from autotp.runtime.loss.tokens import Tokens
 

@@ -18,9 +18,9 @@ from autotp.core import patches
 from autotp.core.counting import count_groups_as_processes
 from autotp.core.mesh import Mesh
 from autotp.core.randomness import take_first_ranks_random_state
-from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.context import find_context
 from autotp.runtime.data_parallel import no_sync
+from autotp.runtime.parameters.clipping import clip_grad_norm_
 
 
 class GroupedAccelerator(accelerate.Accelerator):

@@ -28,9 +28,9 @@ from autotp.huggingface.writing import write_state_dict
 from autotp.optim.optimizers import FusedOptimizer
 from autotp.optim.trial import need_of
 from autotp.optim.zenflow import ZenFlow
-from autotp.runtime.clipping import clip_grad_norm_
 from autotp.runtime.context import coordinator_of, require_context
 from autotp.runtime.data_parallel import keep_mean_of_means, no_sync, sampler, step_status
+from autotp.runtime.parameters.clipping import clip_grad_norm_
 
 from .config import Config, Source
 

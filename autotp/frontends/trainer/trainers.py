@@ -26,7 +26,7 @@ from autotp.huggingface.loading import load
 from autotp.optim.optimizers import AdamW
 from autotp.runtime.calls import adopt_forward
 from autotp.runtime.context import find_context, require_context
-from autotp.runtime.whole import whole
+from autotp.runtime.parameters.whole import whole
 
 from . import arguments, sentence_transformers_support, trl_support
 from .last_batch import WithoutRepeatedRows

@@ -17,9 +17,9 @@ from autotp.core.layout import layout_of
 from autotp.passes.torch_internals.versions import unsupported
 from autotp.runtime.calls import in_forward
 from autotp.runtime.context import context_of, require_context
-from autotp.runtime.outputs import whole
-from autotp.runtime.outside.whole_tensor import WholeTensor, piece_of_parameter
-from autotp.runtime.split_tensor import wrap
+from autotp.runtime.parameters.whole_tensor import WholeTensor, piece_of_parameter
+from autotp.runtime.tensors.outputs import whole
+from autotp.runtime.tensors.split_tensor import wrap
 from autotp.serving import scope
 
 from .trl_heads import Divergence, OnWholeTensors

@@ -16,8 +16,8 @@ from autotp.passes.placement import Placement
 from autotp.passes.torch_internals import pytree
 from autotp.runtime.choices import on_own_pieces
 from autotp.runtime.loss.distributions import HeadPiece, divergence, token_statistics
-from autotp.runtime.outputs import Postponed, whole
-from autotp.runtime.split_tensor import SplitTensor, unwrap
+from autotp.runtime.tensors.outputs import Postponed, whole
+from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap
 
 Arguments = Mapping[str, Any]
 # trl's names for what it may ask for beside the log-probabilities, in the order of its results, and ours.

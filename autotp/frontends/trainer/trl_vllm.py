@@ -18,10 +18,10 @@ from autotp.core.errors import UsageError
 from autotp.core.mesh import Mesh
 from autotp.ops.quantized.linear import QuantizedLinear, widened
 from autotp.passes import torch_internals as internals
-from autotp.runtime.access import get_full_param
 from autotp.runtime.context import find_context
-from autotp.runtime.outside.whole_tensor import WholeTensor
-from autotp.runtime.whole import whole
+from autotp.runtime.parameters.access import get_full_param
+from autotp.runtime.parameters.whole import whole
+from autotp.runtime.parameters.whole_tensor import WholeTensor
 
 MODULE = "trl.generation.vllm_generation"
 Weights = Iterator[tuple[str, Tensor]]

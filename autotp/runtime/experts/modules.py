@@ -19,8 +19,8 @@ from autotp.passes.context.moves import Mover
 from autotp.planner.costs.expert_splits import dealt
 from autotp.planner.experts import Experts
 from autotp.runtime.context import Context, own_random_stream
-from autotp.runtime.outputs import whole
-from autotp.runtime.stripes.tensor import as_striped, own_stripe, stripe_of
+from autotp.runtime.tensors.outputs import whole
+from autotp.runtime.tensors.striped import as_striped, own_stripe, stripe_of
 
 from .exchange import Stack, through_experts
 

@@ -12,9 +12,9 @@ from autotp.ops.kernels.operands import Function
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, encode
 from autotp.runtime.context import Context
-from autotp.runtime.graph_compiler import Compiled, compile_graph, wants_inductor
-from autotp.runtime.regions import with_own_code
-from autotp.runtime.split_tensor import SplitTensor, unwrap
+from autotp.runtime.regions.graph_compiler import Compiled, compile_graph, wants_inductor
+from autotp.runtime.regions.region import with_own_code
+from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap
 
 _RECOMPILE_LIMIT = 64
 

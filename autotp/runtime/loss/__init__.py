@@ -1,4 +1,4 @@
-"""An output head fused with what is computed from its logits. ``runtime/logits.py`` is the way in.
+"""An output head fused with what is computed from its logits. ``runtime/loss/logits.py`` is the way in.
 
 From the script down to the device:
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from autotp.core.layout import Layout, layout_of
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
-from autotp.runtime.outputs import unchanged, whole
-from autotp.runtime.split_tensor import SplitTensor, unwrap, wrap
-from autotp.runtime.stripes.tensor import Striped, own_stripe, stripe_of
+from autotp.runtime.tensors.outputs import unchanged, whole
+from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap, wrap
+from autotp.runtime.tensors.striped import Striped, own_stripe, stripe_of
 
 from .chunks import Vocabulary
 from .ledger import Habits

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.passes.spans import Spans
-from autotp.runtime.outputs import whole
+from autotp.runtime.tensors.outputs import whole
 
 from .chunks import Vocabulary
 from .product import Product

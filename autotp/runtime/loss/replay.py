@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autotp.passes import torch_internals as internals
-from autotp.runtime.outputs import unchanged
+from autotp.runtime.tensors.outputs import unchanged
 
 
 class Recipe:

@@ -12,7 +12,7 @@ from autotp.passes.context.stripes import Stripe
 from autotp.passes.placement import WHOLE
 from autotp.passes.spans import Spans
 from autotp.runtime.context import Context
-from autotp.runtime.stripes.tensor import as_striped
+from autotp.runtime.tensors.striped import as_striped
 
 from .chunks import Gradients, Head, Needs, Vocabulary
 from .kernels import Transform

@@ -19,10 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
+from autotp.runtime.tensors.outputs import whole
 from autotp.zero.label_counts import Mean
 from autotp.zero.label_shares import LabelShares
 
-from ..outputs import whole
 from . import calls
 
 _LOSS_FUNCTIONS = tuple(getattr(torch.nn.functional, name) for name in sorted(calls.LOSSES))

@@ -1,0 +1,1 @@
+"""The modules that are compiled: capturing them, their arguments and results, and their graphs."""

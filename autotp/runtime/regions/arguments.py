@@ -1,0 +1,125 @@
+"""How split tensors and caches get into a region's graph.
+
+Dynamo cannot trace a split tensor. So ``pack`` takes each apart before the call, and ``unpack``, which is traced, makes
+a tensor of whole shape from the parts, with an op that the passes know.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotp.passes import torch_internals as internals
+from autotp.passes.boundary import SHARD, UNSHARD, encode
+from autotp.passes.context.ops import UNSTRIPE
+from autotp.passes.context.stripes import Stripe
+from autotp.runtime.generation import kv_cache
+from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap
+from autotp.runtime.tensors.striped import Striped, own_stripe, stripe_of
+from autotp.runtime.tensors.token_slices import TokenSlice
+
+
+@dataclass
+class _Piece:
+    """A split argument as Dynamo sees it."""
+
+    piece: Tensor
+    where: str  # its placement, encoded
+
+
+@dataclass
+class _Stripe:
+    """A striped argument as Dynamo sees it. Tokens that share their dimension have been given one of their own."""
+
+    local: Any  # packed in turn, since tp may split it
+    ruler: Tensor  # of shape (length, rows, 0). It carries those sizes into the graph, where they may be symbolic
+    dim: int
+    shares_dim: bool
+
+    @staticmethod
+    def of(tensor: Striped, stripe: Stripe) -> _Stripe:
+        local = own_stripe(tensor, stripe, tensor.context)
+        shares_dim = local.shape[stripe.dim] != stripe.rows
+        if shares_dim:
+            local = local.unflatten(stripe.dim, (-1, stripe.rows, stripe.inner))
+        ruler = torch.empty(stripe.length, stripe.rows, 0, device=local.device)
+        return _Stripe(pack(local), ruler, stripe.dim + shares_dim, shares_dim)
+
+    def whole(self, local: Tensor) -> Tensor:
+        internals.assume(local.shape[self.dim] == self.ruler.shape[1])
+        whole = UNSTRIPE(local, self.ruler, self.dim, 1)
+        return whole.flatten(self.dim - 1, self.dim + 1) if self.shares_dim else whole
+
+
+@dataclass
+class _Layer:
+    """A layer of a key-value cache as Dynamo sees it."""
+
+    states: tuple[Any, ...]
+    grows: bool
+    room: int | None
+
+
+@dataclass
+class _StaticLayer:
+    """A static layer that has been allocated. The block's graph writes to this rank's pieces of it, in place."""
+
+    keys: Tensor | _Piece
+    values: Tensor | _Piece
+    length: Tensor
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(keys.shape[-2], device=keys.device) + self.length
+        self.length.add_(keys.shape[-2])
+        return _write(self.keys, positions, keys), _write(self.values, positions, values)
+
+
+def _write(states: Tensor | _Piece, positions: Tensor, new: Tensor) -> Tensor:
+    if not isinstance(states, _Piece):
+        return states.index_copy_(2, positions, new)
+    written = states.piece.index_copy(2, positions, SHARD(new, states.where))
+    states.piece.copy_(written)
+    return UNSHARD(written, states.where)
+
+
+def pack(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(pack, value))
+    if not isinstance(value, SplitTensor):
+        return value
+    if isinstance(value, Striped):
+        stripe = stripe_of(value)
+        return _Stripe.of(value, stripe) if stripe else unwrap(value)
+    if token_slice := TokenSlice.of(value):
+        return token_slice
+    piece = unwrap(value)
+    if not value.placement.cut:
+        return piece
+    return _Piece(piece, encode(value.placement, value.context.tp_group))
+
+
+def pack_cache_layer(layer: Any) -> Any:
+    is_static = kv_cache.is_static(layer)
+    if is_static and not kv_cache.is_empty(layer):
+        return _StaticLayer(pack(layer.keys), pack(layer.values), layer.cumulative_length)
+    states = () if kv_cache.is_empty(layer) else (layer.keys.contiguous(), layer.values.contiguous())
+    return _Layer(pack(states), kv_cache.grows(layer), layer.max_cache_len if is_static else None)
+
+
+def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
+    """What the module gets for a packed argument. Each cache that is made on the way is added to ``caches``."""
+    if type(value) is tuple:
+        return tuple([unpack(item, caches) for item in value])
+    if isinstance(value, _Layer):
+        caches.append(kv_cache.LayerCache(unpack(value.states, caches), value.grows, value.room))
+        return caches[-1]
+    if isinstance(value, _Stripe):
+        return value.whole(unpack(value.local, caches))
+    if isinstance(value, TokenSlice):
+        return value.gathered()
+    if isinstance(value, _Piece):
+        return UNSHARD(value.piece, value.where)
+    return value

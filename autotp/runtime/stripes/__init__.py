@@ -1,1 +1,0 @@
-"""Context parallelism between regions and in uncompiled code. The pass itself is in ``passes/context/``."""

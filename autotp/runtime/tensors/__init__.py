@@ -1,0 +1,1 @@
+"""Tensors of whole shape that hold only this rank's part, inside forward."""
