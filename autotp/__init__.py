@@ -32,6 +32,8 @@ from autotp.runtime.parameters.clipping import clip_grad_norm_
 from autotp.runtime.parameters.whole import whole
 from autotp.zero.loss_scale.scaling import StepStatus
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Adam",
     "AdamW",
