@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import autotp
 from autotp.runtime.generation import kv_cache, replaying
-from autotp.runtime.tensors.split_dispatch import Dispatch
+from autotp.runtime.tensors.on_pieces import Dispatch
 from autotp.zero.transport import Gather
 
 

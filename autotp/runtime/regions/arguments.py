@@ -19,7 +19,7 @@ from autotp.passes.context.stripes import Stripe
 from autotp.runtime.generation import kv_cache
 from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap
 from autotp.runtime.tensors.striped import Striped, own_stripe, stripe_of
-from autotp.runtime.tensors.token_slices import TokenSlice
+from autotp.runtime.regions.slices import TokenSlice
 
 
 @dataclass

@@ -20,7 +20,7 @@ from autotp.passes import torch_internals as internals
 from autotp.runtime.context import Context
 from autotp.runtime.generation import kv_cache
 from autotp.runtime.means.graphs import may_take_mean
-from autotp.runtime.tensors.token_slices import slice_output
+from autotp.runtime.regions.slices import slice_output
 
 from . import graph_breaks
 from .arguments import pack, pack_cache_layer, unpack

@@ -23,7 +23,7 @@ from autotp.runtime import slow_paths
 from autotp.runtime.context import Context
 
 from .piece_holder import PieceHolder, piece_of
-from .split_dispatch import Dispatch
+from .on_pieces import Dispatch
 
 # These views only mark a tensor as conjugated or negated, and a wrapper cannot carry the mark.
 _WITHOUT_A_MARK = {

@@ -21,7 +21,7 @@ from autotp.runtime.context import Context
 
 from .piece_holder import Memory
 from .split_tensor import SplitTensor
-from .stripe_dispatch import StripedDispatch
+from .on_stripes import StripedDispatch
 
 
 @dataclass

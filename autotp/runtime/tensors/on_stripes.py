@@ -26,8 +26,8 @@ from autotp.runtime import slow_paths
 from autotp.runtime.context import own_random_stream
 
 from .piece_holder import dim_order
-from .split_decisions import Described, describe
-from .split_dispatch import Dispatch
+from .decisions import Described, describe
+from .on_pieces import Dispatch
 
 
 @functools.lru_cache(maxsize=4096)

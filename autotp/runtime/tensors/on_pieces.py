@@ -24,7 +24,7 @@ from autotp.runtime import slow_paths
 
 from .lent_memory import note_write
 from .piece_holder import PieceHolder, dim_order, piece_of
-from .split_decisions import Decision, decide
+from .decisions import Decision, decide
 
 # These update their running statistics in training, though their schemas do not say so.
 _UNDECLARED_WRITES = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")

@@ -18,7 +18,7 @@ from autotp.passes.sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, all_tok
 from autotp.runtime.async_tp import token_group
 from autotp.runtime.context import Context
 
-from .split_tensor import SplitTensor
+from autotp.runtime.tensors.split_tensor import SplitTensor
 
 
 class SlicedTokens(SplitTensor):
