@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint benchmark gpu
+.PHONY: demo test test-all lint reference benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/autotp train HuggingFaceTB/SmolLM2-135M --tp 2
@@ -17,6 +17,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/reference.md from the docstrings of the public names.
+reference: .venv/installed
+	$(BIN)/python docs/make_reference.py
 
 # Takes several hours on 2 cores, and rewrites every figure in the README and the manual.
 benchmark: .venv/installed
