@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from autotp import api
 from autotp.core.errors import UsageError
 from autotp.core.layout import own_shard
-from autotp.core.mesh import Mesh, arrange
-from autotp.core.options import Precision
+from autotp.core.mesh import Mesh, arrange, sizes_in
+from autotp.core.options import Options, Precision
 from autotp.core.replicas import dense_gradient
 from autotp.passes.torch_internals import TorchDispatchMode, pytree, schema_of
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
@@ -103,7 +102,7 @@ def check(
     """
     device = device_of(list(model.parameters()))
     precision = Precision(dtype, loss_scale=_LOSS_SCALE)
-    mesh = arrange(tp, device, options.get("cp", 1))
+    mesh = arrange(device, **sizes_in(Options(tp, **options)))
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
     same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
     plain = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
@@ -181,9 +180,7 @@ def _elements(model: nn.Module) -> int:
 
 def _largest_over_ranks(figures: list[float], mesh: Mesh) -> list[float]:
     largest = torch.tensor(figures, dtype=torch.float64).nan_to_num(math.inf, math.inf)
-    if mesh.size > 1:
-        dist.all_reduce(largest, dist.ReduceOp.MAX, mesh.world_host)
-    return largest.tolist()
+    return mesh.world.max_over_ranks(largest).tolist()
 
 
 def _parts(arguments: Arguments, dp: int) -> list[Arguments]:

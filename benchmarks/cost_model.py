@@ -112,7 +112,7 @@ def simulate(devices, length, rows, sizes):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     cluster = Cluster(devices, 80 * 10**9)
-    ranked = choosing.candidates(Costs(model, torch.bfloat16), cluster, choosing.Job(1, length, rows))
+    ranked = choosing.candidates(Costs(model, torch.bfloat16), cluster, choosing.Workload(1, length, rows))
     best = choosing.fitting(ranked, cluster)[0]
     planned = time.perf_counter()
     join_fake_group(devices)

@@ -14,6 +14,7 @@ import statistics
 import struct
 import tempfile
 import traceback
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import harness
@@ -47,6 +48,15 @@ MODELS = {
 }
 TENSOR_PARALLEL = ("autotp", "autotp:sequence_parallel=1", "transformers", "dtensor", "by-hand-liger", "floor")
 EVERYONE = [f"{name}:tp={tp}" for tp in (4, 8) for name in TENSOR_PARALLEL] + ["autotp:zero=3:dp=64", "fsdp2:dp=64"]
+
+
+def dearest_kernels(events, count):
+    """Name, milliseconds and number of launches."""
+    times = defaultdict(float)
+    for kernel in timeline.device_work(events):
+        times[kernel["name"]] += kernel["dur"] / 1000
+    launches = Counter(kernel["name"] for kernel in timeline.device_work(events))
+    return [(name, times[name], launches[name]) for name in sorted(times, key=lambda name: -times[name])[:count]]
 
 
 def make_model(name, dtype, device="meta", tp=1):
@@ -184,7 +194,7 @@ def measure(step, device, trace):
         "unbroken_ms": unbroken,
         "peak_bytes": memory,
         "kernel_ms": timeline.milliseconds_by_kind(events),
-        "dearest_kernels": [(name[:100], ms, count) for name, ms, count in timeline.dearest_kernels(events, 30)],
+        "dearest_kernels": [(name[:100], ms, count) for name, ms, count in dearest_kernels(events, 30)],
     }
 
 

@@ -50,7 +50,7 @@ def activation_memory(model, ids):
 def collectives_alone(model, tokens):
     """Four all-reduces a layer, and one each for the embedding and the head."""
     x = model.lm_head.weight.new_zeros(tokens, model.config.hidden_size)
-    group = model._autotp_context.mesh["tp"].for_passes
+    group = model._autotp.context.mesh["tp"].for_passes
     return lambda: [group.all_reduce(x) for _ in range(4 * model.config.num_hidden_layers + 2)]
 
 

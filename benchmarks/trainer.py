@@ -48,7 +48,7 @@ def curve(cls, folder):
 def parallel_curve(folder):
     with as_under_torchrun():
         losses, model, ids = curve(autotp.trainer(transformers.Trainer, 2), folder)
-    batch, context = {"input_ids": ids, "labels": ids}, model._autotp_context
+    batch, context = {"input_ids": ids, "labels": ids}, model._autotp.context
 
     def checks():
         with context.in_step(ids.device, Batch.of((), batch)):

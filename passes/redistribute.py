@@ -48,7 +48,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Move:
     """One move within a dimension read as ``(outer, size, inner)``: rank ``r`` goes from ``have[r]`` to ``want[r]``."""
 
     route: Route
@@ -66,7 +66,7 @@ class _Step:
 
 
 @functools.lru_cache(maxsize=4096)
-def _steps(source: Placement, target: Placement, ranks: int) -> tuple[_Step, ...]:
+def _steps(source: Placement, target: Placement, ranks: int) -> tuple[_Move, ...]:
     if source == target:
         return ()
     frame = _common_frame(source, target, ranks)
@@ -76,8 +76,8 @@ def _steps(source: Placement, target: Placement, ranks: int) -> tuple[_Step, ...
     dim, before, after = frame
     have, want = before.pieces, after.pieces
 
-    def step(route: Route, keep: Pieces) -> tuple[_Step, ...]:
-        return (_Step(route, dim, before.size, before.inner, have, want, keep),)
+    def step(route: Route, keep: Pieces) -> tuple[_Move, ...]:
+        return (_Move(route, dim, before.size, before.inner, have, want, keep),)
 
     staying = tuple(held & wanted for held, wanted in zip(have, want, strict=True))
     if target.partial:
@@ -132,7 +132,7 @@ def payloads(source: Placement, target: Placement, ranks: int) -> list[tuple[Rou
     return shares
 
 
-class _Source(NamedTuple):
+class _HeldIndices(NamedTuple):
     """A tensor that holds the indices ``held``, packed together, of which ``taken`` are to be used."""
 
     tensor: Tensor
@@ -156,20 +156,20 @@ def redistribute(
     return x
 
 
-def _fetch(x: Tensor, step: _Step, group: Group) -> list[_Source]:
+def _fetch(x: Tensor, step: _Move, group: Group) -> list[_HeldIndices]:
     """Make the step's collective, if it has one, and say where this rank finds what it wants."""
     have, want, keep = step.have[group.rank], step.want[group.rank], step.keep[group.rank]
     dim = step.dim + 1
     if step.route == "local":
         if keep:
-            return [_Source(x, have, keep)]
-        return [_Source(_zero_unless(x, False), have, have & want)]
+            return [_HeldIndices(x, have, keep)]
+        return [_HeldIndices(_zero_unless(x, False), have, have & want)]
     if step.route == "all_reduce":
-        total = group.all_reduce(_assemble(keep, [_Source(x, have, have & keep)], dim))
-        return [_Source(total, keep, want & keep), _Source(x, have, want - keep)]
+        total = group.all_reduce(_assemble(keep, [_HeldIndices(x, have, have & keep)], dim))
+        return [_HeldIndices(total, keep, want & keep), _HeldIndices(x, have, want - keep)]
     padding = Spans.span(step.size, step.size + step.longest - keep.count)
-    stacked = group.all_gather(_assemble(keep | padding, [_Source(x, have, keep)], dim))
-    return [_Source(stacked[rank], piece, piece & want) for rank, piece in enumerate(step.keep)]
+    stacked = group.all_gather(_assemble(keep | padding, [_HeldIndices(x, have, keep)], dim))
+    return [_HeldIndices(stacked[rank], piece, piece & want) for rank, piece in enumerate(step.keep)]
 
 
 def _zero_unless(x: Tensor, keep: bool) -> Tensor:
@@ -177,7 +177,7 @@ def _zero_unless(x: Tensor, keep: bool) -> Tensor:
     return torch.where(torch.full((), keep, device=x.device), x, 0)
 
 
-def _assemble(want: Spans, sources: list[_Source], dim: int) -> Tensor:
+def _assemble(want: Spans, sources: list[_HeldIndices], dim: int) -> Tensor:
     """Pack the indices ``want`` along ``dim``. Those that no source supplies are zero."""
     blocks = {}  # by their first index
     for tensor, held, taken in sources:

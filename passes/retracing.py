@@ -14,7 +14,7 @@ from .call import Arguments, named
 from .extents import Extent, extent
 from .lowering.randomness import SEED
 from .operations import Operation, operation_of
-from .propagate import SIZE_QUERIES, is_pick
+from .walk import SIZE_QUERIES, is_pick
 
 # What the partitioner reads to tell forward from backward, and what to recompute.
 _KEPT_META = ("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "stack_trace", "seq_nr", "custom")

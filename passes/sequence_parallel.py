@@ -102,7 +102,7 @@ class Sliced:
     whole: Tensor | None = None
 
 
-class Tokens:
+class SliceOps:
     """The ops on slices, for a graph whose tokens are ``(batch, length)``, or those two flattened."""
 
     def __init__(self, batch: Any, length: Any, group: Group, exact_rng: bool) -> None:

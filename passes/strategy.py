@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -14,6 +15,8 @@ from .redistribute import routes
 from .rules.attention_rules import ATTENTION
 from .rules.rule import Factor, Rule, Slot
 
+Held = TypeVar("Held")  # what a rank has of a tensor: tp's ``Placement``, or cp's ``Spread``
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -21,17 +24,20 @@ class Settings:
 
     ranks: int
     exact_rng: bool = False
+    tp: int = 1  # for cp: the ranks that go on to divide each stripe
+    tokens: Sequence[Any] = ()  # for cp: the stripes of tokens that are known to be in use
 
 
 @dataclass(frozen=True)
-class Strategy:
+class Strategy(Generic[Held]):
     """With operands placed as ``operands``, the op runs locally and its results are placed as ``results``."""
 
-    operands: Mapping[str, Placement]
-    results: Sequence[Placement]
+    operands: Mapping[str, Held]
+    results: Sequence[Held]
     factor: Factor | None = None
     cut: Cut | None = None
     coupled: bool = False
+    summands: Collection[str] = ()  # for cp: the operands whose padding must be zero
 
 
 def is_random(call: Call) -> bool:

@@ -20,11 +20,12 @@ from .lowering.site import Site
 from .operations import Operation
 from .overlap import collectives
 from .placement import PARTIAL, WHOLE, Placement
-from .propagate import Propagation, Value, value_of
+from .propagate import Propagation
 from .redistribute import Group, redistribute
 from .retracing import Retracing
-from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, Tokens
+from .sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, Sliced, SliceOps
 from .strategy import Strategy, on_whole_tensors
+from .walk import Value, value_of
 
 
 def lower(
@@ -34,10 +35,10 @@ def lower(
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> fx.GraphModule:
     """The graph of one rank, with the inputs and outputs of ``module``."""
-    return _Lowering(module, propagation, group).traced(decompositions)
+    return _PieceLowering(module, propagation, group).traced(decompositions)
 
 
-class _Lowering(Retracing):
+class _PieceLowering(Retracing):
     """Runs each node on this rank's pieces while the result is being traced."""
 
     def __init__(self, module: fx.GraphModule, propagation: Propagation, group: Group) -> None:
@@ -46,18 +47,18 @@ class _Lowering(Retracing):
         self.ops = propagation.ops
         self.group = group
         self.moved: dict[tuple[Value, Placement], Any] = {}  # values that were redistributed, so that each is once
-        self.tokens: Tokens | None = None  # only under sequence parallelism
+        self.tokens: SliceOps | None = None  # only under sequence parallelism
 
     def begin(self) -> None:
         self.tokens = self._find_tokens()
 
-    def _find_tokens(self) -> Tokens | None:
+    def _find_tokens(self) -> SliceOps | None:
         """The batch and length of the graph's tokens, if a slice of them enters or leaves it."""
         for node in self.module.graph.nodes:
             if node.target in (GATHER_TOKENS, SLICE_TOKENS):
                 whole = node if node.target is GATHER_TOKENS else node.all_input_nodes[0]
                 batch, length = (self.evaluate(extent(size)) for size in whole.meta["val"].shape[:2])
-                return Tokens(batch, length, self.group, self.propagation.settings.exact_rng)
+                return SliceOps(batch, length, self.group, self.propagation.settings.exact_rng)
         return None
 
     # Running one node
@@ -88,7 +89,7 @@ class _Lowering(Retracing):
 
     # Slices of the tokens
 
-    def _run_on_slices(self, node: fx.Node, operation: Operation, strategy: Strategy, tokens: Tokens) -> Any:
+    def _run_on_slices(self, node: fx.Node, operation: Operation, strategy: Strategy, tokens: SliceOps) -> Any:
         """The node's result on this rank's slice. ``None`` if it has no slice to start from, or needs all tokens."""
         values = self.ops.operands[node]
         if node.target is GATHER_TOKENS:
@@ -111,14 +112,14 @@ class _Lowering(Retracing):
         collectives.mark(made, all(map(collectives.is_final, sums_over_tokens)), node)
         return result
 
-    def _gives_a_slice(self, value: Value, tokens: Tokens) -> bool:
+    def _gives_a_slice(self, value: Value, tokens: SliceOps) -> bool:
         return isinstance(self._local(value), Sliced) or self._is_sum_for_each_token(value, tokens)
 
-    def _is_sum_for_each_token(self, value: Value, tokens: Tokens) -> bool:
+    def _is_sum_for_each_token(self, value: Value, tokens: SliceOps) -> bool:
         unreduced = self.propagation.placement(value) == PARTIAL and (value, WHOLE) not in self.moved
         return unreduced and tokens.has(tuple(map(extent, self._local(value).shape)))
 
-    def _sliced(self, value: Value, tokens: Tokens) -> Tensor | Sliced:
+    def _sliced(self, value: Value, tokens: SliceOps) -> Tensor | Sliced:
         """The value as a slice where it is one or a reduce-scatter makes it one, and otherwise whole."""
         if self._is_sum_for_each_token(value, tokens):
             self.moved[value, WHOLE] = tokens.scatter(self._local(value))

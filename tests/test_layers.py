@@ -4,6 +4,8 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 from stored import ROOT
 
@@ -31,7 +33,6 @@ OPTIONAL += (
     "bitsandbytes",
     "peft",
     "torchao",
-    "choosing.Undecided",
     "for_scripts",
     "for_fabric",
     "accelerators.for_scripts",
@@ -49,8 +50,34 @@ def imported_by(node):
     return [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
 
 
-def test_the_top_folder_holds_few_modules():
+def test_a_folder_holds_few_modules():
     assert len(list(PACKAGE.glob("*.py"))) <= 6
+    assert max(Counter(Path(path).parent for path in SOURCES).values()) <= 20
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == ["Thread"]  # a module's own state for each thread
+
+
+def test_the_note_names_each_of_the_few_tensor_subclasses():
+    found = {"Tensor", "Parameter"}
+    for _ in range(4):
+        for _, node in nodes(ast.ClassDef):
+            if any(ast.unparse(base).rpartition(".")[2] in found for base in node.bases):
+                found.add(node.name)
+    note = ast.get_docstring(SOURCES["autotp/runtime/tensors/__init__.py"])
+    assert set(re.findall(r"^- ``(\w+)``", note, re.MULTILINE)) == found - {"Tensor", "Parameter"}
+    assert len(found) - 2 <= 10
+
+
+def test_frames_only_name_lines_in_messages():
+    for path, node in nodes(ast.Import, ast.ImportFrom):
+        assert not any(name.startswith(("unittest", "gc.get_referrers")) for name in imported_by(node)), path
+    looks = {"f_code", "f_globals", "f_locals", "f_back", "get_referrers", "getsource"}
+    naming_a_stuck_call = {"autotp/core/ranks/waits.py", "passes/torch_internals/distributed.py"}
+    found = {path for path, node in nodes(ast.Attribute) if node.attr in looks}
+    assert found <= {"autotp/core/places.py", *naming_a_stuck_call}
 
 
 def test_an_import_inside_a_function_is_for_an_optional_dependency():

@@ -112,7 +112,7 @@ def run(name, folder, dp=1, options=None, compiled=False, **changes):
     others = [getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()]
     others += getattr(trainer, "reward_funcs", [])[1:]
     for model in filter(None, [trainer.model, *others] if options is not None else []):
-        model._autotp_context.compiled = compiled
+        model._autotp.context.compiled = compiled
         is_split = layout_of(model.get_submodule("model").get_parameter(_matrix_of(model))).is_split
         assert is_split or not options.keys() & {"tp", "zero"}
     trainer.train()

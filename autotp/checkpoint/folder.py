@@ -33,7 +33,7 @@ class NewerFormat(UsageError):
     """The checkpoint may be whole, though it cannot be read."""
 
 
-class File(pydantic.BaseModel):
+class ListedFile(pydantic.BaseModel):
     """What the manifest says of one rank's file."""
 
     name: str = pydantic.Field(pattern=rf"^{_DATA_FOLDER}/rank-\d+\.safetensors$")
@@ -49,7 +49,7 @@ class Manifest(pydantic.BaseModel):
     dp: pydantic.PositiveInt
     cp: pydantic.PositiveInt = 1
     run: str | None = None  # earlier releases recorded none
-    files: list[File]  # one for each rank
+    files: list[ListedFile]  # one for each rank
 
     @property
     def run_name(self) -> str:
@@ -101,7 +101,7 @@ def _read_manifest(path: Path) -> Manifest:
         return Manifest.model_validate(fields)
 
 
-def require_files(folder: Path, listed: Sequence[File]) -> None:
+def require_files(folder: Path, listed: Sequence[ListedFile]) -> None:
     """Raise unless each of these files is there, with its size."""
     for file in listed:
         path = folder / file.name

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from autotp.core.layout import ExpertLayout, Layout
-from autotp.core.mesh import Mesh
+from autotp.core.mesh import Axis, Mesh
 from autotp.passes.boundary import decode, encode
 from autotp.passes.placement import WHOLE
 from autotp.passes.redistribute import Group
@@ -38,7 +38,7 @@ def ranks_with(wanted: Box, shape: tuple[int, ...], saved: SavedLayout, tp: int,
     def layout_of(tp_rank: int, shard: int) -> Layout:
         """Shards are numbered in the order of their elements."""
         ep_rank, holder = divmod(shard, saved.shards // saved.ep)
-        mesh = Mesh.seen_by((holder * saved.ep + ep_rank) * tp + tp_rank, saved.ep, dp=ranks // tp, tp=tp)
+        mesh = Mesh.of(saved.ep, dp=Axis(ranks // tp, holder * saved.ep + ep_rank), tp=Axis(tp, tp_rank))
         return kind("", shape, placement, mesh, saved.shards)
 
     found = []

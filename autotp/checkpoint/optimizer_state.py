@@ -71,9 +71,9 @@ def add_owned(file: RankFile, optimizer: Optimizer | None, model: nn.Module, mes
         state = local_state(optimizer)
         mine = {name: state[parameter] for name, parameter in parameters if state.is_mine(parameter)}
         encoded = file.encode("the optimizer's state", mine)
-    assert mesh.world_host is not None
+    assert mesh.world.host_group is not None
     owned: dict[str, Any] = {}
-    for each in agreement.gather_json(encoded, mesh.world_host):
+    for each in agreement.gather_json(encoded, mesh.world.host_group):
         owned |= values.decode(json.loads(each), _refuse_array, values.Elsewhere)
     return owned
 

@@ -37,7 +37,7 @@ class RankFile:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self._entries: list[tensor_files.Entry] = []
+        self._entries: list[tensor_files.TensorToWrite] = []
         self._index: dict[str, Any] = {"tensors": {}, "blocks": {}, "values": {}}  # the format calls a box a block
 
     def add_tensor(self, name: str, local: Tensor, layout: Layout | None = None) -> None:
@@ -52,7 +52,7 @@ class RankFile:
             key = f"{name}#{number}"
             self._index["blocks"][key] = encode_box(owned.box)
             extract = functools.partial(_extract, local, owned)
-            self._entries.append(tensor_files.Entry(key, owned.box.shape, local.dtype, extract))
+            self._entries.append(tensor_files.TensorToWrite(key, owned.box.shape, local.dtype, extract))
 
     def add_value(self, key: str, value: Any) -> None:
         """Add plain Python data, which may hold tensors."""
@@ -74,11 +74,11 @@ class RankFile:
             copy = entry.make().to("cpu", copy=True)
             self._entries[number] = entry._replace(make=copy.detach)
 
-    def write(self, checkpoint: Path, name: str) -> folder.File:
+    def write(self, checkpoint: Path, name: str) -> folder.ListedFile:
         metadata = {"autotp": json.dumps(self._index)}
         header = tensor_files.write(checkpoint / name, self._entries, metadata, checked=True)
         size = len(header) + sum(entry.nbytes for entry in self._entries)
-        return folder.File(name=name, bytes=size, header_sha256=hashlib.sha256(header).hexdigest())
+        return folder.ListedFile(name=name, bytes=size, header_sha256=hashlib.sha256(header).hexdigest())
 
 
 def _extract(local: Tensor, owned: OwnedBox) -> Tensor:
@@ -224,7 +224,7 @@ class _Reader:
         }
 
 
-def _read_header(path: Path, file: folder.File) -> _Header:
+def _read_header(path: Path, file: folder.ListedFile) -> _Header:
     header = tensor_files.read_header(path)
     if hashlib.sha256(header).hexdigest() != file.header_sha256:
         raise UsageError(f"{path} is damaged, or belongs to another save: its header does not match")

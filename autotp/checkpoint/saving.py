@@ -251,7 +251,7 @@ def _write_files(file: RankFile, destination: _Destination, data_folder: str, me
     with shared_errors(mesh), files.blaming("write", target):
         if mesh.rank == 0:
             listed = [
-                folder.File(name=_file_name(data_folder, rank), bytes=int(size), header_sha256=digest)
+                folder.ListedFile(name=_file_name(data_folder, rank), bytes=int(size), header_sha256=digest)
                 for rank, (size, digest) in enumerate(map(str.split, all_written))
             ]
             topology = mesh.topology

@@ -42,7 +42,7 @@ TYPES = {
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
-class Entry(NamedTuple):
+class TensorToWrite(NamedTuple):
     """A tensor to write. ``make`` is called when its turn comes."""
 
     name: str
@@ -79,7 +79,7 @@ def checksum(data: numpy.ndarray) -> str:
     return f"{zlib.crc32(data.data):0{_CHECKSUM_DIGITS}x}"
 
 
-def write(path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], checked: bool = False) -> bytes:
+def write(path: Path, entries: Iterable[TensorToWrite], metadata: Mapping[str, str], checked: bool = False) -> bytes:
     """Write and flush a file, and return its header. With ``checked``, that holds each tensor's CRC-32.
 
     Where the header cannot be written again at the end, each tensor is made twice, first for its checksum.
@@ -111,7 +111,7 @@ def write(path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], che
     return header
 
 
-def _table_of(entries: Sequence[Entry]) -> dict[str, Any]:
+def _table_of(entries: Sequence[TensorToWrite]) -> dict[str, Any]:
     table = {}
     offset = 0
     for entry in entries:

@@ -19,7 +19,7 @@ import typer
 from autotp.core.errors import NonFiniteError, UsageError
 from autotp.core.options import OPTION_NAMES, Options, Zero
 from autotp.frontends.programs.request import Request
-from autotp.planner.costs.choosing import Job
+from autotp.planner.costs.choosing import Workload
 from autotp.planner.costs.cluster import Cluster
 
 from . import bench, check, checkpoints, launch, models, plans, resuming, running, train
@@ -157,8 +157,8 @@ def train_command(
         flags = past.completed(flags, given=[name for name, source in sources.items() if source.name != "DEFAULT"])
     del flags["context"]
     recipe = _recipe(flags, default_rows=4)
-    own = {field.name: flags[field.name] for field in dataclasses.fields(train.Job) if field.name in flags}
-    job = train.Job(flags, recipe, Logs(log, tensorboard, wandb), past, **own)
+    own = {field.name: flags[field.name] for field in dataclasses.fields(train.TrainingJob) if field.name in flags}
+    job = train.TrainingJob(flags, recipe, Logs(log, tensorboard, wandb), past, **own)
     launch.run(job, recipe.ranks_a_batch(dp or 1), dp, recipe.default_dp())
 
 
@@ -295,7 +295,9 @@ def plan_command(
     capacity, within, between = (plans.parse_bytes(flag, text) for flag, text in texts.items())
     count = devices or (tp or 1) * math.lcm(cp or 1, ep or 1)
     cluster = Cluster(count, capacity, devices_a_host, tflops * 1e12, within, between)
-    request = plans.Request(model, _dtype(dtype), lora, Job(batch_size, seq, global_batch, fixed), cluster, memory)
+    request = plans.PlanRequest(
+        model, _dtype(dtype), lora, Workload(batch_size, seq, global_batch, fixed), cluster, memory
+    )
     plans.show(request, devices is not None, out, html)
 
 

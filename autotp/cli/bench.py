@@ -183,7 +183,7 @@ class Bench:
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Contender:
     sequence_parallel: bool
     chunks: int
     async_tp: bool = False
@@ -195,9 +195,9 @@ class _Choice:
 
 
 _CHOICES = (
-    *(_Choice(sequence_parallel=False, chunks=chunks) for chunks in (1, 2, 4)),
-    *(_Choice(sequence_parallel=True, chunks=chunks) for chunks in (1, 2, 4)),
-    _Choice(sequence_parallel=True, chunks=1, async_tp=True),
+    *(_Contender(sequence_parallel=False, chunks=chunks) for chunks in (1, 2, 4)),
+    *(_Contender(sequence_parallel=True, chunks=chunks) for chunks in (1, 2, 4)),
+    _Contender(sequence_parallel=True, chunks=1, async_tp=True),
 )
 
 

@@ -86,10 +86,7 @@ def stop_requests() -> Iterator[Callable[[], int]]:
     before = {number: signal.signal(number, lambda got, _: asked.fill_(got)) for number in _STOPS}
 
     def should_stop() -> int:
-        anyone = asked.clone()
-        if mesh.size > 1:
-            dist.all_reduce(anyone, dist.ReduceOp.MAX, mesh.world_host)
-        return int(anyone)
+        return int(mesh.world.max_over_ranks(asked.clone()))
 
     try:
         yield should_stop

@@ -15,7 +15,7 @@ from autotp.checkpoint import files
 from autotp.core.errors import UsageError
 from autotp.huggingface import finding
 from autotp.planner.costs import advice, choosing
-from autotp.planner.costs.choosing import Candidate, Job
+from autotp.planner.costs.choosing import Candidate, Workload
 from autotp.planner.costs.cluster import HEADROOM, Cluster
 from autotp.planner.costs.pricing import Costs
 from autotp.planner.planning import plan
@@ -39,11 +39,11 @@ def parse_bytes(flag: str, text: str) -> int:
 
 
 @dataclass
-class Request:
+class PlanRequest:
     model: str
     dtype: torch.dtype | None
     lora: int | None
-    job: Job
+    job: Workload
     cluster: Cluster
     memory: str  # as it was typed
 
@@ -51,7 +51,7 @@ class Request:
         return empty_with_lora(finding.empty_model(finding.load_config(self.model)), lora)
 
 
-def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | None) -> None:
+def show(request: PlanRequest, ranks_settings: bool, out: Path | None, html: Path | None) -> None:
     """Print the plan, after the settings if they are asked for. It is then the plan of the first of those."""
     if request.lora:
         require_peft()
@@ -68,7 +68,7 @@ def show(request: Request, ranks_settings: bool, out: Path | None, html: Path | 
         sys.exit(1)
 
 
-def _show_settings(costs: Costs, request: Request, html: Path | None) -> tuple[Plan, bool]:
+def _show_settings(costs: Costs, request: PlanRequest, html: Path | None) -> tuple[Plan, bool]:
     """Returns the plan of the first setting, and whether that fits."""
     job, cluster = request.job, request.cluster
     _require_possible(costs, job, cluster)
@@ -101,7 +101,7 @@ def _show_settings(costs: Costs, request: Request, html: Path | None) -> tuple[P
     return derived, bool(fitting)
 
 
-def _require_possible(costs: Costs, job: Job, cluster: Cluster) -> None:
+def _require_possible(costs: Costs, job: Workload, cluster: Cluster) -> None:
     tp, cp, ep = (job.fixed.get(axis, 1) for axis in ("tp", "cp", "ep"))
     for name, size in (("cp", cp), ("ep", ep)):
         if cluster.devices % (tp * size):
@@ -131,7 +131,7 @@ def _row(candidate: Candidate) -> dict[str, str]:
     return row | {"GB a rank": f"{cost.memory / 1e9:,.1f}", "tokens/s": f"{candidate.tokens_a_second:,.0f}"}
 
 
-def _call(best: Candidate, request: Request) -> list[str]:
+def _call(best: Candidate, request: PlanRequest) -> list[str]:
     setting = best.setting
     lines = ["model.gradient_checkpointing_enable()"] if setting.recompute == "blocks" else []
     lines.append(f"autotp.compile(model, {choosing.as_arguments(setting)}, dtype={request.dtype})")
@@ -140,7 +140,7 @@ def _call(best: Candidate, request: Request) -> list[str]:
     return lines
 
 
-def _advice(costs: Costs, request: Request, smallest: Candidate) -> list[str]:
+def _advice(costs: Costs, request: PlanRequest, smallest: Candidate) -> list[str]:
     def adapted() -> Costs | None:
         if request.lora or importlib.util.find_spec("peft") is None:
             return None

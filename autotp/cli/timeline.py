@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -45,15 +45,6 @@ def milliseconds_by_kind(events: Sequence[Event]) -> dict[str, float]:
 
 def device_work(events: Iterable[Event]) -> list[Event]:
     return [event for event in events if event.get("cat") in _DEVICE_WORK]
-
-
-def dearest_kernels(events: Sequence[Event], count: int) -> list[tuple[str, float, int]]:
-    """Name, milliseconds and number of launches."""
-    times: dict[str, float] = defaultdict(float)
-    for kernel in device_work(events):
-        times[kernel["name"]] += kernel["dur"] / 1000
-    launches = Counter(kernel["name"] for kernel in device_work(events))
-    return [(name, times[name], launches[name]) for name in sorted(times, key=lambda name: -times[name])[:count]]
 
 
 def _kind_of_op(name: str) -> str | None:

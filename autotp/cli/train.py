@@ -34,7 +34,7 @@ _FOR_THE_SAMPLE = 64  # tokens in a row
 
 
 @dataclass
-class Job:
+class TrainingJob:
     """Most fields are the flags of the same name. ``flags`` has all of them."""
 
     flags: dict[str, Any]
@@ -111,7 +111,7 @@ class Job:
         torch.manual_seed(self.seed)
         if self.past:
             self._resume(engine, self.past, is_at_top=position is None)
-        stream = data.Tokens(trained.source, position, self.held_out, packs)
+        stream = data.TokenStream(trained.source, position, self.held_out, packs)
         rows, last_step = engine.train_batch_size(), self.recipe.steps
         reporting = reporter(self.logs, description["name"], description["flags"], engine.global_steps, last_step)
         with reporting as report, launch.stop_requests() as should_stop:

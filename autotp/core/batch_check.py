@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 
 import numpy
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from autotp.passes.torch_internals import all_gather_flat, has_own_memory
@@ -170,8 +169,7 @@ class BatchCheck:
         veto = self._differed
         if self.mesh.cp_tp.size > 1 and self.mesh["dp"].size > 1 and (veto is not None or device.type != "cpu"):
             veto = torch.zeros((), dtype=torch.int32, device=device) if veto is None else veto.int()
-            dist.all_reduce(veto, dist.ReduceOp.MAX, self.mesh["dp"].group)  # the gradients hold every group's batch
-            veto = veto.bool()
+            veto = self.mesh["dp"].max_over_ranks(veto).bool()  # the gradients hold every group's batch
         self._last_veto = None if veto is None else Readback(veto)
         return veto
 

@@ -10,7 +10,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -21,10 +21,11 @@ from autotp.passes.redistribute import Group
 from autotp.passes.torch_internals import chosen_timeout, own_subgroup
 
 from .errors import UsageError
-from .options import require_count
+from .options import Options, require_count
 from .ranks import agreement, ending, meeting, restarts, watchdog
 
 AXES = ("dp", "cp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
+_ALWAYS_CONNECTED = ("dp", "tp")  # the ``DeviceMesh`` that users see has these even with one rank
 _MOST_CONNECTED = 8  # ranks of a gloo group that all connect to each other at once
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 _Made = TypeVar("_Made")
@@ -58,6 +59,16 @@ class Axis:
     def group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup | None:
         return self.host_group if tensor.is_cpu else self.group
 
+    def max_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
+        """In place. Of a flag it asks "did any rank?", and on a GPU the host does not wait for the answer."""
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, self.group_for(values))
+        return values
+
+    def any_rank(self, flag: bool) -> bool:
+        """``max_over_ranks`` for what the host knows."""
+        return bool(self.max_over_ranks(torch.tensor(int(flag), device="cpu")))
+
     @functools.cached_property
     def for_passes(self) -> Group:
         """The axis as plain data, which a graph can hold."""
@@ -71,7 +82,7 @@ class Mesh:
     axes: Mapping[str, Axis]
     dp_cp: Axis  # the ranks that compute with the same piece of each weight
     cp_tp: Axis  # the ranks that take the same batch
-    world_host: dist.ProcessGroup | None = None  # all ranks, for small CPU tensors
+    world: Axis  # all ranks. Its group for devices is torch's default one
     device_mesh: DeviceMesh | None = None
     # With ZeRO's ``group_size``, dp_cp is a grid itself: neighbours share one copy, and the copies lie across.
     within_group: Axis | None = None
@@ -87,8 +98,13 @@ class Mesh:
             size = sizes.get(name, 1)
             rank, place = divmod(rank, size)
             axes[name] = Axis(size, place)
-        dp, cp, tp = (axes[name] for name in AXES)
-        mesh = Mesh({name: axes[name] for name in AXES}, _joined(dp, cp), _joined(cp, tp))
+        return Mesh.of(ep, **axes)
+
+    @staticmethod
+    def of(ep: int = 1, **given: Axis) -> Mesh:
+        """As ``seen_by``, for a rank whose place along each axis is known."""
+        axes = {name: given.get(name, Axis()) for name in AXES}
+        mesh = Mesh(axes, _joined(axes["dp"], axes["cp"]), _joined(axes["cp"], axes["tp"]), _joined(*axes.values()))
         if ep == 1:
             return mesh
         copy_number, ep_rank = divmod(mesh.dp_cp.rank, ep)
@@ -111,21 +127,26 @@ class Mesh:
     def sizes(self) -> dict[str, int]:
         return {name: axis.size for name, axis in self.axes.items()}
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
-        return math.prod(self.sizes.values())
+        return self.world.size
 
-    @functools.cached_property
+    @property
     def rank(self) -> int:
-        rank = 0
-        for axis in self.axes.values():
-            rank = rank * axis.size + axis.rank
-        return rank
+        return self.world.rank
 
     @functools.cached_property
     def topology(self) -> Topology:
-        places = {f"{name}_rank": axis.rank for name, axis in self.axes.items()}
-        return Topology(**self.sizes, **places, mesh=self.device_mesh, ep=self.ep.size, ep_rank=self.ep.rank)
+        known: dict[str, Any] = {"mesh": self.device_mesh}
+        for name, axis in {**self.axes, "ep": self.ep}.items():
+            known |= {name: axis.size, f"{name}_rank": axis.rank}
+        return Topology(**{field.name: known[field.name] for field in fields(Topology)})
+
+    def lines(self, *names: str) -> torch.Tensor:
+        """A row for each set of ranks that differ only along these axes."""
+        dims = [list(self.axes).index(name) for name in names]
+        grid = torch.arange(self.size).view(*self.sizes.values())
+        return grid.movedim(dims, list(range(-len(dims), 0))).reshape(-1, math.prod(self[name].size for name in names))
 
     def on_host(self) -> Mesh:
         """The same ranks, with groups that carry CPU tensors."""
@@ -143,7 +164,7 @@ class Mesh:
             return
         own = tensor.detach().contiguous().view(-1).view(torch.uint8)
         first = own if self.rank == 0 else torch.empty_like(own)
-        dist.broadcast(first, 0, self.world_host if tensor.is_cpu else None)
+        dist.broadcast(first, 0, self.world.group_for(tensor))
         if self.rank > 0 and not first.equal(own):
             tensor.detach().copy_(first.view(tensor.dtype).view(tensor.shape))
 
@@ -151,14 +172,14 @@ class Mesh:
         """Every rank's text. It grows with the ranks, so the texts should be short."""
         if self.size == 1:
             return [text]
-        assert self.world_host is not None
-        return [json.loads(each) for each in agreement.gather_json(text, self.world_host)]
+        assert self.world.host_group is not None
+        return [json.loads(each) for each in agreement.gather_json(text, self.world.host_group)]
 
     def first_text(self, text: str) -> tuple[int, str] | None:
         """The first rank whose text is not empty, and that text."""
-        if self.world_host is None or self.size == 1:
+        if self.world.host_group is None or self.size == 1:
             return (0, text) if text else None
-        return agreement.text_of_first(text, self.world_host)
+        return agreement.text_of_first(text, self.world.host_group)
 
     def text_of_rank_0(self, text: str) -> str:
         found = self.first_text(text if self.rank == 0 else "")
@@ -167,12 +188,16 @@ class Mesh:
     def require_same(self, what: str, items: Mapping[str, object]) -> None:
         """Raise on every rank unless all of them give the same items."""
         texts = {key: str(value) for key, value in items.items()}
-        if self.size > 1 and self.world_host and (found := agreement.difference(texts, self.world_host)):
+        if self.size > 1 and self.world.host_group and (found := agreement.difference(texts, self.world.host_group)):
             raise UsageError(f"{what} differs between the ranks: {found}. Every rank must pass the same")
 
 
-def _joined(outer: Axis, inner: Axis) -> Axis:
-    return Axis(outer.size * inner.size, outer.rank * inner.size + inner.rank)
+def _joined(*axes: Axis) -> Axis:
+    """Several axes as one. The first is the outermost."""
+    size, rank = 1, 0
+    for axis in axes:
+        size, rank = size * axis.size, rank * axis.size + axis.rank
+    return Axis(size, rank)
 
 
 def join_process_group(store: dist.Store | None = None) -> bool:
@@ -195,22 +220,28 @@ def local_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def arrange(tp: int, device: torch.device, cp: int = 1) -> Mesh:
-    """The mesh with groups of these sizes. Its process groups are made once. Every rank must call this."""
-    require_count("tp", tp)
-    require_count("cp", cp)
-    asked = f"tp={tp}" if cp == 1 else f"tp={tp} x cp={cp}"
+def sizes_in(options: Options) -> dict[str, int]:
+    """What ``arrange`` takes. Each axis but dp is an option of the same name."""
+    return {name: getattr(options, name) for name in AXES if name != "dp"}
+
+
+def arrange(device: torch.device, **sizes: int) -> Mesh:
+    """The mesh whose axes have these sizes, and whose dp takes the rest. Every rank must call this."""
+    for name, size in sizes.items():
+        require_count(name, size)
+    sizes = {name: sizes[name] for name in reversed(AXES) if sizes.get(name, 1) > 1}
+    asked, ranks = " x ".join(f"{name}={size}" for name, size in sizes.items()), math.prod(sizes.values())
     if not join_process_group():
-        if tp * cp > 1:
-            raise _not_launched(asked, tp * cp)
+        if ranks > 1:
+            raise _not_launched(asked, ranks)
         return Mesh.seen_by(0)
     world = dist.get_world_size()
-    if world % (tp * cp):
+    if world % ranks:
         raise UsageError(
             f"{asked} does not divide the world size {world}. Use one of {_divisors(world)}, or start other ranks"
         )
-    sizes = {"dp": world // (tp * cp), "cp": cp, "tp": tp}
-    return _made_once((tp, cp, device.type), lambda: _connect(Mesh.seen_by(dist.get_rank(), 1, **sizes), device))
+    mesh = Mesh.seen_by(dist.get_rank(), 1, dp=world // ranks, **sizes)
+    return _made_once((asked, device.type), lambda: _connect(mesh, device))
 
 
 def divided(mesh: Mesh, group_size: int | None, ep: int) -> Mesh:
@@ -266,25 +297,20 @@ def _carries_cpu() -> bool:
 
 
 def _connect(mesh: Mesh, device: torch.device) -> Mesh:
-    """Give each axis its process groups. Without cp, the ``DeviceMesh`` that users see has no such dimension."""
-    world_host = everyone().world_host
-    sizes = {name: size for name, size in mesh.sizes.items() if name != "cp" or size > 1}
-    grid = torch.arange(mesh.size).view(*sizes.values())
-    axes = dict(mesh.axes)
-    for dim, name in enumerate(sizes):
-        is_for_zero = name == "dp" and "cp" not in sizes
-        axes[name] = _axis(_lines(grid, dim), is_for_zero)
+    """Give each axis its process groups."""
+    world, has_cp = everyone().world, mesh["cp"].size > 1
+    sizes = {name: size for name, size in mesh.sizes.items() if size > 1 or name in _ALWAYS_CONNECTED}
+    axes = dict(mesh.axes) | {name: _axis(mesh.lines(name), is_for_zero=name == "dp" and not has_cp) for name in sizes}
     groups: Any = [axes[name].group for name in sizes]
+    grid = torch.arange(mesh.size).view(*sizes.values())
     device_mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=tuple(sizes))
-    dp_cp, cp_tp = axes["dp"], axes["tp"]
-    if "cp" in sizes:
-        dp_cp = _axis(_lines(grid.flatten(0, 1), 0), is_for_zero=True)
-        cp_tp = _axis(grid.flatten(1, 2))
-    return Mesh(axes, dp_cp, cp_tp, world_host, device_mesh)
+    dp_cp = _axis(mesh.lines("dp", "cp"), is_for_zero=True) if has_cp else axes["dp"]
+    cp_tp = _axis(mesh.lines("cp", "tp")) if has_cp else axes["tp"]
+    return Mesh(axes, dp_cp, cp_tp, world, device_mesh)
 
 
 def _connect_divisions(mesh: Mesh, group_size: int, ep: int) -> Mesh:
-    lines = _lines(torch.arange(mesh.size).view(-1, mesh["tp"].size), 0)  # those of dp_cp
+    lines = mesh.lines("dp", "cp")
     if ep == 1:
         return _in_groups(mesh, lines, group_size)
     by_expert = lines.unflatten(1, (-1, ep))
@@ -332,7 +358,7 @@ def for_background(mesh: Mesh) -> Mesh:
     """The same ranks on a host group of their own, so that a thread can use it. Every rank must call this."""
     if mesh.size == 1:
         return mesh
-    return replace(mesh, world_host=_made_once("background", _host_group_of_all))
+    return replace(mesh, world=replace(mesh.world, host_group=_made_once("background", _host_group_of_all)))
 
 
 def everyone() -> Mesh:
@@ -342,9 +368,9 @@ def everyone() -> Mesh:
 
 def _connect_hosts() -> Mesh:
     watchdog.start()
-    world_host = dist.group.WORLD if _carries_cpu() else _host_group_of_all()
-    dp = Axis(dist.get_world_size(), dist.get_rank(), dist.group.WORLD, world_host)
-    return Mesh(dict.fromkeys(AXES, Axis()) | {"dp": dp}, dp, Axis(), world_host)
+    host_group = dist.group.WORLD if _carries_cpu() else _host_group_of_all()
+    world = Axis(dist.get_world_size(), dist.get_rank(), dist.group.WORLD, host_group)
+    return Mesh(dict.fromkeys(AXES, Axis()) | {"dp": world}, world, Axis(), world)
 
 
 def _host_group_of_all() -> dist.ProcessGroup:

@@ -46,6 +46,7 @@ PEFT_ENTRIES = (
     *(f"peft.{name}.{method}" for name in ("PeftModel", "PeftMixedModel") for method in ("__init__", "add_adapter")),
     *(f"peft.PeftModelFor{task}.{method}" for task in _PEFT_TASKS for method in ("__init__", "add_adapter")),
 )
+LIGHTNING_CLASSES = ("lightning.Fabric", "lightning.Trainer", "pytorch_lightning.Trainer")
 _HEAD = "weight bias targets temperature chunk_size final_logit_softcapping logit_scale"
 _TWO_HEADS = (
     "ctx student_hidden student_weight student_bias teacher_hidden teacher_weight teacher_bias beta temperature "
@@ -96,7 +97,7 @@ PATCHES = (
     ),
     Patch(
         {"torch.nn.attention.flex_attention.flex_attention": Takes("query key value ...")},
-        "From the first plan, wherever the function is held",
+        "From the first plan, wherever it has been imported",
         "To run it on split tensors. The [fused kernels](rules.md#gpu-kernels) of other libraries are wrapped likewise",
     ),
     Patch(
@@ -137,6 +138,11 @@ PATCHES = (
         "To hold back gradients as `no_sync` does",
     ),
     Patch(
+        {f"{name}.__init__": _ANY for name in LIGHTNING_CLASSES},
+        "From the first `autotp.strategy`, and under `autotp run`",
+        "Each of them needs a strategy of its own class",
+    ),
+    Patch(
         {"lightning.pytorch.strategies.DDPStrategy._layer_sync": Has()},
         "In an `autotp.strategy` for `Trainer`",
         "It is read, to refuse `sync_batchnorm`",
@@ -175,10 +181,6 @@ PATCHES = (
             "transformers.trainer.Trainer.__new__": _ANY,
             "accelerate.Accelerator.__new__": _ANY,
             "accelerate.PartialState.__init__": Takes("self cpu **"),
-            **{
-                f"{name}.__init__": _ANY
-                for name in ("lightning.Trainer", "lightning.Fabric", "pytorch_lightning.Trainer")
-            },
             "transformers.modeling_utils.PreTrainedModel.from_pretrained": Takes("pretrained_model_name_or_path ..."),
         },
         "Under `autotp run`",
@@ -215,6 +217,7 @@ PATCHES = (
         {
             "trl.trainer.utils._fused_logprob_entropy": Takes("logits index temperature row_mask"),
             "trl.trainer.utils._supports_trl_loss_kernel": Takes("logits ..."),
+            "trl.trainer.utils.selective_log_softmax": Takes("logits ..."),
         },
         "From the first postponed logits, if trl is imported",
         "To take log-probabilities without making the logits",
@@ -290,14 +293,14 @@ PATCHES = (
 PATCH_OF = {target: patch for patch in PATCHES for target in patch.targets}
 
 
-class _Seen(NamedTuple):
+class _Checked(NamedTuple):
     value: Any  # what the name held when it was checked, or the wrapper that was then put there
     is_as_expected: bool
     is_wrapper: bool = False
 
 
 _MISSING = object()
-_seen: dict[str, _Seen] = {}
+_seen: dict[str, _Checked] = {}
 
 
 def wrap(target: str, wrapper_of: Callable[[Any], Any], if_changed: Callable[[Any], Any] | None = None) -> bool:
@@ -312,7 +315,7 @@ def wrap(target: str, wrapper_of: Callable[[Any], Any], if_changed: Callable[[An
         wrapper = make(seen.value)
         owner, _, name = target.rpartition(".")
         setattr(_resolved(owner), name, wrapper)
-        _seen[target] = _Seen(wrapper, is_as_expected, is_wrapper=True)
+        _seen[target] = _Checked(wrapper, is_as_expected, is_wrapper=True)
     return is_as_expected
 
 
@@ -330,7 +333,7 @@ def check(target: str, instance: object = None) -> bool:
     if difference:
         _report(f"{target} {difference}", target.partition(".")[0], patch.if_changed)
     if instance is None:
-        _seen[target] = _Seen(value, is_as_expected=not difference)
+        _seen[target] = _Checked(value, is_as_expected=not difference)
     return not difference
 
 

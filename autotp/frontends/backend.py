@@ -16,7 +16,7 @@ from autotp.core.mesh import arrange
 from autotp.core.options import Options
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import SHARD, UNSHARD, encode
-from autotp.passes.splits.find_splits import Choice, find_splits
+from autotp.passes.splits.find_splits import WeightSplit, find_splits
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.regions.graph_compiler import Compiled, compile_graph, device_of, inspect_aten_graph, wants_inductor
 from autotp.runtime.tensors.outputs import release
@@ -34,7 +34,7 @@ def autotp_backend(module: fx.GraphModule, inputs: Sequence[Any], options: Mappi
     of_sharded_model = next(filter(None, map(context_of, inputs)), None)
     context = of_sharded_model
     if context is None:
-        context = Context(arrange(options.get("tp", 1), device), Options(**options))
+        context = Context(arrange(device, tp=options.get("tp", 1)), Options(**options))
         if "tp" in options:
             _split_compute(module, inputs, context)
     elif options.get("tp", context.mesh["tp"].size) != context.mesh["tp"].size:
@@ -75,7 +75,7 @@ def _adopt(parameters: list[nn.Parameter], context: Context) -> None:
 def _split_compute(module: fx.GraphModule, inputs: Sequence[Any], context: Context) -> None:
     """Read each weight that is worth splitting as ``unshard(shard(weight))``."""
 
-    def choose(aten: fx.GraphModule) -> dict[str, Choice]:
+    def choose(aten: fx.GraphModule) -> dict[str, WeightSplit]:
         nodes = internals.user_inputs(aten)
         weights = {node: str(k) for k, node in nodes.items() if isinstance(inputs[k], nn.Parameter)}
         data = {node for k, node in nodes.items() if isinstance(inputs[k], Tensor) and node not in weights}

@@ -42,7 +42,7 @@ def without_parametrizing(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         base, name = self.get_base_layer(), self.parameter_name
-        is_ours = hasattr(base, "_autotp_context") or name in vars(base)  # the planner's copy has the latter
+        is_ours = hasattr(base, "_autotp") or name in vars(base)  # the planner's copy has the latter
         if not is_ours or self.disable_adapters or self.merged or kwargs.get("adapter_names"):
             return stock(self, *args, **kwargs)
         changes = [self.get_delta_weight(adapter) for adapter in self.active_adapters if adapter in self.lora_A]

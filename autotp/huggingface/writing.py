@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from autotp.checkpoint import files, tensor_files
 from autotp.checkpoint.model_state import mesh_of, named_tensors
 from autotp.checkpoint.stored import Stored
-from autotp.checkpoint.tensor_files import Entry
+from autotp.checkpoint.tensor_files import TensorToWrite
 from autotp.core import transformers_internals
 from autotp.core.errors import UsageError
 from autotp.core.layout import layout_of
@@ -50,7 +50,9 @@ def write_folder(
     config.dtype = max(floating, key=Tensor.numel).dtype
     if save_original_format:
         tensors = transformers_internals.in_saved_form(model, tensors)
-    entries = {name: Entry(name, each.shape, each.dtype, stored_of(each).whole) for name, each in tensors.items()}
+    entries = {
+        name: TensorToWrite(name, each.shape, each.dtype, stored_of(each).whole) for name, each in tensors.items()
+    }
     infix = f".{variant}" if variant else ""
     with files.blaming("write", path):
         with files.drafting(path) as draft:
@@ -102,7 +104,7 @@ def _index_name(infix: str) -> str:
     return f"model.safetensors.index{infix}.json"
 
 
-def _write_weight_files(folder: Path, entries: dict[str, Entry], infix: str, max_shard_size: int | str) -> None:
+def _write_weight_files(folder: Path, entries: dict[str, TensorToWrite], infix: str, max_shard_size: int | str) -> None:
     from huggingface_hub import split_state_dict_into_shards_factory  # as late as transformers, which brings it
 
     division = split_state_dict_into_shards_factory(
@@ -130,7 +132,7 @@ def write_state_dict(path: Path, model: nn.Module, weights: Mapping[str, Stored]
     entries = []
     for name, stored in weights.items():
         saved_type = dtype if dtype and stored.dtype.is_floating_point else stored.dtype
-        entries.append(Entry(name, stored.shape, saved_type, stored.whole))
+        entries.append(TensorToWrite(name, stored.shape, saved_type, stored.whole))
     draft = files.draft_of(path)
     if path.suffix == ".safetensors":
         tensor_files.write(draft, entries, _METADATA)

@@ -42,7 +42,7 @@ def scores(grads: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
         layout = layout_of(parameter)
         if layout and layout.mesh.size > 1:
             spread.append(parameter)
-            group = group or layout.mesh.world_host
+            group = group or layout.mesh.world.host_group
     if spread:
         packed = torch.cat([sums[parameter] for parameter in spread])
         dist.all_reduce(packed, group=group)

@@ -25,7 +25,7 @@ class _Array(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("type", ctypes.c_int64))
 
 
-class _Update(ctypes.Structure):
+class _CUpdate(ctypes.Structure):
     """``Update`` in optimizer.cpp, which says what the fields mean."""
 
     _fields_ = (
@@ -63,12 +63,12 @@ def available_paths() -> tuple[str, ...]:
     return PATHS[: _library().optimizer_best_path() + 1]
 
 
-def _run(entries: Sequence[_Update], threads: int | None) -> float:
+def _run(entries: Sequence[_CUpdate], threads: int | None) -> float:
     paths = available_paths()
     path = os.environ.get("AUTOTP_CPU_PATH", paths[-1])
     if path not in paths:
         raise UsageError(f"AUTOTP_CPU_PATH is {path!r}; this processor has {', '.join(paths)}")
-    table = (_Update * len(entries))(*entries)
+    table = (_CUpdate * len(entries))(*entries)
     return _library().optimizer_run(table, len(entries), PATHS.index(path), threads or torch.get_num_threads())
 
 
@@ -77,7 +77,7 @@ def _array(tensor: Tensor | None) -> _Array:
 
 
 def sum_of_squares(tensors: Sequence[Tensor], threads: int | None) -> Tensor:
-    entries = [_Update(tensor.numel(), grad=_array(tensor)) for tensor in tensors]
+    entries = [_CUpdate(tensor.numel(), grad=_array(tensor)) for tensor in tensors]
     return torch.tensor(_run(entries, threads), dtype=torch.float64)
 
 
@@ -91,7 +91,7 @@ def apply(updates: Sequence[Update], scale: Tensor | None, threads: int | None) 
     _run([_entry(update, step, factor) for update, step in zip(updates, steps, strict=True)], threads)
 
 
-def _entry(update: Update, step: float, grad_scale: float) -> _Update:
+def _entry(update: Update, step: float, grad_scale: float) -> _CUpdate:
     rates = update.rates
     first_correction, second_correction = rates.corrections(step)
     keep = 1 - rates.lr * rates.decay
@@ -100,4 +100,4 @@ def _entry(update: Update, step: float, grad_scale: float) -> _Update:
     second_scale = second_correction**-0.5
     scalars = (grad_scale, rates.l2, keep, *blends, step_size, second_scale, rates.eps)
     arrays = map(_array, update.tensors())
-    return _Update(update.master.numel(), *arrays, update.follow_copy, update.seed + int(step), *scalars)
+    return _CUpdate(update.master.numel(), *arrays, update.follow_copy, update.seed + int(step), *scalars)

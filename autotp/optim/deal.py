@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autotp.core.layout import Layout
-from autotp.core.mesh import Mesh
+from autotp.core.mesh import Axis, Mesh
 from autotp.passes import torch_internals as internals
 
 
@@ -41,7 +41,7 @@ class Deal:
         self._pieces: list[_Piece] = []
         widths = [0] * tp
         for tp_rank in range(tp):
-            seen_there = Mesh.seen_by(tp_rank, tp=tp, dp=dp)
+            seen_there = Mesh.of(dp=Axis(dp), tp=Axis(tp, tp_rank))
             for position, index in enumerate(self.owned):
                 layout = dataclasses.replace(layouts[index], mesh=seen_there)
                 start = sum(widths)
@@ -98,7 +98,7 @@ class Deal:
 
     def _exchange(self, sent: Tensor, sent_to: list[int], received_from: list[int]) -> Tensor:
         received = sent.new_empty(sum(received_from))
-        dist.all_to_all_single(received, sent, received_from, sent_to, self._mesh.world_host if sent.is_cpu else None)
+        dist.all_to_all_single(received, sent, received_from, sent_to, self._mesh.world.group_for(sent))
         return received
 
 
@@ -119,5 +119,5 @@ class ExpertDeal:
         own = dict(zip(self.owned, wholes, strict=True))
         for index, (layout, shard) in enumerate(zip(self._layouts, shards, strict=True)):
             whole = own[index].contiguous() if index in own else shard.new_empty(layout.shape)
-            dist.broadcast(whole, self._owners[index], self._mesh.world_host if whole.is_cpu else None)
+            dist.broadcast(whole, self._owners[index], self._mesh.world.group_for(whole))
             shard.copy_(layout.local_of(whole))

@@ -116,7 +116,7 @@ def _stepping_on_shards(step: Step) -> Step:
     def around(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if _ADOPTED not in vars(optimizer) or _thread.is_updating:
             return step(optimizer, *args, **kwargs)
-        update = _Update(optimizer)
+        update = _StepCall(optimizer)
         try:
             args, kwargs = update.begin_or_wrap_closure(args, kwargs)
             result = (update.on_owners if update.need is Need.WHOLE_TENSORS else step)(optimizer, *args, **kwargs)
@@ -129,7 +129,7 @@ def _stepping_on_shards(step: Step) -> Step:
     return around
 
 
-class _Update:
+class _StepCall:
     """One call of ``step``. A closure runs the model, so it sees whole parameters again."""
 
     @torch.compiler.disable

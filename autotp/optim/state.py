@@ -102,12 +102,12 @@ class State(MutableMapping[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         shard = own_shard(key)
         entry = self.shards[shard]
-        return Entry(self.shards, shard) if isinstance(key, WholeTensor) and shard is not key else entry
+        return ParameterState(self.shards, shard) if isinstance(key, WholeTensor) and shard is not key else entry
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if own_shard(key) is key or not isinstance(value, Mapping):
             self.shards[own_shard(key)] = value
-        elif not (isinstance(value, Entry) and value.shard is own_shard(key) and value.state is self.shards):
+        elif not (isinstance(value, ParameterState) and value.shard is own_shard(key) and value.state is self.shards):
             items = dict(value)
             self.shards[own_shard(key)] = {}
             self[key].update(items)
@@ -149,7 +149,7 @@ class State(MutableMapping[Any, Any]):
         return f"State({len(self)} entries)"
 
 
-class Entry(MutableMapping[Any, Any]):
+class ParameterState(MutableMapping[Any, Any]):
     """One parameter's state. What its owner holds is copied here when it is first read."""
 
     def __init__(self, state: LocalState, shard: Tensor, on_host: bool = False) -> None:
@@ -206,14 +206,14 @@ class Entry(MutableMapping[Any, Any]):
 
 
 def _as_dict(value: Any) -> Any:
-    return dict(value) if isinstance(value, Entry) else value
+    return dict(value) if isinstance(value, ParameterState) else value
 
 
 def with_plain_entries(_: Optimizer, saved: dict[str, Any]) -> None:
     """A hook for ``state_dict``. State that has owners comes to the host, where all of it fits."""
     for number, entry in saved["state"].items():
-        if isinstance(entry, Entry):
-            saved["state"][number] = dict(Entry(entry.state, entry.shard, on_host=True))
+        if isinstance(entry, ParameterState):
+            saved["state"][number] = dict(ParameterState(entry.state, entry.shard, on_host=True))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

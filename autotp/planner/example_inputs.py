@@ -15,7 +15,7 @@ Inputs = Sequence[Any] | Mapping[str, Any] | Tensor
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Call(NamedTuple):
+class ExampleCall(NamedTuple):
     """Example inputs that have positional and keyword arguments."""
 
     args: tuple[Any, ...]
@@ -41,7 +41,7 @@ _TEXT_WIDTHS = (
 
 def as_arguments(inputs: Inputs) -> Arguments:
     """The positional and keyword arguments that a user's ``example_inputs`` mean."""
-    if isinstance(inputs, Call):
+    if isinstance(inputs, ExampleCall):
         return inputs.args, inputs.kwargs
     if isinstance(inputs, Mapping):
         return (), dict(inputs)

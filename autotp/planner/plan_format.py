@@ -29,7 +29,7 @@ class Parameter(_Strict):
     dims: dict[str, int] = {}
 
 
-class File(_Strict):
+class StoredPlan(_Strict):
     """A whole plan, as it is stored."""
 
     format: Literal["autotp-plan"]
@@ -70,7 +70,7 @@ def _field(key: str, value: object) -> str:
     return f"{json.dumps(key)}: {json.dumps(value)}"
 
 
-def parse(text: str | bytes) -> File:
+def parse(text: str | bytes) -> StoredPlan:
     """Read and check the text of a plan's file."""
     if len(text) > MAX_BYTES:
         raise UsageError(f"a plan may have at most {MAX_BYTES // 2**20} MiB")
@@ -83,7 +83,7 @@ def parse(text: str | bytes) -> File:
     if isinstance(data.get("version"), int) and data["version"] > VERSION:
         raise UsageError(f"the plan has format version {data['version']}; this autotp reads {VERSION}. Upgrade autotp")
     try:
-        return File.model_validate(data)
+        return StoredPlan.model_validate(data)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         keys = " > ".join(map(str, first["loc"]))

@@ -13,7 +13,7 @@ from autotp.core.options import require_count
 from autotp.core.places import with_layer_renamed
 from autotp.ops.liger import refuse_liger
 from autotp.ops.quantized.converting import converted_outline
-from autotp.passes.splits.find_splits import Choice, find_splits
+from autotp.passes.splits.find_splits import WeightSplit, find_splits
 from autotp.passes.splits.reasons import UNUSED
 
 from .example_inputs import Inputs
@@ -68,7 +68,7 @@ def plan_of_parts(model: nn.Module, tp: int) -> Plan:
     parameters = dict(model.named_parameters())
     choices = dict(_split_unused(model, "", set(parameters), tp, {}))
     entries = {
-        name: Entry(tuple(parameter.shape), **vars(choices.get(name, Choice(reason=UNUSED))))
+        name: Entry(tuple(parameter.shape), **vars(choices.get(name, WeightSplit(reason=UNUSED))))
         for name, parameter in parameters.items()
     }
     return Plan(type(model).__name__, tp, entries)
@@ -100,8 +100,8 @@ def _name_own_blocks(entries: dict[str, Entry], traced: Trace) -> None:
 
 
 def _split_unused(
-    module: nn.Module, prefix: str, unused: set[str], tp: int, known: dict[str, dict[str, Choice]]
-) -> Iterator[tuple[str, Choice]]:
+    module: nn.Module, prefix: str, unused: set[str], tp: int, known: dict[str, dict[str, WeightSplit]]
+) -> Iterator[tuple[str, WeightSplit]]:
     """Trace by itself each largest part that the inputs did not reach, such as cross-attention or a vision tower.
 
     ``known`` holds the choices for each kind of part that has been traced so far.
@@ -120,7 +120,7 @@ def _split_unused(
         yield from _split_unused(child, f"{prefix}{name}.", unused, tp, known)
 
 
-def _split_part(module: nn.Module, tp: int) -> dict[str, Choice]:
+def _split_part(module: nn.Module, tp: int) -> dict[str, WeightSplit]:
     """The choices for the weights that a part reads when it runs alone. There are none if it cannot be traced."""
     try:
         part = trace(module, None, with_values=False, fold=False)

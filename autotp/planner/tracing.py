@@ -18,7 +18,7 @@ from autotp.core.errors import UsageError, first_line
 from autotp.core.model_copy import copy_structure
 from autotp.core.places import short_place
 from autotp.ops.kernels import flex
-from autotp.ops.kernels.routing import route_fused_kernels
+from autotp.ops.kernels.routing import route_kernels
 from autotp.passes import torch_internals as internals
 
 from .example_inputs import Arguments, CannotGuessInputs, Inputs, as_arguments, guess_inputs
@@ -42,7 +42,7 @@ def trace(
     """
     candidates = list(guess_inputs(model, *sizes)) if example_inputs is None else [as_arguments(example_inputs)]
     foldings = (True, False) if fold else (False,)
-    route_fused_kernels()
+    route_kernels(model)
     errors = []
     for (guess, device), arguments, folds in itertools.product(_attempts(model, with_values), candidates, foldings):
         try:

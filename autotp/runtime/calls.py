@@ -10,11 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,89 +23,46 @@ from autotp.core.layout import layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
 from autotp.zero.loss_scale.scaled_hooks import UnscaleForHooks, unscaling_for_hooks_on
-from autotp.zero.weight import Unit
 
 from . import devices, out_of_memory
 from .choices import AgreeOnChoices
-from .context import Context
 from .experts.modules import AROUND, HeldExperts
 from .generation import kv_cache
 from .generation.kv_cache import cache_is_unwanted, mark_missing_cache
+from .hooks import marking_hooks
 from .loss.logits import Logits, postponed_logits
-from .means.following import FindMeans, LabelMeans, means_of_forward
+from .means.following import FindMeans, means_of_forward
+from .module_state import ModuleState, find_state, state_of
 from .parameters.gradients import first_order_only
-from .parameters.own_parameters import OwnParameters
 from .parameters.whole_tensor import WholeTensor, plain
 from .parameters.wrappers import transform_refused
 from .regions.graph_compiler import device_of
 from .regions.region import CaptureFailed, Region, kind_of, parts_of, with_own_code
-from .striping import StripeSquares, call_on_stripe, lengths_of
+from .running import running
+from .striping import StripeSquares, call_on_stripe, lengths_of, with_all_tokens
 from .tensors.outputs import Postponed, leaving_for, release
-from .tensors.split_tensor import SplitTensor, gathered, map_tensors, unwrap, wrap
-from .tensors.striped import Striped
+from .tensors.split_tensor import SplitTensor, map_tensors, unwrap, wrap
 
 Keywords = dict[str, Any]
 
 
-@dataclass
-class _State:
-    """What autotp keeps on a module."""
-
-    context: Context
-    regions: dict[Hashable, Region]  # of the whole model, by kind
-    is_root: bool
-    own_forward: Callable[..., Any] | None  # a forward that was set on the instance
-    has_config: bool
-    region: Region | None = None
-    experts: HeldExperts | None = None  # under ep or cp, if the module holds a stack of them
-    takes_tokens: bool = False  # under cp, whether its first argument is given to it striped
-    unit: Unit = ()  # the weights that ZeRO lends to each call
-    cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
-    outermost: bool = False  # its last call came from outside the model
-    adopted: list[Callable[..., Any]] = field(default_factory=list)  # forwards that were wrapped around the sharded one
-    parameters: OwnParameters = field(default_factory=OwnParameters)
-
-
-class _Thread(threading.local):
-    """What this thread's running forward has done."""
-
-    in_forward = False
-    has_logits = False  # whether this forward has postponed a head's product
-    has_all_tokens = False  # under cp: it is inside a call that must not be striped
-    lengths: set[int] | None = None  # under cp, those of the batch's sequences, while it is outside the blocks
-    means: LabelMeans | None = None  # under dp, in training
-
-
-_thread = _Thread()
 _entries: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
-def in_forward() -> bool:
-    return _thread.in_forward
-
-
-def intercept_calls(
-    model: nn.Module, regions: list[nn.Module], context: Context, experts: Mapping[nn.Module, HeldExperts]
-) -> None:
+def intercept_calls(model: nn.Module, regions: list[nn.Module], experts: Mapping[nn.Module, HeldExperts]) -> None:
     """Replace the forward of the model, and of each module in it that has parameters."""
-    regions_by_kind: dict[Hashable, Region] = {}
     for module in model.modules():
-        is_root = module is model
-        own_forward = vars(module).get("forward")
-        state = _State(context, regions_by_kind, is_root, own_forward, hasattr(module, "config"))
-        state.parameters = OwnParameters.of(module)
-        state.experts = experts.get(module)
-        vars(module)["_autotp"] = state
+        state_of(module).experts = experts.get(module)
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
         has_parameters = next(module.parameters(), None) is not None
-        if has_forward and (is_root or has_parameters):
+        if has_forward and (module is model or has_parameters):
             module.forward = types.MethodType(_entry(type(module)), module)
     _make_regions(regions)
 
 
 def adopt_forward(module: nn.Module) -> None:
     """Bring a forward that was wrapped around the sharded one inside it, where weights read as whole."""
-    state: _State = vars(module)["_autotp"]
+    state = state_of(module)
     inner = state.own_forward
     outer = vars(module).get("forward")
     entry = _entry(type(module))
@@ -128,8 +83,8 @@ def adopt_forward(module: nn.Module) -> None:
 
 def wrapped_forwards(module: nn.Module) -> list[Callable[..., Any]]:
     """The forwards that were wrapped around a module's sharded one, the innermost first."""
-    state: _State | None = vars(module).get("_autotp")
-    if state is None or "forward" not in vars(module).get("_autotp_replaced", ()):
+    state = find_state(module)
+    if state is None or "forward" not in state.replaced:
         return []
     adopt_forward(module)
     return state.adopted
@@ -141,7 +96,7 @@ def _make_regions(modules: Iterable[nn.Module], are_parts: bool = False) -> None
     Tokens reach experts between graphs. So a module around experts runs its own code, and its parts become regions.
     """
     for module in modules:
-        state: _State = vars(module)["_autotp"]
+        state = state_of(module)
         if coordinator := state.context.coordinator:
             state.unit = tuple(filter(None, map(coordinator.weight_of, module.parameters())))
         layouts = [layout_of(parameter) for parameter in module.parameters()]
@@ -149,7 +104,7 @@ def _make_regions(modules: Iterable[nn.Module], are_parts: bool = False) -> None
             continue
         has_cp = state.context.mesh["cp"].size > 1
         state.takes_tokens = has_cp and not state.experts and not hasattr(module, "kernel_size")
-        if not state.experts and any(vars(inner)["_autotp"].experts for inner in module.modules()):
+        if not state.experts and any(state_of(inner).experts for inner in module.modules()):
             _make_regions(parts_of(module), are_parts=True)
             continue
         has_children = next(module.children(), None) is not None
@@ -186,15 +141,15 @@ def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
 
 @torch.compiler.disable
 def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    state: _State = vars(module)["_autotp"]
+    state = state_of(module)
     if state.is_root and state.context.plan_from_batch:
         state.context.plan_from_batch(state.context, args, kwargs)
-        state = vars(module)["_autotp"]
+        state = state_of(module)
     state.context.compiled |= compile
     uncached = state.has_config and cache_is_unwanted(module, args, kwargs)
     if uncached:
         kwargs = kwargs | {"use_cache": False}
-    if _thread.in_forward:
+    if running.in_forward:
         state.outermost = False
         outputs = _run_nested(module, state, args, kwargs)
     else:
@@ -202,7 +157,7 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
             state.outermost = True
         run = _run_outermost if state.outermost else _run
         first_node = internals.next_node_number()
-        with _in_forward(), internals.named_range("autotp::forward"):
+        with _in_forward(state), internals.named_range("autotp::forward"):
             outputs = run(module, state, args, kwargs)
         state.context.scaler.scale_attached_losses(outputs, first_node)
     if uncached:
@@ -211,23 +166,24 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
 
 
 @contextlib.contextmanager
-def _in_forward() -> Iterator[None]:
+def _in_forward(state: ModuleState) -> Iterator[None]:
     had_fastpath = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # a whole layer as one op could not be split
-    _thread.in_forward = True
+    running.in_forward = True
     try:
-        yield
+        with marking_hooks(state.modules) if state.context.mesh["tp"].size > 1 else contextlib.nullcontext():
+            yield
     except RuntimeError as error:
         out_of_memory.explain(error)
         raise
     finally:
-        _thread.in_forward = False
-        _thread.has_logits = False
-        _thread.lengths = _thread.means = None
+        running.in_forward = False
+        running.has_logits = False
+        running.lengths = running.means = None
         torch.backends.mha.set_fastpath_enabled(had_fastpath)
 
 
-def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def _run_nested(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """The caller's code was being watched for choices. autotp's own and compiled graphs need not be."""
     modes = [internals.leave_function_mode(cls) for cls in (AgreeOnChoices, StripeSquares, FindMeans, UnscaleForHooks)]
     try:
@@ -237,24 +193,26 @@ def _run_nested(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs:
             mode.__enter__()
 
 
-def _run_uncompiled(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def _run_uncompiled(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     context = state.context
     with contextlib.ExitStack() as modes:
+        if running.in_hook:
+            modes.enter_context(internals.temporarily(running, in_hook=False))
         if context.scaler.scales:
             modes.enter_context(UnscaleForHooks(context.scaler))
-        if _thread.means:
-            modes.enter_context(FindMeans(_thread.means))
-        if _thread.lengths:
-            modes.enter_context(StripeSquares(_thread.lengths, context))
+        if running.means:
+            modes.enter_context(FindMeans(running.means))
+        if running.lengths:
+            modes.enter_context(StripeSquares(running.lengths, context))
         if context.mesh["tp"].size > 1 and not context.on_own_experts:
             modes.enter_context(AgreeOnChoices(context.mesh["tp"], context.device))
         outputs = _original(module, args, kwargs)
-    if _thread.means:
-        _thread.means.weigh_results_of_functions()
+    if running.means:
+        running.means.weigh_results_of_functions()
     return outputs
 
 
-def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def _run_outermost(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Run a call that comes from outside the model."""
     context = state.context
     coordinator = context.coordinator
@@ -275,7 +233,7 @@ def _run_outermost(module: nn.Module, state: _State, args: tuple[Any, ...], kwar
 
 
 def _run_in_step(
-    module: nn.Module, state: _State, device: torch.device, args: tuple[Any, ...], kwargs: Keywords
+    module: nn.Module, state: ModuleState, device: torch.device, args: tuple[Any, ...], kwargs: Keywords
 ) -> Any:
     """Run a call together with the other ranks, and make its outputs ready for the script."""
     context = state.context
@@ -288,7 +246,7 @@ def _run_in_step(
         if cache is not None and context.mesh["tp"].size > 1:
             kv_cache.split_static_layers(cache)
         if cache is None and context.mesh["cp"].size > 1:
-            _thread.lengths = lengths_of(args, kwargs, context)
+            running.lengths = lengths_of(args, kwargs, context)
     run = functools.partial(_run, module, state)
     if context.replayer:
         run = functools.partial(context.replayer, run)
@@ -303,7 +261,7 @@ def _run_in_step(
     first_node = internals.next_node_number()
     if coordinator.precision.dtype:
         args, kwargs = _cast_inputs(coordinator, args, kwargs)
-    _thread.means = means_of_forward(coordinator.shares, args, kwargs)
+    running.means = means_of_forward(coordinator.shares, args, kwargs)
     with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):
         outputs = run(args, kwargs)
     coordinator.scaler.note_forward(first_node)
@@ -337,11 +295,11 @@ def _prepare_output(leaving: Callable[[Tensor], Tensor], output: Tensor) -> Tens
         return output
     if isinstance(output, SplitTensor):
         piece = _prepare_output(leaving, unwrap(output))
-        return wrap(piece, output.placement, output.context) if output.placement.cut else piece
+        return wrap(piece, output.distribution, output.context) if output.placement.cut else piece
     return leaving(output)
 
 
-def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def _run(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     coordinator = state.context.coordinator
     if not (coordinator and state.unit):
         return _run_parallel(module, state, args, kwargs)
@@ -349,37 +307,36 @@ def _run(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywor
         return _run_parallel(module, state, args, kwargs)
 
 
-def _run_parallel(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def _run_parallel(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     if not (state.experts or state.takes_tokens):
         return _run_region(module, state, args, kwargs)
     run = functools.partial(_run_region, module, state)
-    outer = _thread.lengths, _thread.has_all_tokens
-    _thread.lengths = None  # a checkpoint that runs this again would not know them
+    outer = running.lengths, running.has_all_tokens
+    running.lengths = None  # a checkpoint that runs this again would not know them
     try:
         if state.experts:
-            _thread.has_all_tokens = True
+            running.has_all_tokens = True
             return state.experts(run, args, kwargs)
         if kv_cache.find_cache([*args, *kwargs.values()]) is not None:  # a cache holds the keys of all tokens
-            _thread.has_all_tokens = True
-            args, kwargs = map_tensors(gathered, (args, kwargs), Striped)
-        return run(args, kwargs) if _thread.has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
+            running.has_all_tokens = True
+            args, kwargs = map_tensors(with_all_tokens, (args, kwargs), SplitTensor)
+        return run(args, kwargs) if running.has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
     finally:
-        _thread.lengths, _thread.has_all_tokens = outer
+        running.lengths, running.has_all_tokens = outer
 
 
-def _run_region(module: nn.Module, state: _State, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def _run_region(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     if not state.context.compiled or internals.under_dispatch_mode():
         return _run_uncompiled(module, state, args, kwargs)
-    is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
-    if is_linear and len(args) == 1 and not kwargs:
-        logits = postponed_logits(module, args[0])
+    if state.head and not state.own_forward and len(args) == 1 and not kwargs:
+        logits = postponed_logits(module, state.head, args[0])
         if logits is not None:
-            _thread.has_logits = True
+            running.has_logits = True
             return logits
     region = state.region
     if region is None:
         return _run_uncompiled(module, state, args, kwargs)
-    if _thread.has_logits or internals.recomputing():
+    if running.has_logits or internals.recomputing():
         args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
     cache = kv_cache.find_cache([*args, *kwargs.values()])
     if cache is not None and not kv_cache.can_compile(cache, state.cache_layer):

@@ -19,6 +19,7 @@ from autotp.passes.call import named
 from autotp.passes.redistribute import Group
 
 from .parameters.whole_tensor import WholeTensor
+from .running import running
 from .tensors.split_tensor import SplitTensor
 
 _OPERATORS = {"__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"}
@@ -50,7 +51,7 @@ class AgreeOnChoices(TorchFunctionMode):
             return function(*args, **kwargs)
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         inexact = next(filter(self._can_differ, tensors), None)
-        if inexact is None or internals.in_module_hook():  # a hook that logs may run on one rank alone
+        if inexact is None or running.in_hook:
             return function(*args, **kwargs)
         group = self._group_for(inexact)
         if name in _TESTS:

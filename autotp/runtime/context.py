@@ -20,7 +20,6 @@ from autotp.core.options import Options
 from autotp.core.places import Line
 from autotp.core.ranks import agreement
 from autotp.core.replicas import AfterBackward
-from autotp.passes.context.choosing import Setting
 from autotp.passes.context.stripes import Stripe
 from autotp.passes.redistribute import Group
 from autotp.passes.strategy import Settings
@@ -53,6 +52,7 @@ class Context:
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # that have stepped or loaded
     plan_from_batch: Callable[..., None] | None = None  # takes this and the first forward's arguments
+    flex_attention: Callable[..., Any] | None = None  # compiled for this model, and so freed with it
     count: ClassVar[int] = 0  # of those that this process has made
 
     def __post_init__(self) -> None:
@@ -69,9 +69,9 @@ class Context:
     def __reduce__(self) -> NoReturn:
         raise cannot_pickle()
 
-    def attach(self, owner: nn.Module | nn.Parameter) -> None:
-        """Make this what ``context_of`` finds for a module or a parameter."""
-        vars(owner)["_autotp_context"] = self
+    def attach(self, parameter: Tensor) -> None:
+        """Make this what ``context_of`` finds for a parameter."""
+        vars(parameter)["_autotp_context"] = self
 
     @property
     def tp_group(self) -> Group:
@@ -81,8 +81,8 @@ class Context:
     def cp_group(self) -> Group:
         return self.mesh["cp"].for_passes
 
-    def cp_setting(self, tokens: Sequence[Stripe] = ()) -> Setting:
-        return Setting(self.mesh["cp"].size, self.mesh["tp"].size, self.options.exact_rng, tokens)
+    def cp_settings(self, tokens: Sequence[Stripe] = ()) -> Settings:
+        return Settings(self.mesh["cp"].size, self.options.exact_rng, self.mesh["tp"].size, tokens)
 
     @property
     def settings(self) -> Settings:
@@ -166,7 +166,8 @@ def _set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor])
 
 def context_of(owner: object) -> Context | None:
     """The context of a sharded module or of one of its parameters."""
-    return getattr(owner, "__dict__", {}).get("_autotp_context")
+    attributes = getattr(owner, "__dict__", {})
+    return attributes["_autotp"].context if "_autotp" in attributes else attributes.get("_autotp_context")
 
 
 def coordinator_of(owner: object) -> Coordinator | None:

@@ -21,16 +21,13 @@ from .tensors.split_tensor import map_tensors
 Keywords = dict[str, Any]
 
 
-def note_device(module: nn.Module, host: Host | None) -> bool:
+def needs_device(module: nn.Module, host: Host | None) -> bool:
     """Whether the module has a ``device`` that would look at an offloaded parameter, and so needs ours."""
-    if host is None or not isinstance(getattr(type(module), "device", None), property):
-        return False
-    vars(module)["_autotp_device"] = host.device
-    return True
+    return host is not None and isinstance(getattr(type(module), "device", None), property)
 
 
 def device_property(cls: Any) -> property:
-    return cls.device.getter(lambda module: module._autotp_device)
+    return cls.device.getter(lambda module: module._autotp.context.coordinator.host.device)
 
 
 def call_on(device: torch.device, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:

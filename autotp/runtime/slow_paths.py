@@ -13,7 +13,7 @@ from autotp.core.errors import SlowPathWarning
 from autotp.passes.torch_internals import running_backward_node
 
 
-class Gather(NamedTuple):
+class WhyGathered(NamedTuple):
     """Why an op or a kernel got whole tensors where the ranks held pieces, and how to avoid that."""
 
     problem: str
@@ -21,20 +21,20 @@ class Gather(NamedTuple):
 
 
 _NOT_ON_PIECES = "cannot run on the pieces it was given"
-NO_RULE = Gather("has no sharding rule", "Give it one with autotp.register_rule")
-NEEDS_WHOLE = Gather(
+NO_RULE = WhyGathered("has no sharding rule", "Give it one with autotp.register_rule")
+NEEDS_WHOLE = WhyGathered(
     _NOT_ON_PIECES,
     "Write that step so that it does not mix or index the dimension that is cut, "
     "or make the weights before it replicated in the plan",
 )
-WRITES_IN_PLACE = Gather(_NOT_ON_PIECES, "Use the form of the op that returns a new tensor")
-SHAPE_FROM_DATA = Gather(_NOT_ON_PIECES, "Use torch.where or masked_fill in place of indexing with a mask")
-READS_VALUES = Gather(_NOT_ON_PIECES, "Reduce to one number first, as in (a == b).all()")
-ATTENDS_TO_ALL = Gather(
+WRITES_IN_PLACE = WhyGathered(_NOT_ON_PIECES, "Use the form of the op that returns a new tensor")
+SHAPE_FROM_DATA = WhyGathered(_NOT_ON_PIECES, "Use torch.where or masked_fill in place of indexing with a mask")
+READS_VALUES = WhyGathered(_NOT_ON_PIECES, "Reduce to one number first, as in (a == b).all()")
+ATTENDS_TO_ALL = WhyGathered(
     "cannot run on a stripe of the tokens",
     "Choose a tp and a cp whose product divides the key heads, or use scaled_dot_product_attention without dropout",
 )
-NOT_AN_OP = Gather(
+NOT_AN_OP = WhyGathered(
     NO_RULE.problem, "Wrap the call in torch.library.custom_op, and give that op a rule with autotp.register_rule"
 )
 
@@ -53,7 +53,7 @@ class SlowPaths:
         text = f"autotp: {message}. Seen {_place(node)}. The numbers are still right."
         warnings.warn(text, SlowPathWarning, stacklevel=2)
 
-    def warn_of_gather(self, op: object, why: Gather, node: fx.Node | None = None) -> None:
+    def warn_of_gather(self, op: object, why: WhyGathered, node: fx.Node | None = None) -> None:
         """Warn that the inputs of an op, or of a kernel that is described in words, are gathered."""
         name = str(op)
         if name not in self._causes:

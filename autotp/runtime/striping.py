@@ -13,8 +13,9 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.context.stripes import Stripe, is_worth_striping
 
 from .context import Context
+from .tensors.distributions import Stripes
 from .tensors.outputs import Postponed
-from .tensors.striped import Striped, as_striped, stripe_of, striped
+from .tensors.split_tensor import SplitTensor, gathered, own_part, stripe_of, wrap
 
 Keywords = dict[str, Any]
 _OF_TWO = ("lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "and", "or", "logical_and", "logical_or", "where")
@@ -28,6 +29,16 @@ def _has_tokens(value: Any, context: Context) -> bool:
         return False
     has_shape = value.ndim in (3, 4) if value.is_floating_point() else value.ndim == 2
     return has_shape and is_worth_striping(value.shape[1], context.mesh["cp"].size)
+
+
+def striped(tensor: Tensor, dim: int, context: Context) -> Tensor:
+    """The same tensor, of which this rank keeps only its stripe. ``dim`` counts the tokens."""
+    stripes = Stripes(Stripe.for_tokens(dim % tensor.ndim, tensor.shape[dim], context.mesh["cp"].size))
+    return wrap(own_part(tensor, stripes, context), stripes, context)
+
+
+def with_all_tokens(tensor: SplitTensor) -> Tensor:
+    return gathered(tensor) if isinstance(tensor.made_as, Stripes) else tensor
 
 
 def call_on_stripe(call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords, context: Context) -> Any:
@@ -71,7 +82,7 @@ class StripeSquares(TorchFunctionMode):
         if is_expanded and result.stride(-2) == 0 and not result.requires_grad:
             stripe = self._stripe_of_rows(result.shape)
             local = result.narrow(-2, 0, 1).expand(stripe.local_shape(result.shape))
-            return Striped.from_stripe(local, stripe, self.context, result)
+            return SplitTensor.of(local, Stripes(stripe), self.context, result)
         return result
 
     def _is_square(self, shape: Any) -> bool:
@@ -93,4 +104,4 @@ class StripeSquares(TorchFunctionMode):
         if not self._is_square(size):
             return factory(*args, **kwargs)
         stripe = self._stripe_of_rows(size)
-        return as_striped(factory(stripe.local_shape(size), *rest, **kwargs), stripe, self.context)
+        return wrap(factory(stripe.local_shape(size), *rest, **kwargs), Stripes(stripe), self.context)

@@ -17,7 +17,7 @@ from autotp.core.places import users_line
 from . import memory as memories
 from . import reads, recipes, scope
 from .desk import NotYet, Refused, answers, changed
-from .history import UPDATES, WRITES, History, Phase, Place, drop_what_is_left, history_named
+from .history import UPDATES, WRITES, ChangePhase, History, Place, drop_what_is_left, history_named
 from .memory import Memory
 from .tickets import digest_of
 
@@ -36,12 +36,12 @@ def changing(history: History, topic: str, waits: bool = False) -> Iterator[None
 
 def begin(history: History, topic: str, waits: bool = False) -> None:
     arrive(history, topic, waits)
-    history.advance(topic, Phase.CHANGING)
+    history.advance(topic, ChangePhase.CHANGING)
 
 
 def arrive(history: History, topic: str, waits: bool = False) -> None:
     """A rank may arrive early and often, as in each backward under ``no_sync``. Only the first time counts."""
-    if history.desk and history.mark(topic) % 4 != Phase.ARRIVED:
+    if history.desk and history.mark(topic) % 4 != ChangePhase.ARRIVED:
         compare_writes(history)
         _arrive(history, topic, f"a change of the {'weights' if topic == UPDATES else topic}", waits, _all_of(history))
 
@@ -78,7 +78,7 @@ def writing(
             history.written = ({} if begins_loop else history.written) | {place: None}
             history.last_write = f"a write to {name} at {users_line(sys._getframe())}"
     for counted in {topic, place.topic}:
-        history.advance(counted, Phase.CHANGING)
+        history.advance(counted, ChangePhase.CHANGING)
     try:
         with scope.together(scope.is_together() or communicates):
             yield
@@ -94,7 +94,7 @@ def counting(history: History, place: Place) -> Iterator[None]:
     for memory in _all_of(history):
         if _is_computed_from(memory, place):
             memory.follow(None)
-    history.advance(place.topic, Phase.CHANGING)
+    history.advance(place.topic, ChangePhase.CHANGING)
     try:
         yield
     finally:
@@ -129,12 +129,12 @@ def _arrive(history: History, topic: str, call: str, waits: bool, doomed: list[M
     try:
         if doomed:
             _keep_readable(history, topic, call, doomed)
-        history.advance(topic, Phase.ARRIVED)
+        history.advance(topic, ChangePhase.ARRIVED)
         if waits or doomed or history.is_read:
             _wait_for_others(history, topic, history.mark(topic), call)
             history.is_read = False
     except Refused as refusal:
-        history.advance(topic, Phase.STEADY)
+        history.advance(topic, ChangePhase.STEADY)
         line = users_line(sys._getframe())
         raise UsageError(
             f"rank {history.mesh.rank} has come to {call} at {line}, but {refusal}. {_WRITE_REMEDY}"
@@ -185,7 +185,7 @@ def _keep_readable(history: History, topic: str, call: str, doomed: list[Memory]
     earlier, own = history.offered.copy(), collections.Counter(digests)
     with changed:
         history.offered.update(own)
-        history.advance(topic, Phase.OFFERED)
+        history.advance(topic, ChangePhase.OFFERED)
     request = json.dumps([*_moment(history, topic, history.mark(topic)), list(own)])
     are_shared = history.desk.ask_all(call, offers, request, _are_equal)
     shared = {digest for digest, is_shared in zip(own, are_shared, strict=True) if is_shared}

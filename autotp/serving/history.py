@@ -32,7 +32,7 @@ Found = tuple[Any, Layout | None]
 Stamp = list[int]
 
 
-class Phase(enum.IntEnum):
+class ChangePhase(enum.IntEnum):
     """How far a rank is with its next change. A mark is four times the count of finished changes, plus this."""
 
     STEADY = 0
@@ -96,7 +96,7 @@ class History:
         """How many changes have ended."""
         return self.mark(topic) // 4
 
-    def advance(self, topic: str, phase: Phase) -> None:
+    def advance(self, topic: str, phase: ChangePhase) -> None:
         """Go on with the next change. ``STEADY`` takes back one that has not begun."""
         with changed:
             mark = self.mark(topic)
@@ -125,7 +125,7 @@ class History:
     def stamp(self, place: Place) -> Stamp:
         """It grows with each change that the tensor may have had."""
         marks = map(self.mark, _topics_of(place))
-        return [mark if mark % 4 == Phase.CHANGING else mark - mark % 4 for mark in marks]
+        return [mark if mark % 4 == ChangePhase.CHANGING else mark - mark % 4 for mark in marks]
 
     # Finding tensors
 

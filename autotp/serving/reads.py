@@ -143,7 +143,7 @@ def from_rank(owner: int, own: Any, place: Place, memory: Memory, on_host: bool)
 
 def _broadcast(owner: int, own: Any, memory: Memory, on_host: bool) -> Any:
     mesh = memory.layout.mesh
-    assert mesh.world_host is not None
+    assert mesh.world.host_group is not None
     tensors: list[Tensor] = []
 
     def describe(tensor: Tensor) -> str:
@@ -156,10 +156,10 @@ def _broadcast(owner: int, own: Any, memory: Memory, on_host: bool) -> Any:
         return tensors[-1]
 
     encoded = values.encode(own if mesh.rank == owner else None, "the optimizer's state", describe)
-    text = agreement.gather_json(encoded, mesh.world_host)[owner]
+    text = agreement.gather_json(encoded, mesh.world.host_group)[owner]
     found = own if mesh.rank == owner else values.decode(json.loads(text), make)
     for tensor in tensors:
-        dist.broadcast(tensor.contiguous(), owner, mesh.world_host if tensor.is_cpu else None)
+        dist.broadcast(tensor.contiguous(), owner, mesh.world.group_for(tensor))
     return found
 
 

@@ -69,7 +69,7 @@ def reduce(memory: Memory, reduction: Reduction) -> Tensor:
         mesh, own = memory.layout.mesh, reduction.of_shard(memory.local, memory.layout)
         values = own.new_zeros(mesh.size)  # a place for each rank, so that the sum rounds nothing
         values[mesh.rank].copy_(own)
-        dist.all_reduce(values, group=mesh.world_host if own.is_cpu else None)
+        dist.all_reduce(values, group=mesh.world.group_for(own))
         return reduction.of_all(values)
     with reads.asking(memory, recipe):
         request, lately = recipes.to_json([reduction, recipe]), _lately.at(memory.history)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
 from autotp.passes.torch_internals import pytree
-from autotp.planner.example_inputs import Call
+from autotp.planner.example_inputs import ExampleCall
 from autotp.planner.planning import derive_plan, plan_of_parts
 from autotp.planner.plans import Plan
 from autotp.runtime.context import Context
@@ -34,9 +34,9 @@ def plan_of_rank_0(outline: nn.Module, context: Context) -> Plan:
     return Plan.from_json(context.mesh.text_of_rank_0(text))
 
 
-def as_example(args: Any, kwargs: Any) -> Call:
+def as_example(args: Any, kwargs: Any) -> ExampleCall:
     """A copy, since forward may write to its arguments."""
-    return Call(*copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))))
+    return ExampleCall(*copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))))
 
 
 def take_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

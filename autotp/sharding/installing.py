@@ -20,6 +20,7 @@ from autotp.runtime.calls import adopt_forward, intercept_calls
 from autotp.runtime.context import Context
 from autotp.runtime.experts.modules import HeldExperts
 from autotp.runtime.generation.generating import adapt_generation
+from autotp.runtime.module_state import attach_states, state_of
 from autotp.runtime.parameters import whole_parameter
 from autotp.runtime.parameters.backward import Backward
 from autotp.runtime.parameters.clipping import keep_stock_clipping_on_the_device
@@ -35,7 +36,7 @@ from autotp.zero.offload.host import Host
 from . import copying, originals, resizing
 
 
-def install(model: nn.Module, context: Context, host: Host | None) -> None:
+def install(model: nn.Module, context: Context, host: Host | None, wrapped: originals.Wrapped | None = None) -> None:
     """Every parameter has its layout, and holds this rank's shard."""
     mesh, options = context.mesh, context.options
     zero = options.zero_settings
@@ -49,21 +50,21 @@ def install(model: nn.Module, context: Context, host: Host | None) -> None:
     context.blocks = max(Counter(map(type, regions)).values(), default=1)
     if context.coordinator is None:
         context.after_backward = replicas.AfterBackward(model, mesh)
+    attach_states(model, context)
     for module in model.modules():
-        context.attach(module)
-        read_weights_whole(module, context, inside_experts.get(module))
+        state_of(module).weights = read_weights_whole(module, context, inside_experts.get(module))
         vars(module)["__deepcopy__"] = functools.partial(copying.deep_copy, module, install)
         if hasattr(type(module), "resize_token_embeddings"):
             vars(module)["resize_token_embeddings"] = functools.partial(resizing.resize, module, install)
     if type(model).zero_grad is nn.Module.zero_grad:
         vars(model)["zero_grad"] = types.MethodType(_zero_grad, model)
-    intercept_calls(model, regions, context, experts)
+    intercept_calls(model, regions, experts)
     replace_save_pretrained(model)
     adapters.adapt(model)
     adapt_generation(model, context)
     for module, before in attributes.items():
         originals.note_replaced(module, before)
-        for forward in vars(module).pop(originals.WRAPPED_FORWARDS, ()):
+        for forward in (wrapped or {}).get(module, ()):
             module.forward = forward
             adopt_forward(module)
     _change_torch(context)

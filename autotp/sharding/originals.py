@@ -12,19 +12,19 @@ from autotp.core.layout import layout_of, own_shard
 from autotp.optim.state import local_state
 from autotp.passes import torch_internals as internals
 from autotp.runtime.calls import wrapped_forwards
-from autotp.runtime.context import Context, context_of
+from autotp.runtime.context import context_of
+from autotp.runtime.module_state import Forward, find_state, state_of
 from autotp.runtime.parameters import whole_parameter
-from autotp.zero.offload.host import Host
 
-Install = Callable[[nn.Module, Context, Host | None], None]
+Install = Callable[..., None]  # the function of that name, whose module imports its users
+Wrapped = dict[nn.Module, list[Forward]]
 _OURS = "_autotp"
-WRAPPED_FORWARDS = "_autotp_wrapped_forwards"  # kept from one installation to the next
 
 
 def note_replaced(module: nn.Module, before: dict[str, Any]) -> None:
     """Remember which methods autotp has set on a module, and those that stood there ``before``."""
     replaced = [name for name, value in vars(module).items() if name not in before or before[name] is not value]
-    vars(module)["_autotp_replaced"] = {name: before.get(name) for name in replaced}
+    state_of(module).replaced = {name: before.get(name) for name in replaced}
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
@@ -33,16 +33,18 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """The module's attributes, without autotp's own methods, notes and hooks."""
-    attributes = dict(vars(module))
-    for name, original in attributes.get("_autotp_replaced", {}).items():
+    attributes, state = dict(vars(module)), find_state(module)
+    if state is None:
+        return attributes
+    for name, original in state.replaced.items():
         attributes.pop(name, None)
         if original is not None:
             attributes[name] = original
-    our_hook = vars(module).get("_autotp_loading_hook")
+    our_hook = state.weights and state.weights.loading_hook
     for name, value in attributes.items():
         if value is internals.loading_hooks(module):
             attributes[name] = OrderedDict((key, hook) for key, hook in value.items() if key != our_hook)
-    return {name: value for name, value in attributes.items() if not name.startswith(_OURS)}
+    return attributes
 
 
 def parameter_attributes(parameter: Tensor) -> dict[str, Any]:
@@ -50,8 +52,11 @@ def parameter_attributes(parameter: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(parameter).items() if not name.startswith(ours)}
 
 
-def uninstall(model: nn.Module) -> None:
-    """Leave plain modules, and plain parameters that hold shards and know their layouts. Every rank must call this."""
+def uninstall(model: nn.Module) -> Wrapped:
+    """Leave plain modules, and plain parameters that hold shards and know their layouts. Every rank must call this.
+
+    It returns the forwards that were wrapped around the sharded ones, for the next installation.
+    """
     for context in filter(None, dict.fromkeys(map(context_of, model.modules()))):
         for optimizer in context.optimizers:
             local_state(optimizer).settle()
@@ -59,9 +64,9 @@ def uninstall(model: nn.Module) -> None:
             context.coordinator.finish_gradients()
         if context.after_backward:
             context.after_backward.remove()
-    for module in model.modules():
-        forwards = wrapped_forwards(module)
-        attributes = plain_attributes(module) | {WRAPPED_FORWARDS: forwards}
+    wrapped = {module: wrapped_forwards(module) for module in model.modules()}
+    for module in wrapped:
+        attributes = plain_attributes(module)
         module.__class__ = plain_class(module)
         vars(module).clear()
         vars(module).update(attributes)
@@ -73,3 +78,4 @@ def uninstall(model: nn.Module) -> None:
         vars(parameter).update(attributes)
         if layout:
             layout.attach(parameter)
+    return wrapped

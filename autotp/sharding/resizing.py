@@ -34,7 +34,7 @@ def _resize(module: Any, install: Install, args: tuple[Any, ...], kwargs: dict[s
     skipped_steps = context.scaler.state_dict()
     old = {name: _layout(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
 
-    uninstall(model)
+    wrapped = uninstall(model)
     grads = {parameter: _make_whole(parameter) for parameter in _with_vocabulary(module)}
     try:
         return module.resize_token_embeddings(*args, **kwargs)
@@ -45,7 +45,7 @@ def _resize(module: Any, install: Install, args: tuple[Any, ...], kwargs: dict[s
         if host:
             layouts = {name: _layout(parameter) for name, parameter in model.named_parameters()}
             host = make_host(model, layouts, context.options, host.device)
-        install(model, context, host)
+        install(model, context, host, wrapped)
         context.scaler.load_state_dict(skipped_steps)
 
 

@@ -25,9 +25,10 @@ from autotp.core.counting import count_groups_as_processes
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
 from autotp.core.layout import ExpertLayout, Layout, is_packed, keep_own_shard, layout_of, mark_as_packed
-from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors
+from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors, sizes_in
 from autotp.core.model_copy import copy_structure
 from autotp.core.options import Options, Zero
+from autotp.ops.kernels.routing import route_kernels
 from autotp.ops.liger import refuse_later_patch
 from autotp.ops.quantized import converting
 from autotp.passes.placement import WHOLE
@@ -40,8 +41,8 @@ from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights, plan_of_parts
 from autotp.planner.plans import Entry, Plan
 from autotp.runtime.context import Context, context_of
-from autotp.runtime.kernels.routing import route_kernels
 from autotp.runtime.parameters.wrappers import refuse_wrapped
+from autotp.runtime.regions.flex import route_flex_attention
 from autotp.runtime.regions.graph_compiler import device_of
 from autotp.serving import changes
 from autotp.serving.desk import desk_for
@@ -82,13 +83,14 @@ def shard_model(
     if is_empty or (options.offload_settings and device.type == "cpu"):
         device = local_device()
     zero = options.zero_settings
-    mesh = divided(arrange(tp, device, options.cp), zero.group_size if zero.stage else None, options.ep)
+    mesh = divided(arrange(device, **sizes_in(options)), zero.group_size if zero.stage else None, options.ep)
     if is_empty and sources is None:
         seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seed))
     plan, waits = _agreed_plan(model, options, mesh, may_wait)
     with shared_errors():
-        route_kernels()
+        route_flex_attention()
+        route_kernels(model)
         refuse_later_patch(model)
         layouts = _lay_out(model, plan, mesh, zero)
         host = make_host(model, layouts, options, device)
@@ -145,7 +147,7 @@ def _shard_again(
     with changes.changing(context.history, UPDATES, waits=True):
         mesh, old_host = context.mesh, context.coordinator.host if context.coordinator else None
         replace_lora_on_parameters(model)
-        uninstall(model)
+        wrapped = uninstall(model)
         context.options = options
         outline = _at_whole_shapes(model)
         everyone().require_same("the model", _describe(outline))
@@ -163,7 +165,7 @@ def _shard_again(
             with shared_errors():
                 host.take_share_of_cores(mesh)
         _keep_own_shards(model, layouts, mesh, host)
-        install(model, context, host)
+        install(model, context, host, wrapped)
     return plan
 
 

@@ -26,7 +26,7 @@ _MOST_UNWATCHED = 2**20  # elements up to which a saved buffer always travels: n
 
 
 @dataclass(eq=False)
-class _Slot:
+class _BufferPlace:
     """The place of a buffer in its module."""
 
     table: dict[str, Tensor | None]
@@ -65,7 +65,7 @@ class SharedBuffers:
         self._dp = mesh.dp_cp
         self._lockstep = lockstep
         self._slots = [
-            _Slot(internals.buffer_table(module), name, name not in internals.unsaved_buffers(module))
+            _BufferPlace(internals.buffer_table(module), name, name not in internals.unsaved_buffers(module))
             for module in (model.modules() if mesh["dp"].size > 1 else ())
             for name in internals.buffer_table(module)
         ]
@@ -92,8 +92,7 @@ class SharedBuffers:
             slot.form = form
             digest = zlib.crc32(repr(form and form[:-1]).encode())
             rows.append([digest, -digest, bool(form and form[-1])])
-        message = torch.tensor(rows, device="cpu")
-        dist.all_reduce(message, dist.ReduceOp.MAX, self._dp.host_group)
+        message = self._dp.max_over_ranks(torch.tensor(rows, device="cpu"))
         pairs = zip(self._slots, message.tolist(), strict=True)
         self._shared = [slot for slot, (most, minus_least, is_wanted) in pairs if is_wanted and most == -minus_least]
 

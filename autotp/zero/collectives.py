@@ -33,7 +33,7 @@ def gather_rows(mine: Tensor, rows: Tensor, group: dist.ProcessGroup) -> Pending
     if exchanges_directly(mine.device):
         return _exchange(mine.expand_as(rows), rows, group)
     work = all_gather_flat(rows.view(-1), mine, group, async_op=True)
-    return _Running(work, result=rows, sent=mine).wait
+    return _Started(work, result=rows, sent=mine).wait
 
 
 def sum_own_row(rows: Tensor, group: dist.ProcessGroup) -> Pending:
@@ -43,11 +43,11 @@ def sum_own_row(rows: Tensor, group: dist.ProcessGroup) -> Pending:
         return lambda: _add_rows(wait_for_rows())
     total = rows.new_empty(rows.shape[1])
     work = reduce_scatter_flat(total, rows.view(-1), group=group, async_op=True)
-    return _Running(work, result=total, sent=rows).wait
+    return _Started(work, result=total, sent=rows).wait
 
 
 def sum_in_place(row: Tensor, group: dist.ProcessGroup) -> Pending:
-    return _Running(dist.all_reduce(row, group=group, async_op=True), result=row, sent=row).wait
+    return _Started(dist.all_reduce(row, group=group, async_op=True), result=row, sent=row).wait
 
 
 def sum_over_groups(rows: Tensor, within: dist.ProcessGroup, across: dist.ProcessGroup) -> Pending:
@@ -58,7 +58,7 @@ def sum_over_groups(rows: Tensor, within: dist.ProcessGroup, across: dist.Proces
     with torch.cuda.stream(_stream_between_sums(rows.device)):
         total = wait_within()
         work = dist.all_reduce(total, group=across, async_op=True)
-    return _Running(work, result=total, sent=rows).wait
+    return _Started(work, result=total, sent=rows).wait
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def _exchange(rows: Tensor, received: Tensor, group: dist.ProcessGroup) -> Pendi
     if group.size() > 2:
         rows = rows.contiguous()
         work = dist.all_to_all_single(received, rows, group=group, async_op=True)
-        return _Running(work, result=received, sent=rows).wait
+        return _Started(work, result=received, sent=rows).wait
     # Of two rows, the one that travels is contiguous, so the other need not pass through gloo.
     rank = group.rank()
     peer = 1 - rank
@@ -91,10 +91,10 @@ def _exchange(rows: Tensor, received: Tensor, group: dist.ProcessGroup) -> Pendi
     work = dist.all_to_all_single(
         received[peers_row], rows[peers_row], rows_for_each_rank, rows_for_each_rank, group, async_op=True
     )
-    return _Running(work, result=received, sent=rows).wait
+    return _Started(work, result=received, sent=rows).wait
 
 
-class _Running:
+class _Started:
     """A collective that has been started, with its buffers."""
 
     def __init__(self, work: Any, result: Tensor, sent: Tensor) -> None:

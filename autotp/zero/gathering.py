@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 
 from autotp.core.mesh import Mesh
 from autotp.core.options import Zero
@@ -143,10 +142,7 @@ class Gatherer:
         if self._is_sharded:
             (short_on_any_rank,) = self._lockstep.meet(Action("meet to keep"), released if is_short else ())
             is_short = bool(short_on_any_rank)
-        flag = torch.tensor(int(is_short), device="cpu")
-        if self._tp.size > 1:
-            dist.all_reduce(flag, dist.ReduceOp.MAX, self._tp.host_group)
-        return not flag.item()
+        return not self._tp.any_rank(is_short)
 
     # Following the uses
 

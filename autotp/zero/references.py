@@ -17,7 +17,7 @@ from .weight import Unit, Weight
 
 
 @dataclass
-class _Reference:
+class _SavedWeight:
     """What backward keeps of a weight, or of a view of it, in place of its values."""
 
     weight: Weight
@@ -60,7 +60,7 @@ class References:
             return tensor.detach(), internals.version_of(tensor)
 
         def unpack(saved: Any) -> Tensor:
-            if isinstance(saved, _Reference):
+            if isinstance(saved, _SavedWeight):
                 return self._resolve(saved)
             if outer_unpack:
                 return outer_unpack(saved)
@@ -69,7 +69,7 @@ class References:
         self._pack = pack
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
-    def _refer_to(self, tensor: Tensor) -> _Reference | None:
+    def _refer_to(self, tensor: Tensor) -> _SavedWeight | None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
             return None
         lent = vars(tensor.untyped_storage()).get("_autotp_lent")
@@ -80,9 +80,9 @@ class References:
             return None
         self._on_save(unit)
         geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        return _Reference(weight, unit, geometry, self._updates.stamp(weight))
+        return _SavedWeight(weight, unit, geometry, self._updates.stamp(weight))
 
-    def _resolve(self, reference: _Reference) -> Tensor:
+    def _resolve(self, reference: _SavedWeight) -> Tensor:
         weight = reference.weight
         if reference.stamp != self._updates.stamp(weight):
             raise RuntimeError(f"{weight.layout.name} was changed in place between forward and backward")

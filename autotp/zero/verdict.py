@@ -6,7 +6,6 @@ import enum
 from collections.abc import Collection, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from autotp.core.mesh import Mesh
@@ -17,7 +16,7 @@ from .loss_scale.scaling import Scaler
 from .weight import Weight
 
 
-class _State(enum.Enum):
+class _Progress(enum.Enum):
     OPEN = enum.auto()  # the gradients have changed since they were last judged
     AWAITS_NORM = enum.auto()  # the optimizer takes the norm of all gradients anyway, and will report it
     REACHED = enum.auto()  # the scaler has been told
@@ -31,12 +30,12 @@ class Verdict:
         self.applies = precision.is_mixed and precision.skip_nonfinite and bool(weights)
         self._mesh = mesh
         self._scaler = scaler
-        self._state = _State.OPEN
+        self._state = _Progress.OPEN
         self._overflow: Tensor | None = None
 
     @property
     def awaits_norm(self) -> bool:
-        return self._state is _State.AWAITS_NORM
+        return self._state is _Progress.AWAITS_NORM
 
     @property
     def overflow(self) -> Tensor | None:
@@ -45,24 +44,24 @@ class Verdict:
 
     def reopen(self) -> None:
         """The gradients are changing."""
-        self._state = _State.OPEN
+        self._state = _Progress.OPEN
 
     def judge(self, covered_by_norm: Collection[int]) -> None:
         """Set ``overflow``, unless the optimizer's norm, over the parameters with these ids, covers all gradients."""
-        if not self.applies or self._state is not _State.OPEN:
+        if not self.applies or self._state is not _Progress.OPEN:
             return
         self._overflow = None
         trained = [parameter for parameter in self._parameters if parameter.grad is not None]
         if trained and all(id(parameter) in covered_by_norm for parameter in trained):
-            self._state = _State.AWAITS_NORM
+            self._state = _Progress.AWAITS_NORM
             return
-        self._state = _State.REACHED
+        self._state = _Progress.REACHED
         self._overflow = self._find_overflow([parameter.grad for parameter in trained])
         self._scaler.note_step(self._overflow)
 
     def take_norm(self, grad_norm: Tensor) -> None:
         if self.awaits_norm:
-            self._state = _State.REACHED
+            self._state = _Progress.REACHED
             self._scaler.note_step(~grad_norm.isfinite())
 
     def heed(self, overflowed: bool) -> None:
@@ -79,7 +78,4 @@ class Verdict:
         overflow = torch.zeros((), dtype=torch.int32, device=self._parameters[0].device)
         if grads:
             overflow += ~torch.stack(internals.norm_of_each(grads)).isfinite().all()
-        if self._mesh.size > 1:
-            group = self._mesh.world_host if overflow.is_cpu else None
-            dist.all_reduce(overflow, dist.ReduceOp.MAX, group)
-        return overflow.bool()
+        return self._mesh.world.max_over_ranks(overflow).bool()

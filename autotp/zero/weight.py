@@ -41,7 +41,7 @@ class Master(nn.Parameter):
 Master.__name__ = "Parameter"  # as transformers and others print and match it
 
 
-class _State(enum.Enum):
+class _Freshness(enum.Enum):
     """What optimizers have done to a weight since forward last read it."""
 
     RENEWED = enum.auto()  # nothing
@@ -66,7 +66,7 @@ class Weight:
         self.copy: Tensor | None = None  # this rank's whole tp piece, or ``None`` while it is released
         self.writes = 0  # how often the parameter was found written other than by an optimizer
         self._compute_dtype = dtype
-        self._state = _State.STEPPED
+        self._state = _Freshness.STEPPED
         self._version = -1  # of the parameter, when it was last read
         if dtype and not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
@@ -107,29 +107,29 @@ class Weight:
 
     @property
     def was_stepped(self) -> bool:
-        return self._state is not _State.RENEWED
+        return self._state is not _Freshness.RENEWED
 
     @property
     def is_stale(self) -> bool:
-        return self._state is not _State.RENEWED or self.was_written
+        return self._state is not _Freshness.RENEWED or self.was_written
 
     @property
     def is_cast(self) -> bool:
         """Whether an optimizer has left the parameter's present values in ``cast_target``."""
-        return self._state is _State.STEPPED_AND_CAST and not self.was_written
+        return self._state is _Freshness.STEPPED_AND_CAST and not self.was_written
 
     def note_step(self) -> None:
-        self._state = _State.STEPPED
+        self._state = _Freshness.STEPPED
 
     def note_step_with_cast(self) -> None:
         self._mark_read()
-        self._state = _State.STEPPED_AND_CAST
+        self._state = _Freshness.STEPPED_AND_CAST
 
     def note_renewal(self) -> None:
         if self.was_written:
             self.writes += 1
         self._mark_read()
-        self._state = _State.RENEWED
+        self._state = _Freshness.RENEWED
 
     def _mark_read(self) -> None:
         self.parameter.touched = False

@@ -17,11 +17,10 @@ from ..call import as_list, replaced
 from ..extents import extent
 from ..operations import Operation
 from ..placement import PARTIAL, WHOLE
-from ..propagate import Value, value_of
 from ..redistribute import Group
 from ..retracing import Retracing
-from ..strategy import is_random
-from .choosing import on_whole_tensors
+from ..strategy import is_random, on_whole_tensors
+from ..walk import Value, value_of
 from .local import run_local
 from .moves import Mover
 from .ops import STRIPE, UNSTRIPE
@@ -31,10 +30,10 @@ from .stripes import Spread, Stripe
 
 def lower(module: fx.GraphModule, striping: Striping, group: Group) -> fx.GraphModule:
     """The graph of one stripe, with the inputs and outputs of ``module``."""
-    return _Lowering(module, striping, group).traced()
+    return _StripeLowering(module, striping, group).traced()
 
 
-class _Lowering(Retracing):
+class _StripeLowering(Retracing):
     """Runs each node on this rank's stripes while the result is being traced."""
 
     def __init__(self, module: fx.GraphModule, striping: Striping, group: Group) -> None:
@@ -51,17 +50,18 @@ class _Lowering(Retracing):
         if node.target is STRIPE:
             return self._spread_as(values["whole"], self.striping.wanted(node, "whole")).contiguous()
         call = self.ops.call(node)
-        choice = self.striping.choices.get(node) or on_whole_tensors(call)
+        strategy = self.striping.strategies.get(node) or on_whole_tensors(call)
         operands = {}
         for name, value in values.items():
-            operands[name] = self._spread_as(value, self.striping.wanted(node, name), name in choice.summands)
+            wanted = None if self.striping.ignores(node, name) else self.striping.wanted(node, name)
+            operands[name] = self._spread_as(value, wanted, name in strategy.summands)
         if call.name.startswith("as_strided"):
             operands["self"] = self.whole_as_traced(node.all_input_nodes[0])
         with internals.new_nodes() as made:
-            result = run_local(call, choice, self.mover, replaced(self.arguments(operation), operands))
+            result = run_local(call, strategy, self.mover, replaced(self.arguments(operation), operands))
         if node in self.striping.repeated:
             _repeat_in_backward(made)
-        if choice.factor is not None and is_random(call):
+        if strategy.factor is not None and is_random(call):
             for new in made:
                 new.meta["random_stream"] = self.mover.group.rank
         return result
@@ -69,7 +69,7 @@ class _Lowering(Retracing):
     def size(self, node: fx.Node) -> Any:
         """Sizes in the graph stay those of the whole tensor."""
         source = node.all_input_nodes[0]
-        if isinstance(self.striping.spread(value_of(source)), Stripe):
+        if isinstance(self.striping.placement(value_of(source)), Stripe):
             return self.evaluate(extent(node.meta["val"]))
         assert callable(node.target)
         return node.target(self.results[source], *node.args[1:])
@@ -77,13 +77,13 @@ class _Lowering(Retracing):
     def _spread_as(self, value: Value, wanted: Spread | None, is_summed: bool = False) -> Tensor:
         """What this rank has of the value under ``wanted``, or with ``None`` whatever it has."""
         node, index = value
-        if node.target is torch.ops.aten.detach.default and wanted not in (None, self.striping.spread(value)):
+        if node.target is torch.ops.aten.detach.default and wanted not in (None, self.striping.placement(value)):
             # What backward has saved may have been moved in forward already.
             return self._spread_as(self.ops.operands[node]["self"], wanted, is_summed)
         local = as_list(self.results[node])[index]
-        current = self.striping.spread(value)
+        current = self.striping.placement(value)
         if value in self.striping.traded_back:  # it goes back only for those who want that
-            current = self.striping.choices[node].results[index]
+            current = self.striping.strategies[node].results[index]
         if wanted is None or (wanted == current and not is_summed):
             return local
         if (value, wanted, is_summed) in self.moved:
@@ -101,11 +101,11 @@ class _Lowering(Retracing):
 
     def whole(self, node: fx.Node) -> Any:
         value = value_of(node)
-        return self.results[node] if self.striping.spread(value) == WHOLE else self._spread_as(value, WHOLE)
+        return self.results[node] if self.striping.placement(value) == WHOLE else self._spread_as(value, WHOLE)
 
     def output(self, node: fx.Node) -> Any:
         value = value_of(node)
-        if value in self.striping.weight_gradients and self.striping.spread(value) == PARTIAL:
+        if value in self.striping.weight_gradients and self.striping.placement(value) == PARTIAL:
             return self.results[node] * self.mover.group.size  # ZeRO takes the mean over the ranks
         return super().output(node)
 

@@ -14,8 +14,8 @@ from ..placement import PARTIAL, WHOLE
 from ..rules.attention_rules import HEADS_FIRST
 from ..rules.movement_rules import RESHAPES
 from ..rules.table import USER_RULES
+from ..strategy import Strategy
 from .attention import run_on_queries
-from .choosing import Choice
 from .moves import Mover
 from .stripes import Stripe
 
@@ -24,24 +24,24 @@ _SIZES = ("size", "shape", "input_sizes")  # arguments that give the shape of th
 _NONE, _MEAN, _SUM = range(3)  # ATen's reduction codes
 
 
-def run_local(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Any:
+def run_local(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Any:
     """This rank's share of an op. ``args`` hold its stripes, and the padding of the ``summands`` is zero."""
-    result = choice.results[0]
+    result = strategy.results[0]
     if isinstance(result, Stripe):
         for name in _SIZES:
             if isinstance(args.get(name), list):
                 args = args | {name: [mover.evaluate(size) for size in result.local_shape(call.result.shape)]}
     if call.name in RESHAPES and "dtype" not in args:  # what has been moved need not have the strides that were traced
         return aten.reshape(args["self"], args["size"] if "size" in args else args["shape"])
-    if choice.factor is None:
+    if strategy.factor is None:
         return _run(call, args)
     if call.op in USER_RULES:
         tensors = members(args, lambda value: isinstance(value, Tensor))
         return _run(call, replaced(args, {name: tensor.contiguous() for name, tensor in tensors}))
-    if call.name in HEADS_FIRST and choice.factor == "q":
-        return run_on_queries(call, _first_stripe(choice), mover, args)
+    if call.name in HEADS_FIRST and strategy.factor == "q":
+        return run_on_queries(call, _first_stripe(strategy), mover, args)
     if call.name in _LOWERINGS:
-        return _LOWERINGS[call.name](call, choice, mover, args)
+        return _LOWERINGS[call.name](call, strategy, mover, args)
     return _run(call, args)
 
 
@@ -49,34 +49,34 @@ def _run(call: Call, arguments: Arguments, /, **changes: Any) -> Any:
     return run_kernel(call.op, arguments | changes)
 
 
-def _first_stripe(choice: Choice) -> Stripe:
-    return next(spread for spread in choice.operands.values() if isinstance(spread, Stripe))
+def _first_stripe(strategy: Strategy) -> Stripe:
+    return next(spread for spread in strategy.operands.values() if isinstance(spread, Stripe))
 
 
-def _slice(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Tensor:
+def _slice(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tensor:
     """A slice that takes everything would end too early in a stripe that is mostly padding."""
     return _run(call, args, start=0, end=2**63 - 1) if call.first.shape == call.result.shape else _run(call, args)
 
 
-def _squeeze(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Tensor:
+def _squeeze(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tensor:
     """A dimension stays if only this rank's stripe of it has the size 1."""
     dims = args.get("dim", range(call.first.ndim))
     dims = [dims] if isinstance(dims, int) else dims
     return aten.squeeze.dims(args["self"], [dim for dim in dims if call.first.shape[dim] == 1])
 
 
-def _like(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Tensor:
+def _like(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tensor:
     return torch.empty_like(args["self"], dtype=args["dtype"])
 
 
-def _mean(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Tensor:
-    if choice.results[0] != PARTIAL:
+def _mean(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tensor:
+    if strategy.results[0] != PARTIAL:
         return _run(call, args)
-    stripe = _first_stripe(choice)
+    stripe = _first_stripe(strategy)
     return _run(call, args) * mover.evaluate(stripe.rows) / mover.evaluate(stripe.length)
 
 
-def _convolution(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Any:
+def _convolution(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Any:
     changes = {}
     if args.get("bias_sizes"):
         changes["bias_sizes"] = [args["grad_output"].shape[1]]
@@ -85,8 +85,8 @@ def _convolution(call: Call, choice: Choice, mover: Mover, args: Arguments) -> A
     return _run(call, args, **changes)
 
 
-def _triangle(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Tensor:
-    x, stripe = args["self"], _first_stripe(choice)
+def _triangle(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tensor:
+    x, stripe = args["self"], _first_stripe(strategy)
     if stripe.dim != x.ndim - 2:
         return _run(call, args)
     row_count = mover.evaluate(call.first.shape[-2])
@@ -96,10 +96,10 @@ def _triangle(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Tens
     return torch.where(stays, x, torch.zeros((), dtype=x.dtype, device=x.device))
 
 
-def _nll_loss(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Any:
+def _nll_loss(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Any:
     if args["reduction"] == _NONE:
         return _run(call, args)
-    target = mover.without_padding(args["target"], _first_stripe(choice).at(0), filler=args["ignore_index"])
+    target = mover.without_padding(args["target"], _first_stripe(strategy).at(0), filler=args["ignore_index"])
     dtype = args["self"].dtype
     sums = torch.stack(_run(call, args, target=target, reduction=_SUM))
     total, weight = mover.move(sums.to(torch.promote_types(dtype, torch.float32)), PARTIAL, WHOLE).unbind()
@@ -107,7 +107,7 @@ def _nll_loss(call: Call, choice: Choice, mover: Mover, args: Arguments) -> Any:
     return loss.to(dtype, copy=True), weight.to(dtype, copy=True)
 
 
-_LOWERINGS: dict[str, Callable[[Call, Choice, Mover, Arguments], Any]] = {
+_LOWERINGS: dict[str, Callable[[Call, Strategy, Mover, Arguments], Any]] = {
     **dict.fromkeys(("slice", "slice_backward"), _slice),
     **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
     **dict.fromkeys(("tril", "triu"), _triangle),

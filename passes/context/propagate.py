@@ -1,4 +1,4 @@
-"""Decide for every node of an ATen graph what each rank of a cp group computes of it. Nothing is traced or run."""
+"""cp's policy: decide for every node of an ATen graph what each rank computes of it. Nothing is traced or run."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from torch import fx
 from ..call import name_of
 from ..extents import extent
 from ..placement import PARTIAL, WHOLE
-from ..propagate import Ops, Value, value_of
 from ..rules.attention_rules import ATTENTION
 from ..rules.movement_rules import RESHAPES
 from ..rules.rule import Rule
-from ..strategy import is_random
-from .choosing import Choice, Setting, choose, follow, on_whole_tensors, passing_on, tokens_given_up
+from ..strategy import Settings, Strategy, is_random, on_whole_tensors
+from ..walk import Ops, Value, Walk, value_of
+from .choosing import choose, follow, passing_on, tokens_given_up
 from .ops import STRIPE, UNSTRIPE
 from .stripes import Spread, Stripe
 from .token_rules import token_rule
@@ -24,49 +24,32 @@ from .token_rules import token_rule
 _REARRANGING = {*RESHAPES, "alias", "clone", "detach", "expand", "permute", "squeeze", "t", "transpose", "unsqueeze"}
 
 
-class Striping:
-    """The choice for each node of a graph. One that has none runs on whole tensors.
+class Striping(Walk[Spread]):
+    """Stripes enter at each ``unstripe``. ``weight_gradients`` may stay partial sums, since ZeRO adds them up."""
 
-    Stripes flow forward from each ``unstripe``, and backward from each use of only a stripe. ``weight_gradients`` are
-    outputs that may stay partial sums, since ZeRO adds them up anyway.
-    """
-
-    def __init__(self, graph: fx.Graph, setting: Setting, weight_gradients: Collection[fx.Node] = ()) -> None:
-        self.ops = Ops(graph, token_rule)
+    def __init__(self, graph: fx.Graph, settings: Settings, weight_gradients: Collection[fx.Node] = ()) -> None:
         boundaries = [node for node in graph.nodes if node.target in (STRIPE, UNSTRIPE)]
-        self.setting = dataclasses.replace(setting, tokens=tuple(dict.fromkeys(map(_stripe_at, boundaries))))
-        self.choices: dict[fx.Node, Choice] = {}
+        tokens = tuple(dict.fromkeys(map(_stripe_at, boundaries)))
+        super().__init__(Ops(graph, token_rule), dataclasses.replace(settings, tokens=tokens))
         self.weight_gradients = set(map(value_of, weight_gradients))
         self.repeated: set[fx.Node] = set()  # by backward: they rearrange what was gathered, or widen a mask
         self.traded_back: dict[Value, Stripe] = {}  # results of attention by heads, which at once return to tokens
         self._only_for_weights = self._find_only_for_weights()
-        for node in self.ops.operands:
-            if choice := self._forward(node):
-                self.choices[node] = choice
-                self._trade_back(node, choice)
-        for node in reversed(self.ops.operands):
-            self._backward(node)
-            for name in self.ops.operands[node].keys() & ("attn_mask", "attn_bias"):
-                self.repeated.update(self._made_from_flags(self.ops.operands[node][name][0]))
+        self.walk_forward()
+        self.walk_backward()
+        for operands in self.ops.operands.values():
+            for name in operands.keys() & ("attn_mask", "attn_bias"):
+                self.repeated.update(self._made_from_flags(operands[name][0]))
 
-    def spread(self, value: Value) -> Spread:
-        """What a rank has of the value when it is made."""
-        node, index = value
-        if value in self.traded_back:
-            return self.traded_back[value]
-        return self.choices[node].results[index] if node in self.choices else WHOLE
+    def placement(self, value: Value) -> Spread:
+        return self.traded_back.get(value) or super().placement(value)
 
-    def wanted(self, user: fx.Node, name: str) -> Spread | None:
-        """What a node needs of its operand ``name``. ``None`` if it reads only its type and device."""
-        if user not in self.ops.operands:
-            return WHOLE
+    def ignores(self, user: fx.Node, name: str) -> bool:
         rule = self._rule(user)
-        if rule is not None and name in rule.ignored:
-            return None
-        return self.choices[user].operands[name] if user in self.choices else WHOLE
+        return rule is not None and name in rule.ignored
 
     def meets_stripe(self, node: fx.Node) -> bool:
-        return any(isinstance(spread, Stripe) for spread in self._spreads(node).values())
+        return any(isinstance(spread, Stripe) for spread in self.placements(node).values())
 
     def _rule(self, node: fx.Node) -> Rule | None:
         return None if node.target in (STRIPE, UNSTRIPE) else self.ops.rule(node)
@@ -83,29 +66,29 @@ class Striping:
     def _results(self, node: fx.Node) -> list[Value]:
         return [(node, index) for index in range(len(self.ops.call(node).results))]
 
-    def _spreads(self, node: fx.Node) -> dict[str, Spread]:
-        return {name: self.spread(value) for name, value in self.ops.operands[node].items()}
-
-    def _forward(self, node: fx.Node) -> Choice | None:
+    def _following_operands(self, node: fx.Node) -> Strategy | None:
         if node.target is UNSTRIPE:
-            return Choice({"piece": WHOLE, "ruler": WHOLE}, [_stripe_at(node)])
+            return Strategy({"piece": WHOLE, "ruler": WHOLE}, [_stripe_at(node)])
         if node.target is STRIPE:
-            return Choice({"whole": _stripe_at(node), "ruler": WHOLE}, [WHOLE])
-        spreads = self._spreads(node)
+            return Strategy({"whole": _stripe_at(node), "ruler": WHOLE}, [WHOLE])
+        spreads = self.placements(node)
         if all(spread == WHOLE for spread in spreads.values()):
             return None
         rule = self._rule(node)
         if self.meets_stripe(node):
-            choice = choose(self.ops.call(node), rule, spreads, self.setting)
+            strategy = choose(self.ops.call(node), rule, spreads, self.settings)
         else:
-            choice = (rule and self._may_pass_on(node) and passing_on(rule, spreads)) or None  # type: ignore[assignment]
-        return None if choice == on_whole_tensors(self.ops.call(node)) else choice
+            strategy = (rule and self._may_pass_on(node) and passing_on(rule, spreads)) or None  # type: ignore[assignment]
+        if strategy is None or strategy == on_whole_tensors(self.ops.call(node)):
+            return None
+        self._trade_back(node, strategy)
+        return strategy
 
-    def _trade_back(self, node: fx.Node, choice: Choice) -> None:
+    def _trade_back(self, node: fx.Node, strategy: Strategy) -> None:
         call = self.ops.call(node)
-        if call.name in ATTENTION and choice.factor == "h":
+        if call.name in ATTENTION and strategy.factor == "h":
             for value in self._results(node):
-                if tokens := tokens_given_up(call, choice, self._spreads(node), value[1]):
+                if tokens := tokens_given_up(call, strategy, self.placements(node), value[1]):
                     self.traded_back[value] = tokens
 
     def _made_from_flags(self, mask: fx.Node) -> list[fx.Node]:
@@ -127,30 +110,26 @@ class Striping:
         call = self.ops.call(node)
         return call.first.numel == call.result.numel
 
-    def _backward(self, node: fx.Node) -> None:
+    def _following_readers(self, node: fx.Node) -> Strategy | None:
         """Compute only the stripe that all users take. Where all take the whole, gather before repeating."""
-        wanted = {}
-        for value in self._results(node):
-            spreads = {self.wanted(*use) for use in self.ops.users.get(value, ())} - {None}
-            if spreads:
-                wanted[value[1]] = spreads
+        wanted = {value[1]: spreads for value in self._results(node) if (spreads := self.wishes(value))}
         if not wanted or node.target in (STRIPE, UNSTRIPE):
-            return
-        if node not in self.choices:
-            self._narrow(node, wanted)
-        elif wanted == {0: {WHOLE}} and name_of(node) in _REARRANGING and self.spread((node, 0)) != PARTIAL:
-            del self.choices[node]
+            return None
+        if node not in self.strategies:
+            return self._narrowed(node, wanted)
+        if wanted == {0: {WHOLE}} and name_of(node) in _REARRANGING and self.placement((node, 0)) != PARTIAL:
+            del self.strategies[node]
             self.repeated.add(node)
+        return None
 
-    def _narrow(self, node: fx.Node, wanted: dict[int, set[Spread | None]]) -> None:
+    def _narrowed(self, node: fx.Node, wanted: dict[int, set[Spread]]) -> Strategy | None:
         index, (stripe, *others) = next(iter(wanted.items()))
-        if others or not isinstance(stripe, Stripe):
-            return
         rule = self._rule(node)
-        choice = rule and not is_random(rule.call) and follow(rule, index, stripe)
-        if not choice or any(spreads != {choice.results[index]} for index, spreads in wanted.items()):
-            return
-        self.choices[node] = choice
+        if others or not isinstance(stripe, Stripe) or rule is None or is_random(rule.call):
+            return None
+        strategy = follow(rule, index, stripe)
+        suits_all = strategy and all(spreads == {strategy.results[index]} for index, spreads in wanted.items())
+        return strategy if suits_all else None
 
 
 def _stripe_at(boundary: fx.Node) -> Stripe:

@@ -17,7 +17,7 @@ from torch import fx
 from ..extents import extent
 from . import chunked
 from .collectives import replace_collective
-from .products import Product, Sum, add_node, as_sum, products_of
+from .products import ProductNode, Sum, add_node, as_sum, products_of
 from .reordering import is_collective
 
 aten = torch.ops.aten
@@ -146,7 +146,7 @@ def _join_gather(node: fx.Node) -> None:
     replace_collective(node, whole)
 
 
-def _async_gather(node: fx.Node, piece: fx.Node, products: list[Product], group: str) -> list[fx.Node]:
+def _async_gather(node: fx.Node, piece: fx.Node, products: list[ProductNode], group: str) -> list[fx.Node]:
     graph = node.graph
     fused = torch.ops.symm_mem.fused_all_gather_matmul.default
     joined = graph.call_function(fused, (piece, [product.right for product in products], 0, group))

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from ..extents import estimate
-from .products import Product, add_node, adds_alike, as_product, as_sum, keeps_rows
+from .products import ProductNode, add_node, adds_alike, as_product, as_sum, keeps_rows
 from .reordering import is_collective
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ def merge_narrow_products(module: fx.GraphModule) -> None:
     for node in reversed(list(graph.nodes)):
         if node.users and adds_alike(node):
             _merge_sum(node)
-    siblings: dict[fx.Node, list[Product]] = defaultdict(list)
+    siblings: dict[fx.Node, list[ProductNode]] = defaultdict(list)
     for product in filter(None, map(as_product, graph.nodes)):
         if product.node.users:
             siblings[_without_views(product.left)].append(product)
@@ -43,7 +43,7 @@ def _is_worth_it(narrow: Sequence[Any], wide: Any, rows: Any) -> bool:
     return 2 * sum(narrow) <= min(estimate(wide), estimate(rows))
 
 
-def _merge_siblings(products: Sequence[Product]) -> None:
+def _merge_siblings(products: Sequence[ProductNode]) -> None:
     """``x @ a``, ``x @ b`` become slices of ``x @ [a b]``."""
     left = products[0].left
     graph = left.graph
@@ -104,7 +104,7 @@ def _merge_weight_gradients(parts: Sequence[fx.Node], joined: fx.Node) -> None:
                 _replace_with_slices(nodes, merged, dim=0)
 
 
-def _products_of_transpose(node: fx.Node) -> dict[fx.Node, Product]:
+def _products_of_transpose(node: fx.Node) -> dict[fx.Node, ProductNode]:
     """The products ``node.T @ x`` without a bias, by their ``x``."""
     found = {}
     for transpose in filter(_is_transpose, node.users):

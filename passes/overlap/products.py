@@ -23,7 +23,7 @@ def add_node(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductNode:
     """``node`` is ``left @ right + bias``."""
 
     node: fx.Node
@@ -36,7 +36,7 @@ class Product:
 class Sum:
     """A tensor as a sum of products and other terms, all with one last dimension."""
 
-    products: list[Product] = field(default_factory=list)
+    products: list[ProductNode] = field(default_factory=list)
     others: list[fx.Node] = field(default_factory=list)
     shape: Any = None  # the argument of a view from a product to the sum, if their shapes differ
 
@@ -68,7 +68,7 @@ def follows_product(node: fx.Node) -> bool:
     return as_product(node) is not None
 
 
-def products_of(node: fx.Node) -> list[Product]:
+def products_of(node: fx.Node) -> list[ProductNode]:
     """The products whose left operand is this matrix, or a view of it."""
     found = []
     for user in node.users:
@@ -80,7 +80,7 @@ def products_of(node: fx.Node) -> list[Product]:
     return found
 
 
-def as_product(node: fx.Node) -> Product | None:
+def as_product(node: fx.Node) -> ProductNode | None:
     """The node as a plain floating-point product of a fixed width, if it is one."""
     operands: Any = node.args
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
@@ -88,9 +88,9 @@ def as_product(node: fx.Node) -> Product | None:
     if not (node.meta["val"].is_floating_point() and isinstance(_width(node), int)):
         return None
     if node.target is aten.mm.default:
-        return Product(node, operands[0], operands[1], None)
+        return ProductNode(node, operands[0], operands[1], None)
     bias, left, right = operands
-    return Product(node, left, right, bias) if _width(bias) == _width(node) else None
+    return ProductNode(node, left, right, bias) if _width(bias) == _width(node) else None
 
 
 def keeps_rows(node: fx.Node) -> bool:

@@ -14,11 +14,12 @@ from .. import torch_internals as internals
 from ..call import Call, name_of
 from ..extents import Shape
 from ..placement import Placement
-from ..propagate import Propagation, Value
+from ..propagate import Propagation
 from ..redistribute import Route, payloads
 from ..rules.attention_rules import ATTENTION, key_length, query_and_key
 from ..rules.product_rules import PRODUCTS
 from ..rules.reduction_rules import EXTREMES
+from ..walk import Value
 
 _COPIES = ("clone", "_unsafe_view")
 _MASKS = ("attn_mask", "attn_bias")  # a trace cannot see that the batch needs none, and all blocks share one

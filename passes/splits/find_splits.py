@@ -16,20 +16,20 @@ from torch import fx
 
 from ..call import name_of
 from ..placement import Cut, Placement, cut, deal, place
-from ..propagate import Value, value_of
 from ..rules.product_rules import PRODUCTS
 from ..spans import Spans
+from ..walk import Value, value_of
 from . import reasons
 from .pulling import Claim, Pull, Puller, united
 from .weight_flow import WeightFlow, shape_of
 
-__all__ = ["PRODUCTS", "Choice", "find_splits"]
+__all__ = ["PRODUCTS", "WeightSplit", "find_splits"]
 
 _MIN_ROWS_A_RANK = 4  # a smaller table is not worth a collective
 
 
 @dataclass(frozen=True)
-class Choice:
+class WeightSplit:
     """How one weight is split, or the ``reason`` why it is not.
 
     ``dims`` says which dimension a column, row or vocabulary split of this weight would cut.
@@ -48,7 +48,7 @@ def find_splits(
     ranks: int,
     raw: Collection[fx.Node] = (),
     is_part: bool = False,
-) -> dict[str, Choice]:
+) -> dict[str, WeightSplit]:
     """A choice for each of the placeholders ``weights``, under its name. ``inputs`` are the ones that carry data.
 
     The weights in ``raw`` are also read in a way that the graph does not show, and stay whole.
@@ -220,7 +220,7 @@ class _Finder:
 
     # Results
 
-    def choices(self) -> dict[str, Choice]:
+    def choices(self) -> dict[str, WeightSplit]:
         dims_by_weight = self._dims_by_style()
         choices = {}
         for weight, name in self.flow.weights.items():
@@ -228,9 +228,9 @@ class _Finder:
             claim = self.claims.get(weight)
             filled = _filled(claim.placement) if claim else None
             if claim and filled:
-                choices[name] = Choice(claim.style, filled, dims=dims | {claim.style: filled.dim})
+                choices[name] = WeightSplit(claim.style, filled, dims=dims | {claim.style: filled.dim})
             else:
-                choices[name] = Choice(reason=self._reason(weight), dims=dims)
+                choices[name] = WeightSplit(reason=self._reason(weight), dims=dims)
         return choices
 
     def _dims_by_style(self) -> dict[fx.Node, dict[str, int]]:

@@ -11,8 +11,8 @@ from torch import fx
 
 from ..call import name_of
 from ..placement import Placement, cut, reshaped
-from ..propagate import Value
 from ..rules.rule import Reshape
+from ..walk import Value
 from . import reasons
 from .weight_flow import WeightFlow, shape_of
 

@@ -7,8 +7,8 @@ import re
 from torch import fx
 
 from ..operations import operation_of
-from ..propagate import label_of
 from ..rules.finding import has_rule
+from ..walk import label_of
 
 ONE_RANK = "tp is 1"
 WHOLE_ACTIVATIONS = "applied to activations that every rank holds whole"

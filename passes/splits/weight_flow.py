@@ -12,9 +12,9 @@ from torch import fx
 from .. import torch_internals as internals
 from ..call import name_of, named
 from ..placement import Cut, Placement
-from ..propagate import Ops, Value
 from ..rules.product_rules import PRODUCTS
 from ..rules.table import USER_RULES
+from ..walk import Ops, Value
 from . import reasons
 
 _LOOKUPS = ("embedding", "index", "index_select")

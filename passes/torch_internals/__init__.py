@@ -3,7 +3,7 @@
 To add one, import it at the top of its file. If it is an attribute of an object, name it in a ``require`` there.
 """
 
-from .versions import private_parts_of
+from .versions import private_parts_of, temporarily
 
 with private_parts_of("torch"):
     from .autograd import *

@@ -25,23 +25,6 @@ from torch.autograd import _get_sequence_nr
 
 from .versions import require
 
-__all__ = [
-    "after_backward",
-    "autograd_inside_op",
-    "current_backward",
-    "current_node_number",
-    "custom_function_of",
-    "in_custom_function",
-    "keeps_graph",
-    "next_node_number",
-    "node_number",
-    "recomputing",
-    "run_last",
-    "saved_tensor_hooks",
-    "will_run_in_backward",
-    "wrap_backward",
-]
-
 require(torch._C._FunctionBase, "_sequence_nr _set_sequence_nr")
 _engine = torch.autograd.Variable._execution_engine
 

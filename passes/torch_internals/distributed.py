@@ -23,21 +23,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from .versions import require
 
-__all__ = [
-    "Collective",
-    "all_gather_flat",
-    "chosen_timeout",
-    "collective_of_frame",
-    "default_store",
-    "group_progress",
-    "join_fake_group",
-    "own_store",
-    "own_subgroup",
-    "reduce_scatter_flat",
-    "symmetric_memory_is_mocked",
-    "unfinished_collectives",
-]
-
 require(symmetric_memory, "_is_test_mode")
 require(_world, "group_count pg_names")
 _SIZES_MAY_DIFFER = ("all_to_all", ":gather", ":scatter")  # between the ranks of one collective

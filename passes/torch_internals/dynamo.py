@@ -9,40 +9,17 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch._dynamo import config, run, utils
-from torch._dynamo import graph_break as end_graph
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import HigherOrderOperator
 
-from .versions import require
-
-__all__ = [
-    "CAPTURE_ERRORS",
-    "BackendCompilerFailed",
-    "FailOnRecompileLimitHit",
-    "applies_custom_function",
-    "assume",
-    "capture_settings",
-    "end_graph",
-    "expect_any_size",
-    "module_under_compile",
-    "never_compiled",
-    "reads_data_attribute",
-    "registers_hook",
-    "runs_subgraph",
-    "traced_frames",
-    "traced_module",
-    "traced_stack",
-    "tracing_one_graph",
-    "without_compiling",
-]
+from .versions import require, temporarily
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CAPTURE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
@@ -69,7 +46,7 @@ def _without_config_in_metrics() -> contextlib.AbstractContextManager[Any]:
     """Keep torch 2.11 from writing its settings as JSON after each capture, which fails loudly on functions."""
     if torch.__version__ >= "2.13" or not hasattr(utils, "_get_dynamo_config_for_logging"):
         return contextlib.nullcontext()
-    return mock.patch.object(utils, "_get_dynamo_config_for_logging", lambda *_, **__: None)
+    return temporarily(utils, _get_dynamo_config_for_logging=lambda *_, **__: None)
 
 
 def never_compiled(function: Function) -> Function:
@@ -99,11 +76,6 @@ def capture_settings(recompile_limit: int) -> Iterator[None]:
 def reads_data_attribute(node: fx.Node) -> bool:
     """Whether a node of Dynamo's graph stands for ``tensor.data``."""
     return node.target is _get_data_attr
-
-
-def runs_subgraph(node: fx.Node) -> bool:
-    """Whether a node of Dynamo's graph only hands its operands to another graph, as a checkpoint does."""
-    return isinstance(node.target, HigherOrderOperator)
 
 
 def registers_hook(node: fx.Node) -> bool:

@@ -35,38 +35,6 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from .versions import require
 
-__all__ = [
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-    "FakeTensorMode",
-    "add_traced",
-    "aot_autograd",
-    "autograd_settings",
-    "boxed",
-    "donate_no_buffers",
-    "evaluate_expression",
-    "input_gradients",
-    "is_composite",
-    "is_tracing",
-    "memory_budget",
-    "min_cut_rematerialization_partition",
-    "new_nodes",
-    "on_plain_tensors",
-    "outside_dispatch_modes",
-    "overloads_of",
-    "pytree",
-    "refusing_pointers",
-    "rename_node",
-    "retrace",
-    "run_with_rng_state",
-    "take_sizes_from_forward",
-    "untraced",
-    "user_inputs",
-    "user_outputs",
-    "with_real_tensors",
-    "writes_to_inputs",
-]
-
 require(functorch_config, "backward_pass_autocast donated_buffer fake_tensor_allow_unsafe_data_ptr_access")
 require(OpOverload, "has_kernel_for_dispatch_key")
 require(OpOverloadPacket, "overloads")

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import detect_fake_mode
-from torch._inductor import config
+from torch._inductor import config as inductor_config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_fx import _recursive_joint_graph_passes, compile_fx_inner, partition_fn
 from torch._inductor.cpp_builder import get_cpp_compiler
@@ -25,16 +25,7 @@ from torch.utils._triton import has_triton
 
 from .versions import require
 
-__all__ = [
-    "Inductor",
-    "cache_folder",
-    "inductor_can_run",
-    "lower_as_collective",
-    "only_compilation",
-    "start_compile_workers",
-]
-
-require(config, "fallback_random reorder_for_peak_memory shape_padding")
+require(inductor_config, "fallback_random reorder_for_peak_memory shape_padding")
 require(AsyncCompile, "wakeup")
 require(_CollectiveKernel, "create_out_of_place")
 
@@ -47,7 +38,7 @@ class Inductor:
 
     @contextlib.contextmanager
     def _settings(self, inputs: Any = None) -> Iterator[None]:
-        with config.patch(self._options), V.set_fake_mode(detect_fake_mode(inputs)):
+        with inductor_config.patch(self._options), V.set_fake_mode(detect_fake_mode(inputs)):
             yield
 
     def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
@@ -75,7 +66,7 @@ class Inductor:
 
 def cache_folder() -> str | None:
     """Where Inductor keeps compiled graphs. ``None`` if the user has turned its caches off."""
-    return None if config.force_disable_caches else cache_dir()
+    return None if inductor_config.force_disable_caches else cache_dir()
 
 
 def inductor_can_run(device: torch.device) -> bool:

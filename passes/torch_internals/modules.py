@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import linecache
-import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 from torch.nn.modules.batchnorm import _NormBase as BatchOrInstanceNorm
 
 from .versions import require
 
-__all__ = [
-    "BatchOrInstanceNorm",
-    "buffer_table",
-    "forward_pre_hooks",
-    "has_forward_hooks",
-    "in_module_hook",
-    "initialiser_of",
-    "is_hook_table",
-    "loading_hooks",
-    "parameter_table",
-    "unsaved_buffers",
-]
-
 require(nn.Module(), "_parameters _buffers _non_persistent_buffers_set _forward_pre_hooks _forward_hooks")
 require(nn.Module(), "_load_state_dict_pre_hooks")
+require(all_modules, "_global_forward_pre_hooks _global_forward_hooks")
 
 
 def loading_hooks(module: nn.Module) -> dict[int, Any]:
@@ -54,6 +40,12 @@ def forward_pre_hooks(module: nn.Module) -> Collection[Callable[..., Any]]:
     return module._forward_pre_hooks.values()
 
 
+def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    """The dicts of the hooks that run around these modules' forwards, those for all modules included."""
+    tables = [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks) if table]
+    return [*tables, all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -66,14 +58,3 @@ def is_hook_table(attribute: str) -> bool:
 def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
     """The method with which a layer fills its own parameters. ``MultiheadAttention`` keeps it private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
-def in_module_hook() -> bool:
-    """Whether the innermost module call on the stack is running one of its hooks, and not its forward.
-
-    torch keeps no record of that, and calls both from one function, so only that function's current line tells.
-    """
-    for frame, line_number in traceback.walk_stack(None):
-        if frame.f_code.co_filename == torch.nn.modules.module.__file__:
-            return "hook(" in linecache.getline(frame.f_code.co_filename, line_number)
-    return False

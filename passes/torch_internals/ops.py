@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch.nn.attention.flex_attention as flex_module
@@ -17,27 +16,7 @@ from torch._ops import OpOverload
 from torch.overrides import _get_current_function_mode, _pop_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, return_and_correct_aliasing
 
-from .versions import require
-
-__all__ = [
-    "OpOverload",
-    "TorchDispatchMode",
-    "auto_functionalized_v2",
-    "flex_attention",
-    "flex_attention_backward",
-    "flex_attention_replaced",
-    "is_out_variant",
-    "leave_function_mode",
-    "named_range",
-    "packet_name",
-    "parse_schema",
-    "read_scalar",
-    "return_and_correct_aliasing",
-    "running_backward_node",
-    "schema_of",
-    "under_dispatch_mode",
-    "under_transform",
-]
+from .versions import require, temporarily
 
 Mode = TypeVar("Mode")
 require(torch.ops.aten.add.Tensor, "_schema _opname")
@@ -90,5 +69,5 @@ def flex_attention_replaced(stand_in: Callable[..., Any]) -> Iterator[None]:
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
         "_validate_device": lambda *_, **__: None,
     }
-    with mock.patch.multiple(flex_module, **changes):  # type: ignore[call-overload]
+    with temporarily(flex_module, **changes):
         yield

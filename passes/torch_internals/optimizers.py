@@ -9,8 +9,6 @@ from torch.optim import Optimizer
 
 from .versions import unsupported
 
-__all__ = ["around_step", "unhooked_step"]
-
 _HOOKED = Optimizer.profile_hook_step(print).__code__  # runs the hooks, and the step between them
 _STEP = "func"
 Step = Callable[..., Any]

@@ -29,37 +29,6 @@ from torch.nn.utils.clip_grad import _get_total_norm as stock_total_norm
 
 from .versions import require
 
-__all__ = [
-    "NO_TORCH_FUNCTION",
-    "add_each_",
-    "allow_foreach",
-    "copy_all",
-    "copy_each_",
-    "deal_into_rows",
-    "flatten",
-    "grad_of",
-    "gradient_hooks",
-    "has_own_memory",
-    "has_plain_storage",
-    "is_view",
-    "multiply_each_",
-    "norm_of_each",
-    "refuse_pointer",
-    "requires_grad",
-    "set_data",
-    "set_grad",
-    "set_requires_grad",
-    "stock_total_norm",
-    "swap_contents",
-    "take_gradient_hooks",
-    "unflatten",
-    "version_of",
-    "without_dispatch_modes",
-    "without_subclass_functions",
-    "wrapper_tensor",
-    "zero_each_",
-]
-
 Class = TypeVar("Class", bound=type[Tensor])
 NO_TORCH_FUNCTION: Any = _disabled_torch_function_impl  # for a subclass that works at the level of ATen ops
 require(Tensor, "_version _make_wrapper_subclass _is_view _backward_hooks _post_accumulate_grad_hooks")

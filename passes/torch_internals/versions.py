@@ -38,3 +38,14 @@ def require(owner: object, names: str) -> None:
     """Fail now, and not in the middle of a run, if one of these attributes is gone."""
     for name in names.split():
         getattr(owner, name)
+
+
+@contextlib.contextmanager
+def temporarily(owner: object, **values: object) -> Iterator[None]:
+    """Give an object or a library's module other attributes for a while."""
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

@@ -88,7 +88,7 @@ def test_all_of_a_record_is_shown_and_only_answers_count(tmp_path, name):
     record, expected = RECORDS[name]
     assert shown(source(tmp_path, record, FULL)) == expected
     text = expected.replace("[", "").replace("]", "")
-    rows = data.Tokens(source(tmp_path, record, FULL)).take(1, len(text) + 1)
+    rows = data.TokenStream(source(tmp_path, record, FULL)).take(1, len(text) + 1)
     counted = "".join(part.partition("]")[0] for part in expected.split("[")[1:])
     assert rows.ids.tolist() == [[*text.encode(), 128]]
     assert rows.labels[rows.labels != data.IGNORED].tolist() == [*counted.encode(), 128]

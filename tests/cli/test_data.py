@@ -91,9 +91,9 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
 def test_a_short_file_repeats(tmp_path):
     (tmp_path / "data.txt").write_bytes(b"\xef\xbb\xbf\r\na\r\nb\r\n")
     source = data.Source(tmp_path / "data.txt", None, make_tokenizer())
-    tokens = data.Tokens(source)
+    tokens = data.TokenStream(source)
     assert tokens.take(2, 3).ids.tolist() == [[97, 10, 98], [128, 97, 10]]
-    assert data.Tokens(source, tokens.position).take(1, 3).ids.tolist() == [[98, 128, 97]]
+    assert data.TokenStream(source, tokens.position).take(1, 3).ids.tolist() == [[98, 128, 97]]
 
 
 TEXTS = ['He said "no", twice', "NA", "007 é"]

@@ -42,15 +42,15 @@ def test_a_record_with_a_prompt_is_never_cut(tmp_path_factory, lengths, rows, pa
     expected = [f"{each['prompt']}a" for each in pairs(*lengths, 5) if len(each["prompt"]) <= 10]
     assert sorted("".join(found).split(".")[:-1]) == sorted(expected)
     assert all(text[:1] in "Q" and text[-1:] in "." and (packs or text.count(".") <= 1) for text in found)
-    stream = data.Tokens(records, packs=packs)
+    stream = data.TokenStream(records, packs=packs)
     stream.take(rows, 12)
-    again = data.Tokens(records, stream.position, packs=packs)
+    again = data.TokenStream(records, stream.position, packs=packs)
     assert texts_of(again.take(rows, 12)) == texts_of(stream.take(rows, 12))
 
 
 def test_without_packing_each_text_begins_a_row(tmp_path):
     records = source(tmp_path, [{"text": "abcde"}, {"text": "f"}])
-    assert texts_of(data.Tokens(records, packs=False).take(4, 4)) == ["abcd", "e.", "f.", "abcd"]
+    assert texts_of(data.TokenStream(records, packs=False).take(4, 4)) == ["abcd", "e.", "f.", "abcd"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_begin_token_is_added_where_the_tokenizer_adds_it(tmp_path, record, 
     tokenizer = make_tokenizer()
     begin = tokenizers.processors.TemplateProcessing(single="^ $A", special_tokens=[("^", ord("^"))])
     tokenizer.backend_tokenizer.post_processor = begin
-    rows = data.Tokens(source(tmp_path, [record], tokenizer)).take(1, len(expected))
+    rows = data.TokenStream(source(tmp_path, [record], tokenizer)).take(1, len(expected))
     assert texts_of(rows) == [expected] and rows.labels[0, 0] == data.IGNORED
 
 
@@ -101,7 +101,7 @@ def test_documents_have_the_loss_that_they_have_alone(tmp_path, name, packs):
     each = [torch.tensor([[*text.encode(), END]]) for text in texts]
     alone = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in each) / sum(map(len, texts))
     engine, *_ = autotp.initialize(model=model, config={"train_batch_size": 1}, inductor=False)
-    model._autotp_context.compiled = False
+    model._autotp.context.compiled = False
     assert keeps_documents_apart(engine) == packs
     rows = data.batches(source(tmp_path, [{"text": text} for text in texts]), None, 1, 32, packs)
     assert steps.evaluate(engine, rows) == pytest.approx(alone.item(), rel=1e-5)

@@ -40,7 +40,7 @@ def command(tmp_path, monkeypatch, capsys):
         with monkeypatch.context() as patch, eager, pytest.raises(SystemExit) as ended:
             patch.setattr(sys, "argv", ["autotp", *shlex.split(line)])
             if not mfu:
-                patch.setattr(train.Job, "_least_seconds_a_token", lambda *_: None)
+                patch.setattr(train.TrainingJob, "_least_seconds_a_token", lambda *_: None)
             cli.main()
         printed = capsys.readouterr()
         assert (ended.value.code or 0) == (2 if fails else 0) and (fails or "") in printed.err, printed

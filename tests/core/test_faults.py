@@ -200,7 +200,7 @@ def test_a_rank_that_works_is_waited_for(ranks, tmp_path, call):
 
 def with_timeout(store):
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=77), world_size=1, rank=0)
-    axis = autotp.shard(models.Mlp())._autotp_context.mesh["dp"]
+    axis = autotp.shard(models.Mlp())._autotp.context.mesh["dp"]
     os._exit(axis.group._get_backend(torch.device("cpu")).options._timeout.seconds)
 
 

@@ -61,7 +61,7 @@ def history(trainer, resume=None):
 def parallel(folder, dp, options, resume=None, compiled=False, **changes):
     with as_under_torchrun():
         trainer = make(folder, dp, options if changes.get("precompile") else options | {"inductor": False}, **changes)
-        trainer.model._autotp_context.compiled = compiled
+        trainer.model._autotp.context.compiled = compiled
         logs = history(trainer, resume)
         trainer.save_model(str(folder / "final"))
     assert sum(autotp.get_local_param(p).numel() for p in trainer.model.parameters()) < 0.6 * sum(
@@ -119,7 +119,7 @@ def test_the_configs_schedule_and_contradictions(tmp_path):
     trainer = make(tmp_path, options={"config": config}, warmup_steps=3, bf16=True)
     trainer.create_optimizer_and_scheduler(9)
     assert trainer.lr_scheduler.params == {"warmup_max_lr": [1e-2] * 2, "warmup_num_steps": 3, "total_num_steps": 9}
-    assert trainer.model._autotp_context.coordinator.precision.dtype == torch.bfloat16
+    assert trainer.model._autotp.context.coordinator.precision.dtype == torch.bfloat16
     for key, message in (("gradient_clipping", "max_grad_norm is 1.0"), ("train_batch_size", "train_batch_size=3")):
         with pytest.raises(autotp.UsageError, match=message):
             make(tmp_path, options={"config": {key: 3}})

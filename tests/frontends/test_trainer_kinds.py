@@ -12,6 +12,7 @@ from testbed import compare
 from testbed.ranks import as_under_torchrun
 
 import autotp
+from autotp.runtime.context import context_of
 
 QUIET = {"use_cpu": True, "disable_tqdm": True, "logging_steps": 1, "remove_unused_columns": False}
 KINDS = METHODS | {"classifier": lambda: peft.LoraConfig(task_type="SEQ_CLS")}
@@ -32,7 +33,7 @@ def losses(kind, folder, dp=1, options=None, resume=None):
     args = transformers.TrainingArguments(folder, adam_epsilon=1e-2, **settings, **QUIET)
     cls = transformers.Trainer if options is None else autotp.trainer(transformers.Trainer)
     trainer = cls(model, args, train_dataset=data)
-    vars(model).get("_autotp_context", trainer).compiled = False
+    (context_of(model) or trainer).compiled = False
     trainer.train(resume and str(resume))
     return [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
@@ -67,7 +68,7 @@ def predictions(folder):
     settings |= {"predict_with_generate": True, "generation_max_length": 7, "generation_num_beams": 2}
     args = transformers.Seq2SeqTrainingArguments(folder, learning_rate=0.02, adam_epsilon=1e-4, **settings, **QUIET)
     trainer = autotp.trainer(transformers.Seq2SeqTrainer, zero=3, inductor=False)(model, args, train_dataset=data[:4])
-    model._autotp_context.compiled = False
+    model._autotp.context.compiled = False
     trainer.train()
     plain = transformers.T5ForConditionalGeneration(config).eval()
     plain.load_state_dict(model.state_dict())

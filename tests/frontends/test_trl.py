@@ -16,6 +16,7 @@ import autotp
 from autotp.core.layout import layout_of
 from autotp.frontends.trainer import trl_heads
 from autotp.runtime.parameters.whole_tensor import WholeTensor, piece_of_parameter
+from autotp.runtime.tensors.distributions import Pieces
 from autotp.runtime.tensors.split_tensor import wrap
 
 CASES = {
@@ -72,7 +73,7 @@ def as_in_forward(parameter):
     if not isinstance(parameter, WholeTensor):
         return parameter
     memory = parameter.memory
-    return wrap(piece_of_parameter(parameter, parameter.device), memory.layout.placement, memory.context)
+    return wrap(piece_of_parameter(parameter, parameter.device), Pieces(memory.layout.placement), memory.context)
 
 
 def heads(vocabulary, tokens):

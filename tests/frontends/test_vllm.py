@@ -97,7 +97,7 @@ def _widened(weight):
 def synced(model, device):
     """What the server gets in one sync."""
     state = types.SimpleNamespace(deepspeed_plugin=None)
-    mesh = model._autotp_context.mesh
+    mesh = model._autotp.context.mesh
     accelerator = types.SimpleNamespace(
         is_main_process=mesh.rank == 0, state=state, device=device, mesh=mesh, wait_for_everyone=dist.barrier
     )

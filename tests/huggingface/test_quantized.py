@@ -53,7 +53,7 @@ def qlora(folder, name, options, is_loaded_whole, compiled):
     adapters = {name: weight for name, weight in reference.named_parameters() if weight.requires_grad}
     for key, weight in adapters.items():
         autotp.set_full_param(model.get_parameter(key), weight)
-    model._autotp_context.compiled = compiled
+    model._autotp.context.compiled = compiled
     losses = [compare.step(each.train(), BATCH) for each in (model, reference)]
     compare.assert_close(*losses)
     for key, weight in adapters.items():

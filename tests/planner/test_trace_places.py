@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from autotp.passes.splits.find_splits import Choice
+from autotp.passes.splits.find_splits import WeightSplit
 from autotp.planner import planning
 from autotp.planner.tracing import trace
 
@@ -56,7 +56,7 @@ def test_a_model_of_torch_layers_does_not_name_the_line_that_planned_it():
 
 def test_a_skipped_block_is_named_in_its_own_reasons_and_folded_in_the_table():
     def with_places_as_reasons(graph, weights, *args):
-        return {name: Choice(reason=place_of_use(node)) for node, name in weights.items()}
+        return {name: WeightSplit(reason=place_of_use(node)) for node, name in weights.items()}
 
     def place_of_use(weight):
         return next((user.meta["place"] for user in weight.users), "")

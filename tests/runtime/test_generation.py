@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import autotp
 from autotp.runtime.generation import kv_cache, replaying
-from autotp.runtime.tensors.on_pieces import Dispatch
+from autotp.runtime.tensors import on_pieces
 from autotp.zero.transport import Gather
 
 
@@ -86,7 +86,7 @@ def generating(name):
     assert (
         1 <= model.model.layers[1]._autotp.region.compilations <= 4
     )  # fixed and free lengths, with and without a mask
-    with mock.patch.object(Dispatch, "run", autospec=True, side_effect=Dispatch.run) as op_by_op:
+    with mock.patch.object(on_pieces, "run", side_effect=on_pieces.run) as op_by_op:
         assert model.generate(ids, **options).equal(reference.generate(ids, **options))
     assert not any("mm" in str(call.args[0].op) for call in op_by_op.call_args_list), "the prompt ran uncompiled"
     torch.manual_seed(dist.get_rank())
@@ -151,7 +151,7 @@ def static_cache(name, inductor, **sizes):
     options |= {"use_cache": True, "return_dict_in_generate": True, "output_logits": True}
     theirs = reference.generate(ids, **options)
     for _ in range(2):
-        with mock.patch.object(Dispatch, "run", autospec=True, side_effect=Dispatch.run) as op_by_op:
+        with mock.patch.object(on_pieces, "run", side_effect=on_pieces.run) as op_by_op:
             ours = model.generate(ids, **options)
         torch.testing.assert_close(ours.logits, theirs.logits)
     cache, whole_cache = (kv_cache.find_cache(each.values()) for each in (ours, theirs))

@@ -174,7 +174,7 @@ def penalty_on_weights(model):
 def check_refusals(options):
     refusals = [
         (DistributedDataParallel, "DistributedDataParallel"),
-        (fully_shard, "FSDP"),
+        (lambda model: fully_shard(model)(X), "FSDP"),
         (with_whole_weights, "functional_call"),
         (tied, "tying weight"),
         (lambda model: torch.vmap(model)(X), "vmap"),

@@ -5,8 +5,8 @@ file's text, ``documents`` tokens, and ``rows`` batches. ``survey`` goes through
 """
 
 from .documents import IGNORED
-from .rows import Rows, Tokens, batches
+from .rows import Rows, TokenStream, batches
 from .sources import SAMPLE, Source, passages
 from .survey import Survey, require_text
 
-__all__ = ["IGNORED", "SAMPLE", "Rows", "Source", "Survey", "Tokens", "batches", "passages", "require_text"]
+__all__ = ["IGNORED", "SAMPLE", "Rows", "Source", "Survey", "TokenStream", "batches", "passages", "require_text"]

@@ -11,7 +11,7 @@ import numpy
 from autotp.core.errors import UsageError
 
 from .layouts import Passage
-from .sources import Entry, Source
+from .sources import DataEntry, Source
 
 IGNORED = -100  # the label of a token that does not count in the loss
 _PART = 2**17  # characters that are tokenised at once. A tokenizer needs over a hundred bytes for each
@@ -23,7 +23,7 @@ class Document(NamedTuple):
     """An entry's tokens."""
 
     number: int
-    entry: Entry
+    entry: DataEntry
     passage: Passage
     ids: numpy.ndarray
     labels: numpy.ndarray
@@ -38,7 +38,7 @@ class Document(NamedTuple):
         return int(numpy.count_nonzero(self.labels[self.entry.starts_document :] != IGNORED))
 
 
-def documents(source: Source, entries: Iterable[tuple[int, Entry]]) -> Iterator[Document]:
+def documents(source: Source, entries: Iterable[tuple[int, DataEntry]]) -> Iterator[Document]:
     """Without a tokenizer they have no tokens."""
     tokenizer = source.tokenizer
     begin = _begin_tokens(tokenizer) if tokenizer else []
@@ -54,7 +54,7 @@ def documents(source: Source, entries: Iterable[tuple[int, Entry]]) -> Iterator[
             yield Document(number, entry, passage, ids, labels)
 
 
-def _groups(rendered: Iterator[tuple[int, Entry, Passage]]) -> Iterator[list[tuple[int, Entry, Passage]]]:
+def _groups(rendered: Iterator[tuple[int, DataEntry, Passage]]) -> Iterator[list[tuple[int, DataEntry, Passage]]]:
     group, length = [], 0
     for each in rendered:
         group.append(each)

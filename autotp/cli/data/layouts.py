@@ -21,7 +21,7 @@ class Passage(NamedTuple):
     kind: Literal["document", "pair", "chat"] = "document"  # only a document may be cut between rows
 
 
-class Layout:
+class RecordLayout:
     """``names`` are the field to train on, or those of a question and its answer."""
 
     def __init__(self, names: tuple[str, ...], tokenizer: Any, only_answers: bool) -> None:

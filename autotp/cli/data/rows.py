@@ -30,7 +30,7 @@ class Rows(NamedTuple):
         return int((self.labels != IGNORED).sum())
 
 
-class _Batch:
+class _RowsOfBatch:
     def __init__(self, rows: int, length: int, packs: bool) -> None:
         self._ids = numpy.zeros((rows, length), numpy.int64)
         self._labels = numpy.full((rows, length), IGNORED, numpy.int64)
@@ -73,7 +73,7 @@ class _Packer:
         self.token = first_token if self.document and self.document.may_be_cut else 0
 
     def take(self, rows: int, length: int) -> Rows:
-        batch = _Batch(rows, length, self._packs)
+        batch = _RowsOfBatch(rows, length, self._packs)
         while document := self.document:
             if self.token < len(document.ids) and is_usable(document, length):
                 added = batch.add(document, self.token)
@@ -96,7 +96,7 @@ def batches(source: Source, entries: int | None, rows: int, length: int, packs: 
         yield packer.take(rows, length)
 
 
-class Tokens:
+class TokenStream:
     """Documents one after another, starting over when the file ends. The first ``held_out`` entries are left out."""
 
     def __init__(

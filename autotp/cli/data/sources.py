@@ -14,7 +14,7 @@ from autotp.core.errors import UsageError
 
 from . import records
 from .fields import Fields, Record, listed
-from .layouts import Layout, Passage
+from .layouts import Passage, RecordLayout
 from .reading import lines
 from .tables import HEADER_ADVICE
 
@@ -22,7 +22,7 @@ SAMPLE = Path(str(resources.files(__package__) / "sample.txt"))
 _STRETCH = 2**16  # characters of plain text, about
 
 
-class Entry(NamedTuple):
+class DataEntry(NamedTuple):
     place: str
     content: Record | Passage
     starts_document: bool = True
@@ -45,12 +45,12 @@ class Source:
         return Fields.of(record for _, record in records.records(self.path))
 
     @functools.cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> RecordLayout:
         assert self.fields is not None
         if not self.fields.names:
             raise UsageError(f"the data file {self.path} is empty")
         try:
-            return Layout(self._chosen(self.fields), self.tokenizer, self.only_answers)
+            return RecordLayout(self._chosen(self.fields), self.tokenizer, self.only_answers)
         except ValueError as error:
             advice = f". {HEADER_ADVICE}" if records.has_header(self.path) else ""
             raise UsageError(f"{self.path}: {error}{advice}") from error
@@ -64,12 +64,12 @@ class Source:
             raise ValueError(f"{listed(chosen)} may be a title or a first text. If it is a name, pass it as --field")
         return chosen
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[DataEntry]:
         if self.fields is None:
             return _stretches(self.path)
-        return itertools.starmap(Entry, records.records(self.path))
+        return itertools.starmap(DataEntry, records.records(self.path))
 
-    def passage(self, entry: Entry) -> Passage:
+    def passage(self, entry: DataEntry) -> Passage:
         if isinstance(entry.content, Passage):
             return entry.content
         layout = self.layout
@@ -86,15 +86,15 @@ def passages(source: Source) -> Iterator[Passage]:
     return (passage for passage in map(source.passage, source.entries()) if passage.text.strip())
 
 
-def _stretches(path: Path) -> Iterator[Entry]:
+def _stretches(path: Path) -> Iterator[DataEntry]:
     held: list[str] = []
     start = length = 0
     is_first = True
     for number, line in itertools.dropwhile(lambda each: each[1].isspace(), lines(path)):
         if length > _STRETCH and not line.isspace():
-            yield Entry(f"line {start}", Passage("".join(held), ends_document=False), is_first)
+            yield DataEntry(f"line {start}", Passage("".join(held), ends_document=False), is_first)
             held, start, length, is_first = [], 0, 0, False
         held.append(line)
         start, length = start or number, length + len(line)
     if held:
-        yield Entry(f"line {start}", Passage("".join(held).rstrip()), is_first)
+        yield DataEntry(f"line {start}", Passage("".join(held).rstrip()), is_first)

@@ -14,7 +14,7 @@ from autotp.core.mesh import Mesh, shared_errors
 
 from .documents import Document, documents
 from .fields import listed
-from .sources import Entry, Source, passages
+from .sources import DataEntry, Source, passages
 
 _ROUND = 64  # the default length is a multiple of this
 _FOR_TEXT = 1024  # the most that it is for text, which may be cut
@@ -39,7 +39,7 @@ class Survey:
         found: dict[tuple[str, int], list] = {}
         wanted = range(entries.start or 0, entries.stop or 2**62)[mesh.rank :: mesh.size]
 
-        def own_entries() -> Iterator[tuple[int, Entry]]:
+        def own_entries() -> Iterator[tuple[int, DataEntry]]:
             for number, entry in enumerate(source.entries()):
                 digest.update(json.dumps(entry.content, default=str).encode())
                 if number in wanted:

@@ -33,7 +33,7 @@ class _Groups:
 
     @property
     def mesh(self) -> Mesh:
-        return arrange(self.tp, local_device(), self.cp)
+        return arrange(local_device(), tp=self.tp, cp=self.cp)
 
 
 groups = _Groups()

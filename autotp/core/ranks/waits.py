@@ -20,7 +20,7 @@ _IDLE = 0.1  # of a core
 _COLLECTIVES_FILE = dist.distributed_c10d.__file__
 
 
-class _Recorder:
+class _FlightRecorder:
     """Follows the collectives of gloo or of NCCL. Their records are dear to read, so it reads them once they stall."""
 
     def __init__(self, on_gpu: bool) -> None:
@@ -52,7 +52,7 @@ class Waits:
     """
 
     def __init__(self, thread: int) -> None:
-        self._gpu, self._host = _Recorder(on_gpu=True), _Recorder(on_gpu=False)
+        self._gpu, self._host = _FlightRecorder(on_gpu=True), _FlightRecorder(on_gpu=False)
         self._on_host: list[Collective] = []  # that the training thread waits for
         self._first_seen: dict[Hashable, float] = {}  # by something that tells one wait from the next
         self._description: str | None = None  # of those waits

@@ -21,7 +21,7 @@ from autotp.checkpoint.saving import save
 from autotp.core import patches
 from autotp.core.counting.accelerate_state import counting_ranks
 from autotp.core.errors import UsageError
-from autotp.core.mesh import arrange
+from autotp.core.mesh import arrange, sizes_in
 from autotp.core.options import Options
 from autotp.huggingface.loading import load
 from autotp.optim.state_dicts import contexts_of
@@ -54,7 +54,7 @@ class ScriptAccelerator(GroupedAccelerator):
         if self.mixed_precision not in _COMPUTE_TYPES:
             raise UsageError(f"mixed_precision={self.mixed_precision!r} is not supported. Use bf16 or fp16")
         self._options = dataclasses.replace(options, dtype=options.dtype or _COMPUTE_TYPES[self.mixed_precision])
-        self.use_mesh(arrange(options.tp, self.device, options.cp))
+        self.use_mesh(arrange(self.device, **sizes_in(options)))
         self.leave_precision_and_batches_to_autotp()
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:

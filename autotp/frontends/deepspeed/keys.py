@@ -21,7 +21,7 @@ class NoEffect:
 
 
 @dataclass(frozen=True)
-class Refused:
+class OnlyIfOff:
     """Accepted only with a value that turns the feature off."""
 
     why: str
@@ -106,7 +106,7 @@ def _no_effect(names: str) -> dict[str, Any]:
 
 
 def _refused(names: str, why: str, off: tuple[Any, ...] = (False,)) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), Refused(why, off))
+    return dict.fromkeys(names.split(), OnlyIfOff(why, off))
 
 
 _DEVICE = one_of("none", "cpu", "nvme")

@@ -12,7 +12,7 @@ import hjson
 
 from autotp.core.errors import UsageError, without_repeats
 
-from .keys import Alias, NoEffect, Refused
+from .keys import Alias, NoEffect, OnlyIfOff
 
 MAX_BYTES = 2**20
 _NEAR_MISS = 0.8  # how alike an unknown key and a real one are, from 0 to 1
@@ -91,7 +91,7 @@ def _read_value(value: Any, treatment: Any, key: str, written: str) -> Values:
     """``written`` is the key as the config spells it, for errors."""
     if value is None or is_auto(value) or isinstance(treatment, NoEffect):
         return {}
-    if isinstance(treatment, Refused):
+    if isinstance(treatment, OnlyIfOff):
         if not _is_off(value, treatment):
             raise UsageError(f"{written} is not supported: {treatment.why}")
         return {}
@@ -109,7 +109,7 @@ def _require_block(value: Any, name: str) -> None:
         raise UsageError(f"{name} must be a block of keys, not {value!r}")
 
 
-def _is_off(value: Any, refused: Refused) -> bool:
+def _is_off(value: Any, refused: OnlyIfOff) -> bool:
     if isinstance(value, Mapping):
         value = value.get("enabled", bool(value))
     if is_auto(value):

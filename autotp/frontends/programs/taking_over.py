@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from autotp.core import patches
 from autotp.core.counting import count_groups_as_processes
 from autotp.core.errors import UsageError
 from autotp.core.imports import after_import
+from autotp.core.mesh import sizes_in
 from autotp.core.options import Options
+from autotp.frontends.strategies import choosing
 from autotp.frontends.strategies.launched import for_launched_ranks
 from autotp.frontends.trainer import trainers
 from autotp.huggingface.sharing import load_shared
@@ -31,9 +34,8 @@ def take_over(options: dict[str, Any]) -> None:
         after_import("accelerate", lambda: patches.wrap("accelerate.PartialState.__init__", _on_cpus))
     after_import("transformers.trainer", functools.partial(_take_over_trainers, options))
     after_import("accelerate", functools.partial(_take_over_accelerators, options))
-    for module, name in (("lightning", "Fabric"), ("lightning", "Trainer"), ("pytorch_lightning", "Trainer")):
-        wrapper = functools.partial(_with_our_strategy, options, f"{module}.{name}")
-        after_import(module, functools.partial(patches.wrap, f"{module}.{name}.__init__", wrapper))
+    choosing.before_construction.append(functools.partial(_give_our_strategy, options))
+    choosing.watch_constructors()
     target = "transformers.modeling_utils.PreTrainedModel.from_pretrained"
     after_import("transformers.modeling_utils", lambda: patches.wrap(target, _sharing_memory))
 
@@ -80,20 +82,13 @@ def _on_cpus(stock: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _with_our_strategy(options: dict[str, Any], kind: str, stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        if args:
-            raise UsageError(f"autotp run needs the arguments of {kind} by keyword")
-        if ours := for_launched_ranks(kind, Options(**options), kwargs.get("strategy", "auto")):
-            _announce(type(self), options)
-            devices = int(os.environ["LOCAL_WORLD_SIZE"])
-            kwargs |= {"strategy": ours, "devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
-            if kind.endswith("Trainer") and int(os.environ["WORLD_SIZE"]) == ours.options.tp * ours.options.cp:
-                kwargs["use_distributed_sampler"] = False  # it would give another order than one process has
-        stock(self, **kwargs)
-
-    return init
+def _give_our_strategy(options: dict[str, Any], kind: str, made: Any, keywords: dict[str, Any]) -> None:
+    if ours := for_launched_ranks(kind, Options(**options), keywords.get("strategy", "auto")):
+        _announce(type(made), options)
+        ranks, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        keywords.update(strategy=ours, devices=devices, num_nodes=ranks // devices)
+        if kind.endswith("Trainer") and ranks == math.prod(sizes_in(ours.options).values()):
+            keywords["use_distributed_sampler"] = False  # it would give another order than one process has
 
 
 def _sharing_memory(stock: Any) -> Any:

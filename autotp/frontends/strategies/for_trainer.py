@@ -37,7 +37,7 @@ class _ForTrainer(Grouped):
 
     def setup(self, trainer: Any) -> None:
         patches.check("lightning.pytorch.strategies.DDPStrategy._layer_sync", self)
-        if self._layer_sync:
+        if vars(self)["_layer_sync"]:
             raise UsageError("sync_batchnorm is not supported. Leave it out, or use a norm that needs no batch")
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from autotp import api
 from autotp.core.counting import count_groups_as_processes
-from autotp.core.mesh import Mesh, arrange
+from autotp.core.mesh import Mesh, arrange, sizes_in
 from autotp.core.options import Options
 from autotp.runtime.context import context_of, find_context
 
@@ -24,7 +23,7 @@ class Grouped(_DDPStrategy):
 
     @property
     def mesh(self) -> Mesh:
-        return arrange(int(self.options.tp), self.root_device, self.options.cp)
+        return arrange(self.root_device, **sizes_in(self.options))
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -55,9 +54,7 @@ class Grouped(_DDPStrategy):
         return self.over_dp(super().all_gather, tensor, group, sync_grads=sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = torch.tensor(int(decision), device=self.root_device)
-        dist.all_reduce(votes)
-        return bool(votes == self.world_size) if all else bool(votes)
+        return not self.mesh.world.any_rank(not decision) if all else self.mesh.world.any_rank(decision)
 
 
 def _parts_to_compile(module: nn.Module, has_forward: bool) -> list[nn.Module]:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from autotp.core import patches
 from autotp.core.layout import layout_of
 from autotp.passes.torch_internals.versions import unsupported
-from autotp.runtime.calls import in_forward
 from autotp.runtime.context import context_of, require_context
 from autotp.runtime.parameters.whole_tensor import WholeTensor, piece_of_parameter
+from autotp.runtime.running import running
+from autotp.runtime.tensors.distributions import Pieces
 from autotp.runtime.tensors.outputs import whole
 from autotp.runtime.tensors.split_tensor import wrap
 from autotp.serving import scope
@@ -47,7 +48,7 @@ class Distilling(_Trainer):
             return super().compute_loss(*args, **kwargs)
 
 
-class _Head:
+class _HeadAsInForward:
     """A model's head, whose weight and bias read as in forward: at their whole shapes, on the device that computes.
 
     Each is gathered over dp once, so ranks make the same collectives however many teachers they have rows for.
@@ -75,16 +76,17 @@ class _Head:
         if not isinstance(parameter, WholeTensor):
             return None if parameter is None else parameter.to(self._device)
         piece, memory = piece_of_parameter(parameter, self._device), parameter.memory
-        tensor = wrap(piece, memory.layout.placement, memory.context) if memory.layout.placement.cut else piece
+        placement = memory.layout.placement
+        tensor = wrap(piece, Pieces(placement), memory.context) if placement.cut else piece
         return tensor if self._stays_split else whole(tensor)
 
 
 @contextlib.contextmanager
 def _lending_head(model: Any, device: torch.device, stays_split: bool) -> Iterator[None]:
-    """Have ``get_output_embeddings`` give a ``_Head``."""
+    """Have ``get_output_embeddings`` give a ``_HeadAsInForward``."""
     head = model.get_output_embeddings()
-    lent = _Head(head, device, stays_split)
-    vars(model)["get_output_embeddings"] = lambda: head if in_forward() or scope.is_together() else lent
+    lent = _HeadAsInForward(head, device, stays_split)
+    vars(model)["get_output_embeddings"] = lambda: head if running.in_forward or scope.is_together() else lent
     try:
         yield
     finally:

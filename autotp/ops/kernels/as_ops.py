@@ -25,7 +25,7 @@ _ALIGNMENT = 16  # bytes
 def through_op(name: str, original: Function) -> Function:
     """A function that does what ``original`` does, by an op wherever the kernel's entry describes the arguments."""
     kernel = KERNELS[name]
-    op = _Ops(name, original).forward_op
+    op = _KernelOps(name, original).forward_op
     formals = tuple(inspect.signature(original).parameters)
     allowed_ndims = {operand: tuple(map(len, spelled.split())) for operand, spelled in kernel.operands.items()}
     unsupported = kernel.unsupported
@@ -78,7 +78,7 @@ def _decode(options: str) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(options)}
 
 
-class _Ops:
+class _KernelOps:
     """The two ops of one kernel. Both take its operands in the order of its entry, and then its other arguments."""
 
     def __init__(self, name: str, original: Function) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import sys
-import types
 from collections.abc import Callable
-from typing import Any
 
+from torch import nn
+
+from autotp.core.rebinding import rebind
 from autotp.passes.rules.fused_kernels import KERNELS
 
 from .as_ops import through_op
@@ -17,12 +17,13 @@ from .mixers import MIXERS, through_parts
 from .operands import Function, on_whole_tensors
 
 _replacements: dict[str, Function] = {}  # by the name of the function that each replaced
+_originals: list[tuple[Function, Function]] = []  # each with its replacement
 
 
-def route_fused_kernels() -> None:
+def route_kernels(model: nn.Module) -> None:
     """Wrap the kernels of the libraries that are imported by now. It may be called any number of times.
 
-    On plain tensors, uncompiled, each function does what it did.
+    On plain tensors, uncompiled, each function does what it did. ``model`` may hold some of them itself.
     """
     for name, kernel in KERNELS.items():
         route(kernel.module, name, functools.partial(through_op, name))
@@ -31,28 +32,15 @@ def route_fused_kernels() -> None:
         if "causal_conv1d_fn" in _replacements and scan in _replacements:
             parts = {"convolve": _replacements["causal_conv1d_fn"], "scan": _replacements[scan]}
             route(KERNELS[scan].module, name, functools.partial(through_parts, name, mixer, **parts))
+    rebind(_originals, model)
 
 
 def route(module: str, name: str, wrap: Callable[[Function], Function]) -> None:
-    """Replace a function of an imported module by ``wrap(function)`` everywhere, unless that has been done."""
+    """Make ``wrap(function)`` the replacement of a function of an imported module, unless it has one."""
     original = getattr(sys.modules.get(module), name, None)
     if original is None or original is _replacements.get(name):
         return
-    holders = _holders(original)  # before the replacement holds it too
     replacement = _replacements[name] = wrap(original)
     vars(replacement).update(__signature__=inspect.signature(original))
-    for holder in holders:
-        if isinstance(holder, types.CellType):
-            holder.cell_contents = replacement
-        else:
-            holder.update({key: replacement for key, value in list(holder.items()) if value is original})
-
-
-def _holders(function: Function) -> list[Any]:
-    """The dicts and closure cells that may hold a function.
-
-    Models import a kernel by name, keep it as an attribute or wrap it, so changing its own module is not enough.
-    """
-    namespaces = [vars(module) for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
-    others = [holder for holder in gc.get_referrers(function) if type(holder) in (dict, types.CellType)]
-    return namespaces + others
+    setattr(sys.modules[module], name, replacement)
+    _originals.append((original, replacement))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from .choosing import Candidate, Job, candidates
+from .choosing import Candidate, Workload, candidates
 from .cluster import HEADROOM, Cluster
 from .pricing import Costs
 from .terms import Cost
@@ -20,11 +20,11 @@ def largest_kind(cost: Cost) -> str:
 
 
 def changes(
-    costs: Costs, cluster: Cluster, job: Job, smallest: Candidate, with_lora: Callable[[], Costs | None]
+    costs: Costs, cluster: Cluster, job: Workload, smallest: Candidate, with_lora: Callable[[], Costs | None]
 ) -> list[str]:
     """Each is enough by itself, and is given as a flag of ``autotp plan``."""
 
-    def fits(costs: Costs, cluster: Cluster, job: Job) -> bool:
+    def fits(costs: Costs, cluster: Cluster, job: Workload) -> bool:
         return any(cluster.fits(each.cost) for each in candidates(costs, cluster, job))
 
     def first(flag: str, values: Iterable[int], works: Callable[[int], bool]) -> list[str]:

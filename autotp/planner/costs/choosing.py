@@ -28,7 +28,7 @@ _LENGTH = 2048  # of the one row that tp="auto" assumes
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """What is to be trained. ``fixed`` holds the fields of ``Setting`` that are not to be searched."""
 
     rows: int  # in a micro-batch of one dp rank
@@ -45,7 +45,7 @@ class Candidate:
     tokens_a_second: float
 
 
-def candidates(costs: Costs, cluster: Cluster, job: Job) -> list[Candidate]:
+def candidates(costs: Costs, cluster: Cluster, job: Workload) -> list[Candidate]:
     """Every way to use the devices: the fastest first, and among equals the smallest."""
     tps = [tp for tp in _divisors(cluster.devices) if tp <= _LARGEST_TP]
     can_checkpoint = any(getattr(module, "supports_gradient_checkpointing", False) for module in costs.model.modules())
@@ -67,7 +67,7 @@ def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _settings(profile: Profile, cluster: Cluster, job: Job, can_checkpoint: bool) -> Iterator[Setting]:
+def _settings(profile: Profile, cluster: Cluster, job: Workload, can_checkpoint: bool) -> Iterator[Setting]:
     tp = profile.tp
     ranks = cluster.devices // tp
     on_a_host = cluster.devices_a_host // tp
@@ -125,7 +125,7 @@ def choose_options(model: nn.Module, options: Options, ranks: int, memory: int) 
     cluster = Cluster(ranks, memory)
     ranked: list[Candidate] = []
     for fixed in (given, asked_for):
-        ranked = candidates(costs, cluster, Job(1, max(lengths, default=length), fixed=fixed))
+        ranked = candidates(costs, cluster, Workload(1, max(lengths, default=length), fixed=fixed))
         ranked = [each for each in ranked if checkpoints or each.setting.recompute != "blocks"]
         if best := next((each.setting for each in fitting(ranked, cluster)), None):
             if fixed is asked_for:

@@ -13,16 +13,16 @@ _UNFUSED_BYTES_A_LOGIT = 12  # three tensors in float32 on the way through a los
 _PARTS_AROUND_EXPERTS = 4  # the regions that keep an input, in a block that is cut at its experts
 
 
-class State(NamedTuple):
+class StateBytes(NamedTuple):
     weights: Expression
     gradients: Expression
     moments: Expression
     offloaded: Expression
 
 
-def state(profile: Profile, setting: Setting) -> State:
+def state(profile: Profile, setting: Setting) -> StateBytes:
     """The bytes of weights, gradients and moments, as in the table in docs/zero.md."""
-    total = State(0, 0, 0, 0)
+    total = StateBytes(0, 0, 0, 0)
     for of_experts, weights in zip((False, True), profile.weights, strict=True):
         divisor = setting.ep if of_experts else 1
         shards = setting.shards(of_experts)
@@ -30,12 +30,16 @@ def state(profile: Profile, setting: Setting) -> State:
         if setting.offload:
             on_host = (weights.masters + weights.own_masters) / shards + 3 * gradients
             copies = when(setting.stage > 2, weights.copies / shards, weights.copies)
-            part = State(0, 0, 0, on_host + copies) if setting.offloads_parameters else State(copies, 0, 0, on_host)
+            part = (
+                StateBytes(0, 0, 0, on_host + copies)
+                if setting.offloads_parameters
+                else StateBytes(copies, 0, 0, on_host)
+            )
         else:
             # At stage 3 a compute copy lasts only as a shard, and only if it is its own master.
             copies = when((setting.stage > 2) & (shards > 1), weights.own_masters / shards, weights.copies)
-            part = State(copies + weights.masters / shards, gradients, 2 * gradients, 0)
-        total = State(*(before + divide(more, divisor) for before, more in zip(total, part, strict=True)))
+            part = StateBytes(copies + weights.masters / shards, gradients, 2 * gradients, 0)
+        total = StateBytes(*(before + divide(more, divisor) for before, more in zip(total, part, strict=True)))
     return total
 
 

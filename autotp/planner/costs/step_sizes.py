@@ -66,7 +66,7 @@ def _prime_that_divides_none(sizes: set[int], at_least: int) -> int:
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadProduct:
     """The product before a cross-entropy."""
 
     node: fx.Node
@@ -121,7 +121,7 @@ class StepSizes:
         """Whether a node belongs to the forward or backward of what follows the head."""
         return self.head is not None and node.meta.get("seq_nr", -1) > self.head.node.meta["seq_nr"]
 
-    def _find_head(self) -> Head | None:
+    def _find_head(self) -> HeadProduct | None:
         step = self.step
         op_names = {
             node: internals.packet_name(node.target) for node in step.propagation.ops.operands if node in step.forward
@@ -135,7 +135,7 @@ class StepSizes:
         if operand not in step.weights:
             return None
         weight = step.weights[operand]
-        return Head(products[-1], weight, _can_be_fused(self.plan[weight]))
+        return HeadProduct(products[-1], weight, _can_be_fused(self.plan[weight]))
 
 
 @functools.lru_cache(maxsize=256)

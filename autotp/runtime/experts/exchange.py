@@ -23,7 +23,7 @@ Compute = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass
-class _Chunk:
+class _Consignment:
     """Some of this rank's tokens, with the ranks that they go to."""
 
     tokens: Tensor
@@ -39,7 +39,7 @@ class _Chunk:
 class _Journey:
     """One chunk's way to the experts and back."""
 
-    def __init__(self, chunk: _Chunk, sent: list[int], received: list[int], choices: int, axis: Axis) -> None:
+    def __init__(self, chunk: _Consignment, sent: list[int], received: list[int], choices: int, axis: Axis) -> None:
         self._way_back = received, sent, axis
         self._choices = choices
         self._token_count = len(chunk.tokens)
@@ -94,7 +94,7 @@ def through_experts(
     """
     experts, goes = _route(chosen.long(), stack, axis)
     parts = (tokens.tensor_split(chunks), factors.tensor_split(chunks), experts.tensor_split(chunks))
-    leaving = [_Chunk(*part) for part in zip(*parts, goes.tensor_split(chunks, 1), strict=True)]
+    leaving = [_Consignment(*part) for part in zip(*parts, goes.tensor_split(chunks, 1), strict=True)]
     sent = torch.stack([chunk.counts() for chunk in leaving], 1)
     received = torch.empty_like(sent)
     all_to_all(received, sent, [1] * axis.size, [1] * axis.size, axis).wait()

@@ -19,8 +19,9 @@ from autotp.passes.context.moves import Mover
 from autotp.planner.costs.expert_splits import dealt
 from autotp.planner.experts import Experts
 from autotp.runtime.context import Context, own_random_stream
+from autotp.runtime.tensors.distributions import Stripes
 from autotp.runtime.tensors.outputs import whole
-from autotp.runtime.tensors.striped import as_striped, own_stripe, stripe_of
+from autotp.runtime.tensors.split_tensor import own_part, stripe_of, wrap
 
 from .exchange import Stack, through_experts
 
@@ -42,13 +43,8 @@ class HeldExperts:
         self.held = experts_of(context.mesh.ep.rank, context.mesh.ep.size, experts.count // self.tp_parts)
         self.is_readable = context.mesh.ep.size == 1
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        before, self.is_readable = self.is_readable, True
-        try:
-            yield
-        finally:
-            self.is_readable = before
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return internals.temporarily(self, is_readable=True)
 
     def own_part(self, stack: Tensor) -> Tensor:
         """The entries for this rank's experts, of a tensor that has one for each expert."""
@@ -78,7 +74,7 @@ class HeldExperts:
         """Each rank has a term of the weights' gradients. ZeRO takes their mean, so inside they are scaled up."""
         context = self.context
         ranks = context.mesh["cp"].size
-        tokens, chosen, factors = (whole(own_stripe(x, stripe, context)) for x in routed)
+        tokens, chosen, factors = (whole(own_part(x, Stripes(stripe), context)) for x in routed)
         tokens, factors = (_WithGradient.apply(x, lambda grad: grad / ranks) for x in (tokens, factors))
         if context.mesh.ep.size > 1:
             result = self._on_all_ranks(run, tokens, chosen, factors)
@@ -87,7 +83,7 @@ class HeldExperts:
             result = whole(run((tokens, *routing), {}))
         mover = Mover(context.cp_group)
         result = _WithGradient.apply(result, lambda grad: mover.without_padding(grad, stripe) * ranks)
-        return as_striped(result, stripe, context)
+        return wrap(result, Stripes(stripe), context)
 
     def _on_all_ranks(self, run: Run, tokens: Tensor, chosen: Tensor, factors: Tensor | None) -> Tensor:
         if factors is None:
@@ -110,12 +106,9 @@ class HeldExperts:
     @contextlib.contextmanager
     def _unlike_other_tp_ranks(self, device: torch.device) -> Iterator[None]:
         """They make their own choices, and draw different amounts of random numbers."""
-        self.context.on_own_experts = True
-        try:
-            with own_random_stream(device, self.context.tp_group.rank):
-                yield
-        finally:
-            self.context.on_own_experts = False
+        context = self.context
+        with internals.temporarily(context, on_own_experts=True), own_random_stream(device, context.tp_group.rank):
+            yield
 
     def _compute(self, run: Run, tokens: Tensor, token_of_choice: Tensor, chosen: Tensor, factors: Tensor) -> Tensor:
         """With hardly any tokens it runs on made-up ones too, so that backward is the same on every rank."""
@@ -172,16 +165,3 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return plain_gradient(grad), None
-
-
-class Unreadable(Tensor):
-    """What the model's code gets for a weight of experts outside their module: a shape and a type, and no values."""
-
-    __torch_function__: Any = internals.NO_TORCH_FUNCTION
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise UsageError(
-            "under ep a rank holds only some experts, so forward can read their weights only in their own module. "
-            "Move that line out of forward"
-        )

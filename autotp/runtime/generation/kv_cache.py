@@ -107,7 +107,7 @@ def _allocate_pieces(layer: Any, keys: Tensor, values: Tensor) -> None:
     split = {name: x for name, x in states.items() if isinstance(x, SplitTensor) and x.placement.dim == _HEADS}
     layer.lazy_initialization(*(states | {name: unwrap(x) for name, x in split.items()}).values())
     for name, x in split.items():
-        setattr(layer, name, wrap(getattr(layer, name), x.placement, x.context))
+        setattr(layer, name, wrap(getattr(layer, name), x.distribution, x.context))
 
 
 def store(layer: Any, keys: Tensor, values: Tensor) -> None:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autotp.core.layout import Layout, layout_of
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import WHOLE
+from autotp.runtime.tensors.distributions import Stripes
 from autotp.runtime.tensors.outputs import unchanged, whole
-from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap, wrap
-from autotp.runtime.tensors.striped import Striped, own_stripe, stripe_of
+from autotp.runtime.tensors.split_tensor import SplitTensor, own_part, stripe_of, unwrap, wrap
 
 from .chunks import Vocabulary
 from .ledger import Habits
@@ -22,14 +23,17 @@ from .product import Product, autocasts
 from .tokens import StripedTokens, Tokens
 
 
-def vocabulary_of(linear: Any) -> Vocabulary | None:
-    """This rank's part of the layer's outputs, or ``None`` if it is not a head.
+@dataclass
+class HeadLayer:
+    """A linear layer that may be a head. Taking another for one does no harm: its output is made when it is used."""
 
-    Taking another layer for a head does no harm: its output is computed when it is first used.
-    """
-    if "_autotp_vocabulary" not in vars(linear):
-        vars(linear).update(_autotp_vocabulary=_find_vocabulary(linear), _autotp_habits=Habits())
-    return linear._autotp_vocabulary
+    vocabulary: Vocabulary  # this rank's part of its outputs
+    habits: Habits = field(default_factory=Habits)
+
+    @staticmethod
+    def of(module: nn.Module) -> HeadLayer | None:
+        vocabulary = _find_vocabulary(module) if type(module).forward is nn.Linear.forward else None
+        return HeadLayer(vocabulary) if vocabulary else None
 
 
 def _find_vocabulary(linear: Any) -> Vocabulary | None:
@@ -66,7 +70,7 @@ def _split_vocabulary(weight: Layout) -> Vocabulary | None:
     return Vocabulary(size, first, widest=max(piece.count for piece in pieces), group=group)
 
 
-def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None:
+def product_of(linear: Any, head: HeadLayer, x: Tensor) -> Product | None:
     """The call of a head on ``x``. It is ``None`` for operands that only ``F.linear`` knows what to do with."""
     weight, bias = linear.weight, linear.bias
     is_dense = x.layout == torch.strided and not x.is_nested
@@ -74,13 +78,13 @@ def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None
         return None
     as_whole: Callable[[Tensor], Tensor] = unchanged
     if isinstance(weight, SplitTensor):
-        as_whole = functools.partial(wrap, placement=weight.placement, context=weight.context)
+        as_whole = functools.partial(wrap, distribution=weight.distribution, context=weight.context)
 
     tokens = Tokens(x.shape[:-1].numel())
     stripe = stripe_of(x)
-    if isinstance(x, Striped) and stripe and stripe.dim == x.ndim - 2 and stripe.inner == 1:
+    if isinstance(x, SplitTensor) and stripe and stripe.dim == x.ndim - 2 and stripe.inner == 1:
         tokens = StripedTokens(tokens.count, stripe.at(0), x.context)
-        x = own_stripe(x, stripe, x.context)
+        x = own_part(x, Stripes(stripe), x.context)
     rows = _operand(whole(x).reshape(-1, x.shape[-1]))
     weight = _operand(weight)
     bias = None if bias is None else _operand(bias)
@@ -89,7 +93,7 @@ def product_of(linear: Any, x: Tensor, vocabulary: Vocabulary) -> Product | None
             continue
         if not _is_ordinary(operand) or operand.dtype != rows.dtype or operand.device != x.device:
             return None
-    return Product(rows, weight, bias, vocabulary, tokens, linear._autotp_habits, as_whole)
+    return Product(rows, weight, bias, head.vocabulary, tokens, head.habits, as_whole)
 
 
 def _operand(tensor: Tensor) -> Tensor:

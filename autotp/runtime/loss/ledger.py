@@ -92,7 +92,7 @@ class Ledger:
         self._operands = operands
         self._entries = _Entries(vocabulary, tokens, transform, habits, on_backward, statistics, targets)
         self._needs = Needs(x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
-        self._zero_statistics, self._zero_loss = _Backward.apply(x, weight, bias, self._entries)
+        self._zero_statistics, self._zero_loss = _LedgerNode.apply(x, weight, bias, self._entries)
 
     def has_room(self, rows: Spans) -> bool:
         """Whether none of these rows has a target yet."""
@@ -137,7 +137,7 @@ class Ledger:
         self._entries.measured |= rows
 
 
-class _Backward(torch.autograd.Function):
+class _LedgerNode(torch.autograd.Function):
     """Gives zeros for all statistics and for the loss. Backward: the head's gradients, with ``x``'s all-reduced."""
 
     @staticmethod

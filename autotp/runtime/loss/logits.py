@@ -18,29 +18,29 @@ from torch import Tensor
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.passes.spans import Spans
+from autotp.runtime.tensors.blank import Blank
 from autotp.runtime.tensors.outputs import Postponed, whole
 
 from . import chunks, forms, reductions, trl_internals
 from .forms import Form
-from .heads import product_of, vocabulary_of
+from .heads import HeadLayer, product_of
 from .product import Product
-from .promises import Alias, Blank, HeadPromise, StepPromise, written_before_custom_function
-from .replay import Family, Recipe
+from .promises import HeadPromise, SamePromise, StepPromise, written_before_custom_function
+from .replay import Family, Making
 
 Step = Callable[[Tensor], Any]  # an op of the script, with all its arguments but the logits
 
 
-def postponed_logits(linear: Any, x: Tensor) -> Tensor | None:
+def postponed_logits(linear: Any, head: HeadLayer, x: Tensor) -> Tensor | None:
     """What a linear layer gives for ``x``, not yet computed. ``None`` unless it is a head that the loss can take."""
-    vocabulary = vocabulary_of(linear)
-    if vocabulary is None or not isinstance(x, Tensor):
+    if not isinstance(x, Tensor):
         return None
     if torch.is_inference_mode_enabled() or internals.in_custom_function():
         return None
-    if not torch.is_grad_enabled() and not _is_worth_a_copy_of_the_weight(linear, x, vocabulary):
+    if not torch.is_grad_enabled() and not _is_worth_a_copy_of_the_weight(linear, x, head.vocabulary):
         return None
     x = x.read() if isinstance(x, Postponed) else x
-    product = product_of(linear, x, vocabulary)
+    product = product_of(linear, head, x)
     if product is None:
         return None
     trl_internals.go_before(Logits)
@@ -61,12 +61,12 @@ def _is_large(elements: int, dtype: torch.dtype) -> bool:
 class Logits(Postponed):
     """A head's logits, or a tensor that the script has derived from them. It keeps two accounts of itself.
 
-    Its form says what it is as a function of the logits, for the fused loss. Its recipe makes it, for any other use.
+    Its form says what it is as a function of the logits, for the fused loss. Its making serves any other use.
     """
 
     _product: Product
-    _family: Family  # the recipes of all that was derived from the same logits
-    _recipe: Recipe
+    _family: Family  # the makings of all that was derived from the same logits
+    _making: Making
     _form: Form
     _writes: int  # the product's count when the form was found. A later write may have changed this tensor
     _successor: Logits | None = None  # what a write to this very tensor gave
@@ -79,15 +79,15 @@ class Logits(Postponed):
         like = torch.empty(*tokens, product.vocabulary.size, dtype=x.dtype, device="meta")
         form = Form(like, x.device, x.dtype, rows=Spans.span(0, product.tokens.count))
         family = Family()
-        recipe = family.add(lambda: product.make(like.shape))
+        making = family.add(lambda: product.make(like.shape))
         logits = HeadPromise.apply(x, product.weight, product.bias, product, Logits, like)
-        return logits._describe(product, family, recipe, form)
+        return logits._describe(product, family, making, form)
 
-    def _describe(self, product: Product, family: Family, recipe: Recipe, form: Form) -> Logits:
+    def _describe(self, product: Product, family: Family, making: Making, form: Form) -> Logits:
         """Fill in a tensor that an autograd function has just returned."""
         self._product = product
         self._family = family
-        self._recipe = recipe
+        self._making = making
         self._form = form
         self._writes = product.writes
         return self
@@ -123,14 +123,14 @@ class Logits(Postponed):
         return self._read_as_promised() if internals.in_custom_function() else self._value()
 
     def _value(self) -> Tensor:
-        if self._recipe.value is None:
+        if self._making.value is None:
             self._family.make_all(hide_from_hooks=self._is_in_hooks)
-        return self._recipe.get()
+        return self._making.get()
 
     def _read_as_promised(self) -> Tensor:
         """The value for a user whose gradient will go to this tensor's own node, which knows of no later write."""
         value = self._value()
-        if value.requires_grad and not self._was_promised and self._recipe.was_written:
+        if value.requires_grad and not self._was_promised and self._making.was_written:
             raise written_before_custom_function()
         self._was_promised = True
         return value
@@ -143,11 +143,11 @@ class Logits(Postponed):
         inner = self._latest()
         if not inner.requires_grad:  # no backward will tell when the weights are about to change
             inner._product.keep_weights()
-        blank = Alias.apply(inner, Blank)
-        outer = Alias.apply(leaving(blank), Logits)
+        blank = SamePromise.apply(inner, Blank)
+        outer = SamePromise.apply(leaving(blank), Logits)
         family = Family(leaving)
-        recipe = family.add(lambda: leaving(whole(inner._value()).contiguous()))
-        outer._describe(inner._product, family, recipe, inner._form.computed(outer.dtype))
+        making = family.add(lambda: leaving(whole(inner._value()).contiguous()))
+        outer._describe(inner._product, family, making, inner._form.computed(outer.dtype))
         outer._writes = inner._writes
         return outer
 
@@ -187,7 +187,7 @@ class Logits(Postponed):
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
             if function in reductions.RULES:
-                source = reductions.Source(self._form, self._product, self._family.leaving)
+                source = reductions.Unmade(self._form, self._product, self._family.leaving)
                 return rule(source, *args, **kwargs)
             is_write_behind_autograd = function in forms.WRITES and torch.is_grad_enabled() != self.requires_grad
             if is_write_behind_autograd:
@@ -207,38 +207,38 @@ class Logits(Postponed):
             return self._written(step, found)
         if function in forms.LOG_SOFTMAX:  # it must give this type, whatever autocast says when it is made
             step = functools.partial(torch.log_softmax, dim=-1, dtype=found.like.dtype)
-        parent = self._recipe
-        recipe = self._family.add(lambda: step(parent.get()))
-        return self._child(found, step, recipe, is_linear=function not in forms.NONLINEAR)
+        parent = self._making
+        making = self._family.add(lambda: step(parent.get()))
+        return self._child(found, step, making, is_linear=function not in forms.NONLINEAR)
 
     def _parts(self, step: Step, part_forms: tuple[Form, ...]) -> tuple[Logits, ...]:
         """The results of an op such as ``split``."""
-        parent = self._recipe
+        parent = self._making
 
         @functools.cache  # so that they come from one autograd node, whose backward joins their gradients
         def make_parts() -> Any:
             return step(parent.get())
 
         def part(index: int, form: Form) -> Logits:
-            recipe = self._family.add(lambda: make_parts()[index])
-            return self._child(form, lambda logits: step(logits)[index], recipe, is_linear=True)
+            making = self._family.add(lambda: make_parts()[index])
+            return self._child(form, lambda logits: step(logits)[index], making, is_linear=True)
 
         return tuple(part(index, form) for index, form in enumerate(part_forms))
 
     def _written(self, step: Step, form: Form) -> Logits:
         """The result of an op that works in place. From now on it answers for this tensor."""
         self._product.writes += 1
-        parent = self._recipe
-        recipe = self._family.add(lambda: step(parent.get()), is_write=True)
+        parent = self._making
+        making = self._family.add(lambda: step(parent.get()), is_write=True)
         form = dataclasses.replace(form, like=self._form.like)
-        self._successor = self._child(form, lambda logits: step(logits.clone()), recipe, is_linear=True)
+        self._successor = self._child(form, lambda logits: step(logits.clone()), making, is_linear=True)
         return self._successor
 
-    def _child(self, form: Form, step: Step, recipe: Recipe, is_linear: bool) -> Logits:
+    def _child(self, form: Form, step: Step, making: Making, is_linear: bool) -> Logits:
         """The tensor ``step(self)``. The backward of a step that is not linear needs this tensor's values."""
-        parent = None if is_linear else self._recipe
+        parent = None if is_linear else self._making
         child = StepPromise.apply(self, step, parent, Logits, form.like)
-        return child._describe(self._product, self._family, recipe, form)
+        return child._describe(self._product, self._family, making, form)
 
 
 @functools.cache

@@ -16,17 +16,12 @@ from torch.autograd.function import once_differentiable
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.passes.spans import Spans
+from autotp.runtime.tensors.blank import stand_in
 from autotp.runtime.tensors.outputs import whole
 
 from .chunks import Vocabulary
 from .product import Product
-from .replay import Recipe
-
-
-def stand_in(cls: type, like: Tensor, device: torch.device) -> Any:
-    """A tensor of this class that has no memory, and the shape, strides and type of ``like``."""
-    kind = torch.empty(0, dtype=like.dtype, device=device)
-    return internals.wrapper_tensor(cls, like.shape, like.stride(), 0, kind)
+from .replay import Making
 
 
 def written_before_custom_function() -> UsageError:
@@ -65,15 +60,15 @@ class HeadPromise(torch.autograd.Function):
 class StepPromise(torch.autograd.Function):
     """Gives the tensor that stands for ``step(parent)``.
 
-    Backward runs the step again, on what the parent's ``recipe`` makes. A linear step has none, since any values do.
+    Backward runs the step again, on what the parent's ``making`` makes. A linear step has none, since any values do.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, parent: Tensor, step: Callable[[Tensor], Tensor], recipe: Recipe | None, cls: type, like: Tensor
+        ctx: Any, parent: Tensor, step: Callable[[Tensor], Tensor], making: Making | None, cls: type, like: Tensor
     ) -> Tensor:
         ctx.step = step
-        ctx.recipe = recipe
+        ctx.making = making
         ctx.shape = parent.shape
         ctx.dtype = parent.dtype
         return stand_in(cls, like, parent.device)
@@ -81,33 +76,20 @@ class StepPromise(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        if ctx.recipe is None:
+        if ctx.making is None:
             parent = torch.empty(ctx.shape, dtype=ctx.dtype, device=grad.device)
-        elif ctx.recipe.was_written:
+        elif ctx.making.was_written:
             raise written_before_custom_function()
         else:
-            parent = whole(ctx.recipe.get()).detach()
+            parent = whole(ctx.making.get()).detach()
         if not internals.keeps_graph():
-            ctx.recipe = None
+            ctx.making = None
         with torch.enable_grad():
             (grad,) = torch.autograd.grad(ctx.step(parent.requires_grad_()), parent, whole(grad))
         return grad, None, None, None, None
 
 
-class Blank(Tensor):
-    """Takes a promise through code that expects a real tensor. It has a shape and a type, and can only be cast."""
-
-    __torch_function__: Any = internals.NO_TORCH_FUNCTION
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        blank, *rest = args
-        like = torch.empty(blank.shape, dtype=blank.dtype, device="meta")
-        options = {name: value for name, value in (kwargs or {}).items() if name != "device"}
-        return stand_in(cls, op(like, *rest, **options), blank.device)
-
-
-class Alias(torch.autograd.Function):
+class SamePromise(torch.autograd.Function):
     """Gives the same promise as another class. Backward passes the gradient on."""
 
     @staticmethod

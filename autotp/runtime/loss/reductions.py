@@ -1,6 +1,6 @@
 """The ops that take a number for each token from logits, answered from statistics.
 
-A rule takes a ``Source`` and the op's other arguments. It gives the result, or ``None`` for a use that needs the
+A rule takes a ``Unmade`` and the op's other arguments. It gives the result, or ``None`` for a use that needs the
 logits themselves.
 """
 
@@ -28,7 +28,7 @@ class _Statistics(NamedTuple):
 
 
 @dataclass
-class Source:
+class Unmade:
     """The unmade tensor that a reduction is taken of."""
 
     form: Form
@@ -67,14 +67,14 @@ def _is_over_classes(form: Form, dim: Any) -> bool:
     return form.is_last(dim)
 
 
-def _log_sum_exp(source: Source, dim: Any, keepdim: bool = False) -> Tensor | None:
+def _log_sum_exp(source: Unmade, dim: Any, keepdim: bool = False) -> Tensor | None:
     form = source.form
     if form.log_factor is not None or not _is_over_classes(form, dim):
         return None
     return source.shaped(source.statistics().log_sum_exp, keepdim, form.result_type(torch.logsumexp, -1))
 
 
-def _summed(source: Source, function: Any, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Tensor | None:
+def _summed(source: Unmade, function: Any, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Tensor | None:
     form = source.form
     dtype = form.result_type(function, -1, dtype=dtype)
     if not (_is_over_classes(form, dim) and form.is_exact_in(dtype)):
@@ -87,15 +87,15 @@ def _summed(source: Source, function: Any, dim: Any, keepdim: bool, dtype: torch
     return source.shaped(total, keepdim, dtype)
 
 
-def _sum(source: Source, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor | None:
+def _sum(source: Unmade, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor | None:
     return _summed(source, torch.sum, dim, keepdim, dtype)
 
 
-def _mean(source: Source, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor | None:
+def _mean(source: Unmade, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor | None:
     return _summed(source, torch.mean, dim, keepdim, dtype)
 
 
-def _gather(source: Source, dim: Any, index: Any) -> Tensor | None:
+def _gather(source: Unmade, dim: Any, index: Any) -> Tensor | None:
     form = source.form
     if not (form.is_last(dim) and source.takes_targets(index, (*form.like.shape[:-1], 1))):
         return None
@@ -107,7 +107,7 @@ def _gather(source: Source, dim: Any, index: Any) -> Tensor | None:
     return source.shaped(picked, keepdim=True, dtype=form.like.dtype)
 
 
-def _take_along_dim(source: Source, indices: Any, dim: Any = None) -> Tensor | None:
+def _take_along_dim(source: Unmade, indices: Any, dim: Any = None) -> Tensor | None:
     if type(indices) is not Tensor:
         return None
     from_the_start = indices.where(indices >= 0, indices + source.classes)
@@ -115,7 +115,7 @@ def _take_along_dim(source: Source, indices: Any, dim: Any = None) -> Tensor | N
 
 
 def _cross_entropy(
-    source: Source, target: Any, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
+    source: Unmade, target: Any, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
 ) -> Tensor | None:
     """``F.cross_entropy`` hands on all its options by keyword. The ``others`` are class weights and old spellings."""
     if source.form.log_factor is not None or any(value is not None for value in others.values()):
@@ -125,13 +125,13 @@ def _cross_entropy(
     return _loss(source, target, ignore_index, reduction, label_smoothing)
 
 
-def _nll_loss(source: Source, target: Any, ignore_index: int, reduction: str, **others: Any) -> Tensor | None:
+def _nll_loss(source: Unmade, target: Any, ignore_index: int, reduction: str, **others: Any) -> Tensor | None:
     if source.form.log_factor != 1 or any(value is not None for value in others.values()):
         return None
     return _loss(source, target, ignore_index, reduction, 0.0)
 
 
-def _loss(source: Source, target: Any, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
+def _loss(source: Unmade, target: Any, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
     """A cross-entropy over the vocabulary."""
     form = source.form
     shape = form.like.shape
@@ -170,7 +170,7 @@ class _CrossEntropy:
         return torch.stack([shares, shares * (self.smoothing - 1), shares * -(self.smoothing / self.classes)])
 
 
-def _reduced(source: Source, loss: _CrossEntropy, takes_mean: bool) -> Tensor:
+def _reduced(source: Unmade, loss: _CrossEntropy, takes_mean: bool) -> Tensor:
     """The sum or the mean over the tokens that count. A ledger's first loss may take its gradients in forward."""
     form = source.form
     counted = (~loss.ignored).to(wide_type(form.head_dtype))

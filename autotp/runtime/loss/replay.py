@@ -14,7 +14,7 @@ from autotp.passes import torch_internals as internals
 from autotp.runtime.tensors.outputs import unchanged
 
 
-class Recipe:
+class Making:
     """How to make one tensor. Once it is made, it lets go of what it was made from."""
 
     def __init__(self, make: Callable[[], Tensor]) -> None:
@@ -42,18 +42,18 @@ class Recipe:
 
 @dataclass
 class Family:
-    """The recipes of logits and of the tensors derived from them, in the script's order."""
+    """The makings of logits and of the tensors derived from them, in the script's order."""
 
     leaving: Callable[[Tensor], Tensor] = unchanged  # what the model's outputs go through, if these are among them
-    _recipes: list[weakref.ref[Recipe]] = field(default_factory=list)
-    _writes: list[Recipe] = field(default_factory=list)  # they count even if the script has dropped their result
+    _makings: list[weakref.ref[Making]] = field(default_factory=list)
+    _writes: list[Making] = field(default_factory=list)  # they count even if the script has dropped their result
 
-    def add(self, make: Callable[[], Tensor], is_write: bool = False) -> Recipe:
-        recipe = Recipe(make)
-        self._recipes.append(weakref.ref(recipe))
+    def add(self, make: Callable[[], Tensor], is_write: bool = False) -> Making:
+        making = Making(make)
+        self._makings.append(weakref.ref(making))
         if is_write:
-            self._writes.append(recipe)
-        return recipe
+            self._writes.append(making)
+        return making
 
     def make_all(self, hide_from_hooks: bool) -> None:
         """Make all the tensors at once, so that a write to one has the effect on the others that it should.
@@ -62,8 +62,8 @@ class Family:
         """
         hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, unchanged)
         with hooks if hide_from_hooks else contextlib.nullcontext():
-            for reference in self._recipes:
-                if recipe := reference():
-                    recipe.get()
-        self._recipes = []
+            for reference in self._makings:
+                if making := reference():
+                    making.get()
+        self._makings = []
         self._writes = []

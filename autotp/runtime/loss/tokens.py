@@ -12,7 +12,8 @@ from autotp.passes.context.stripes import Stripe
 from autotp.passes.placement import WHOLE
 from autotp.passes.spans import Spans
 from autotp.runtime.context import Context
-from autotp.runtime.tensors.striped import as_striped
+from autotp.runtime.tensors.distributions import Stripes
+from autotp.runtime.tensors.split_tensor import wrap
 
 from .chunks import Gradients, Head, Needs, Vocabulary
 from .kernels import Transform
@@ -54,7 +55,7 @@ class StripedTokens(Tokens):
     context: Context
 
     def as_whole(self, x: Tensor) -> Tensor:
-        return as_striped(x, self.stripe, self.context)
+        return wrap(x, Stripes(self.stripe), self.context)
 
     def own(self, grad: Tensor) -> Tensor:
         mover = Mover(self.context.cp_group)

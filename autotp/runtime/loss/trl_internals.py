@@ -6,6 +6,7 @@ Without Triton it uses only torch's ops, which the fused loss follows.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import importlib.util
 import sys
@@ -16,11 +17,11 @@ import torch
 from torch import Tensor
 
 from autotp.core import patches
-
-from .promises import Blank, stand_in
+from autotp.core.rebinding import rebind
+from autotp.runtime.tensors.blank import Blank, stand_in
 
 _UTILS = "trl.trainer.utils"
-_CALLER_WITHOUT_ENTROPY = "selective_log_softmax"  # it drops the kernel's second result
+_wants_entropy = contextvars.ContextVar("wants_entropy", default=True)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 Function = Callable[..., Any]
 
@@ -32,6 +33,24 @@ def go_before(logits_class: Any) -> None:
     fused, made = functools.partial(_fused_if_unmade, logits_class), functools.partial(_on_made_logits, logits_class)
     if patches.wrap(f"{_UTILS}._fused_logprob_entropy", fused, if_changed=made):
         patches.wrap(f"{_UTILS}._supports_trl_loss_kernel", functools.partial(_without_reading, logits_class))
+        patches.wrap(f"{_UTILS}.selective_log_softmax", functools.partial(_without_entropy, logits_class))
+
+
+def _without_entropy(logits_class: Any, stock: Function) -> Function:
+    """``selective_log_softmax`` drops the kernel's second result. Trainers have imported it by name."""
+
+    @functools.wraps(stock)
+    def selective_log_softmax(logits: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(logits, logits_class):
+            return stock(logits, *args, **kwargs)
+        token = _wants_entropy.set(False)
+        try:
+            return stock(logits, *args, **kwargs)
+        finally:
+            _wants_entropy.reset(token)
+
+    rebind([(stock, selective_log_softmax)])
+    return selective_log_softmax
 
 
 def _is_unmade(logits_class: Any, logits: Tensor) -> bool:
@@ -63,7 +82,7 @@ def _fused_if_unmade(logits_class: Any, kernel: Function) -> Function:
 
     @functools.wraps(kernel)
     def kernel_or_fused(logits: Any, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None) -> Any:
-        if _is_unmade(logits_class, logits) and sys._getframe(1).f_code.co_name == _CALLER_WITHOUT_ENTROPY:
+        if _is_unmade(logits_class, logits) and not _wants_entropy.get():
             return _log_probabilities(logits, index, temperature, row_mask), None
         return on_made_logits(logits, index, temperature=temperature, row_mask=row_mask)
 

@@ -15,7 +15,7 @@ from autotp.serving import changes
 from autotp.serving.history import GRAD
 from autotp.serving.memory import Memory
 
-from .whole_holder import reduce_held_gradients
+from .reads_and_writes import reduce_held_gradients
 from .whole_tensor import WholeTensor, plain, shard_from
 
 
@@ -109,9 +109,9 @@ def name_of(parameter: Tensor) -> str:
     return layout.name if layout else "the parameter"
 
 
-def load_whole_tensors(module: nn.Module) -> None:
+def load_whole_tensors(module: nn.Module) -> int:
     """In ``load_state_dict``, each rank takes its shards by itself. A plain write would broadcast rank 0's tensors."""
-    vars(module)["_autotp_loading_hook"] = module.register_load_state_dict_pre_hook(_cut_state).id
+    return module.register_load_state_dict_pre_hook(_cut_state).id
 
 
 def _cut_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:

@@ -18,7 +18,7 @@ from autotp.runtime.context import context_of, coordinator_of
 from autotp.serving import scope
 
 from .gradients import changing_gradients
-from .whole_holder import finish_gradient
+from .reads_and_writes import finish_gradient
 from .whole_tensor import WholeTensor, plain
 
 Shards = Sequence[tuple[Tensor, Layout | None]]  # a tensor without a layout is taken to be the same on every rank
@@ -70,7 +70,7 @@ def over_all_ranks(own_norm: Tensor, shards: Shards, order: float) -> Tensor:
     norms = own_norm.new_zeros(dist.get_world_size())  # a place for each rank, so that the sum rounds nothing
     norms[dist.get_rank()].copy_(own_norm)
     mesh = next(layout.mesh for _, layout in shards if layout)
-    dist.all_reduce(norms, group=mesh.world_host if own_norm.is_cpu else None)
+    dist.all_reduce(norms, group=mesh.world.group_for(own_norm))
     return torch.linalg.vector_norm(norms, order)
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -17,20 +15,11 @@ from autotp.core.errors import UsageError
 from autotp.core.layout import own_shard
 from autotp.passes import torch_internals as internals
 from autotp.runtime.context import Context, context_of
-from autotp.serving import changes
-from autotp.serving.history import GRADIENTS, Place
+from autotp.serving.history import Place
 from autotp.serving.memory import Memory
 
+from .reads_and_writes import changing_gradients
 from .whole_tensor import WholeTensor
-
-
-@contextlib.contextmanager
-def changing_gradients(contexts: Iterable[Context | None]) -> Iterator[None]:
-    """Surround a change that every rank makes to its shards of these models' gradients."""
-    with contextlib.ExitStack() as stack:
-        for context in filter(None, dict.fromkeys(contexts)):
-            stack.enter_context(changes.changing(context.history, GRADIENTS))
-        yield
 
 
 def zero_gradients(parameters: Iterable[Tensor], set_to_none: bool = True) -> None:
@@ -44,18 +33,6 @@ def zero_gradients(parameters: Iterable[Tensor], set_to_none: bool = True) -> No
             for shard in shards:
                 shard.grad = shard.grad.detach() if shard.grad.requires_grad else shard.grad
             internals.zero_each_([shard.grad for shard in shards])
-
-
-def unscale_and_agree(function: Any, grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """``GradScaler``'s kernel. An overflow in one rank's shard must make every rank skip the step."""
-    contexts = list(dict.fromkeys(grad.memory.context for grad in grads if isinstance(grad, WholeTensor)))
-    with changing_gradients(contexts):
-        for coordinator in filter(None, (context.coordinator for context in contexts)):
-            coordinator.finish_gradients()
-        function([x.memory.local if isinstance(x, WholeTensor) else x for x in grads], found_inf, inverse_scale)
-    mesh = contexts[0].mesh
-    if mesh.size > 1:
-        dist.all_reduce(found_inf, dist.ReduceOp.MAX, mesh.world_host if found_inf.is_cpu else None)
 
 
 def with_shards(inputs: Sequence[Any]) -> list[Any]:

@@ -17,7 +17,9 @@ from autotp.passes import torch_internals as internals
 from autotp.runtime.context import Context
 from autotp.serving.memory import Memory
 
+from .weight_reads import weight_reads_of
 from .whole_tensor import WholeTensor
+from .wrappers import refuse_wrapped
 
 
 @dataclass
@@ -37,19 +39,20 @@ class OwnParameters:
     def require_unchanged(self, context: Context) -> None:
         """``functional_call`` and FSDP write to the tables, past the hooks that see an assignment."""
         while context.replaced:
-            module, name, parameter = context.replaced.pop()
-            vars(module)["_autotp_shards"][name] = own_shard(parameter)
+            shards, name, parameter = context.replaced.pop()
+            shards[name] = own_shard(parameter)
         for module, table, name, parameter in self.places:
             other = table.get(name)
             if other is parameter:
                 continue
             if not can_replace(parameter, other, context):
+                refuse_wrapped(context.root or module)
                 layout = layout_of(parameter)
                 raise replacement_refused(f"replacing {layout.name if layout else name}, as functional_call does,")
-            if name in vars(module).get("_autotp_shards", ()):
+            if (reads := weight_reads_of(module)) and name in reads.shards:
                 is_computed = isinstance(other, WholeTensor) and own_shard(other) is other
-                vars(module)["_autotp_shards"][name] = _AsShard.apply(other) if is_computed else own_shard(other)
-                context.replaced.append((module, name, parameter))
+                reads.shards[name] = _AsShard.apply(other) if is_computed else own_shard(other)
+                context.replaced.append((reads.shards, name, parameter))
 
 
 class _AsShard(torch.autograd.Function):

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator
 
 from torch import Tensor, nn
 from torch.nn.modules.module import (
@@ -23,6 +22,7 @@ from autotp.runtime.context import context_of, coordinator_of, find_context
 
 from . import wrappers
 from .own_parameters import can_replace, replacement_refused
+from .weight_reads import weight_reads_of
 
 
 class _Thread(threading.local):
@@ -32,14 +32,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def changes_allowed() -> Iterator[None]:
+def changes_allowed() -> contextlib.AbstractContextManager[None]:
     """For a change after which the model is sharded again."""
-    _thread.changes_are_allowed = True
-    try:
-        yield
-    finally:
-        _thread.changes_are_allowed = False
+    return internals.temporarily(_thread, changes_are_allowed=True)
 
 
 def are_changes_allowed() -> bool:
@@ -64,8 +59,7 @@ def _check_module(parent: nn.Module, name: str, module: nn.Module | None) -> Non
         return
     if any(layout_of(parameter) is None for parameter in module.parameters()):
         raise _new_parameters_refused(parent, name)
-    is_managed = hasattr(parent, "_autotp_placements")
-    if is_managed and name == "parametrizations":  # where torch.nn.utils.parametrize keeps its modules
+    if weight_reads_of(parent) and name == "parametrizations":  # where torch.nn.utils.parametrize keeps its modules
         raise replacement_refused(f"a parametrization of {type(parent).__name__}")
 
 
@@ -77,6 +71,9 @@ def _check_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> 
         raise replacement_refused(f"a parametrization of {layout.name}")
     if context is None or parameter is None:
         return
+    cls: type = type(parameter)
+    if tool := wrappers.wrapping_tool(cls):
+        raise wrappers.refusal(tool)
     if layout is None:
         raise _new_parameters_refused(module, name)
     old = internals.parameter_table(module).get(name)

@@ -17,17 +17,19 @@ from autotp.core.layout import ExpertLayout, layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, decode, encode
 from autotp.runtime import devices
-from autotp.runtime.calls import in_forward
 from autotp.runtime.context import Context, cannot_pickle, context_of
-from autotp.runtime.experts.modules import HeldExperts, Unreadable
+from autotp.runtime.experts.modules import HeldExperts
 from autotp.runtime.regions.arguments import pack, unpack
+from autotp.runtime.running import running
+from autotp.runtime.tensors.blank import Blank
 from autotp.runtime.tensors.lent_memory import mark_as_weight
 from autotp.runtime.tensors.split_tensor import wrap_weight
 
 from .access import load_whole_tensors
+from .weight_reads import WeightReads, weight_reads_of
 
 
-def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts | None) -> None:
+def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts | None) -> WeightReads | None:
     """Give a property to each of the module's own parameters that has a shard or is lent by ZeRO.
 
     ``experts`` are those that the module is, or is a part of.
@@ -48,13 +50,11 @@ def read_weights_whole(module: nn.Module, context: Context, experts: HeldExperts
             slots[name] = coordinator.lender.slot_of(weight)
         if name in placements or name in slots:
             shards[name] = own_shard(parameter)
-    has_device = devices.note_device(module, coordinator.host if coordinator else None)
+    has_device = devices.needs_device(module, coordinator.host if coordinator else None)
     if not (shards or has_device):
-        return
-    vars(module).update(_autotp_placements=placements, _autotp_slots=slots, _autotp_stand_ins={})
-    vars(module).update(_autotp_shards=shards, _autotp_experts=experts)
+        return None
     module.__class__ = _with_weight_properties(type(module), tuple(shards), has_device)  # type: ignore[arg-type]
-    load_whole_tensors(module)
+    return WeightReads(shards, placements, slots, experts=experts, loading_hook=load_whole_tensors(module))
 
 
 def _named_parameters(module: nn.Module, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
@@ -108,36 +108,37 @@ def _read_weight(module: Any, name: str) -> Tensor:
     if is_traced:  # noqa: SIM108
         is_in_forward = internals.tracing_one_graph()
     else:
-        is_in_forward = in_forward() or internals.recomputing()
+        is_in_forward = running.in_forward or internals.recomputing()
     if not is_in_forward:
         return internals.parameter_table(module)[name]
 
-    if module._autotp_experts is not None and not module._autotp_experts.is_readable:
-        return _unreadable(module._autotp_shards[name])
-    if name in module._autotp_stand_ins:
-        weight, packed = module._autotp_stand_ins[name]
+    reads = module._autotp.weights
+    if reads.experts is not None and not reads.experts.is_readable:
+        return _unreadable(reads.shards[name])
+    if name in reads.stand_ins:
+        weight, packed = reads.stand_ins[name]
         return unpack(packed, []) if is_traced else weight
-    if name in module._autotp_slots:
-        piece = module._autotp_slots[name].tensor
+    if name in reads.slots:
+        piece = reads.slots[name].tensor
         if piece is None:  # it is read from outside the region that it belongs to
             piece = _borrow(module, name)
     else:
-        piece = module._autotp_shards[name]
+        piece = reads.shards[name]
 
-    if not is_traced and name in module._autotp_slots:
-        mark_as_weight(piece, module._autotp_shards[name])
-    if name not in module._autotp_placements:
+    if not is_traced and name in reads.slots:
+        mark_as_weight(piece, reads.shards[name])
+    if name not in reads.placements:
         return piece
-    encoded = module._autotp_placements[name]
+    encoded = reads.placements[name]
     if is_traced:
         return UNSHARD(piece, encoded)
-    return wrap_weight(piece, decode(encoded)[0], module._autotp_context)
+    return wrap_weight(piece, decode(encoded)[0], module._autotp.context)
 
 
 def call_with_weight(module: Any, name: str, weight: Tensor, call: Callable[[], Any]) -> Any:
     """Make a call during which a module's attribute gives ``weight``, which was computed from the module's own."""
     has_property = isinstance(getattr(type(module), name, None), property)
-    table = module._autotp_stand_ins if has_property else vars(module)
+    table = module._autotp.weights.stand_ins if has_property else vars(module)
     before = table.get(name)
     table[name] = (weight, pack(weight)) if has_property else weight  # Dynamo cannot read a split tensor
     try:
@@ -168,12 +169,18 @@ def _unreadable(parameter: Tensor) -> Tensor:
     layout, context = layout_of(parameter), context_of(parameter)
     assert layout is not None and context is not None
     kind = torch.empty(0, dtype=context.options.precision.dtype or parameter.dtype, device=context.device)
-    return internals.wrapper_tensor(Unreadable, layout.shape, layout.strides, 0, kind)
+    blank = internals.wrapper_tensor(Blank, layout.shape, layout.strides, 0, kind)
+    blank.refusal = (
+        "under ep a rank holds only some experts, so forward can read their weights only in their own module. "
+        "Move that line out of forward"
+    )
+    return blank
 
 
 def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:
     """A module's weight plus tensors of its whole shape. Of experts, it is this rank's."""
-    experts: HeldExperts | None = vars(module).get("_autotp_experts")
+    reads = weight_reads_of(module)
+    experts = reads.experts if reads else None
     if experts is None or experts.context.mesh.ep.size == 1:
         return sum(changes, getattr(module, name))
     with experts.reading():
@@ -182,6 +189,6 @@ def with_change(module: Any, name: str, changes: Sequence[Tensor]) -> Tensor:
 
 @torch.compiler.disable(reason="under zero=, dtype=, offload= or dp > 1, weights are handed to one region at a time")
 def _borrow(module: Any, name: str) -> Tensor:
-    coordinator = module._autotp_context.coordinator
-    weight = coordinator.weight_of(module._autotp_shards[name])
+    coordinator = module._autotp.context.coordinator
+    weight = coordinator.weight_of(module._autotp.weights.shards[name])
     return coordinator.lender.borrow(weight)

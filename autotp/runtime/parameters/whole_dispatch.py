@@ -1,7 +1,7 @@
 """Run one op on whole tensors that are held as shards.
 
 A view costs nothing, elementwise work stays on the shards, and a sum or a norm sends only numbers. Any other op gathers
-its own operands and no more. A ``WholeHolder`` has the same value on all dp ranks, which a plain tensor, such as an
+its own operands and no more. A ``WholeTensor`` has the same value on all dp ranks, which a plain tensor, such as an
 activation, need not have.
 """
 
@@ -25,7 +25,7 @@ from autotp.serving import reads, recipes, reductions, scope
 from autotp.serving.memory import Memory
 
 from .functions import Kind, describe
-from .whole_holder import WholeHolder, finish_gradient, from_first_rank, writing
+from .reads_and_writes import finish_gradient, from_first_rank, writing
 
 # What these write to an element depends on no other element of their first operand.
 _SCATTERS = ("index_put", "index_put_impl", "index_fill", "index_copy", "index_add", "scatter", "scatter_add")
@@ -40,16 +40,16 @@ def _written_arguments(op: Any) -> frozenset[str]:
     return frozenset(formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write)
 
 
-class Dispatch:
-    """One call of an op. Its whole results are made as ``result_class``."""
+class WholeDispatch:
+    """One call of an op. ``result_class`` is ``WholeTensor``, whose module imports this one."""
 
-    def __init__(self, op: Any, args: Any, kwargs: Any, result_class: type[WholeHolder]) -> None:
+    def __init__(self, op: Any, args: Any, kwargs: Any, result_class: Any) -> None:
         self.op = op
         self.function = describe(op)
         self.arguments = named(op, args, kwargs)
         self.result_class = result_class
         self.operands: dict[str, Tensor] = dict(members(self.arguments, lambda value: isinstance(value, Tensor)))
-        self.held = {name: tensor for name, tensor in self.operands.items() if isinstance(tensor, WholeHolder)}
+        self.held: dict[str, Any] = {name: x for name, x in self.operands.items() if isinstance(x, result_class)}
         self.first = next(iter(self.held.values())).memory
         self.written = [name for name in self.operands if name.split(".")[0] in _written_arguments(op)]
 
@@ -87,7 +87,7 @@ class Dispatch:
         memory = base.memory
         likes = self._call({name: base.view_in(torch.empty(memory.layout.shape, dtype=memory.dtype, device="meta"))})
 
-        def make(like: Tensor, view: Callable[[Tensor], Tensor]) -> WholeHolder:
+        def make(like: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
             with torch.inference_mode(base.is_inference()):  # a view is of its base's kind
                 tensor = self.result_class.of(memory, like, (*base.views, view))
             tensor.is_data = base.is_data
@@ -106,7 +106,7 @@ class Dispatch:
             return self._call(self.operands | {name: x.memory.local.new_zeros(1) for name, x in self.held.items()})
         return self._call(self.operands | {name: self._for_collective(name, x) for name, x in self.held.items()})
 
-    def _for_collective(self, name: str, tensor: WholeHolder) -> Tensor:
+    def _for_collective(self, name: str, tensor: Any) -> Tensor:
         """A collective may write to all but its inputs, and does so after this call has returned."""
         memory = tensor.memory
         if name.startswith("input") or self.function.name == "send":
@@ -183,7 +183,7 @@ class Dispatch:
         if not self._stays_on_shards(lead, recipe):
             return self._compute_on_gathered()
 
-        def make(local: Tensor) -> WholeHolder:
+        def make(local: Tensor) -> Tensor:
             memory = Memory(local.contiguous() if lead.layout.is_split else local, lead.layout, lead.context)
             memory.follow(recipe)
             if self.function.name == "to_copy" and local.dtype == lead.dtype:
@@ -307,7 +307,7 @@ def _warn_of_gather(name: str, memory: Memory) -> None:
         warnings.warn(message, ShardWarning, stacklevel=2)
 
 
-def _without_values(tensor: WholeHolder) -> Tensor:
+def _without_values(tensor: Tensor) -> Tensor:
     return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from autotp.core.layout import FACE, SHARD, is_packed, layout_of, mark_as_packed, own_shard
 from autotp.passes import torch_internals as internals
-from autotp.runtime.calls import in_forward
 from autotp.runtime.context import Context
+from autotp.runtime.running import running
 from autotp.serving import changes, recipes, scope
 from autotp.serving.history import GRAD, Place
 from autotp.serving.memory import Memory
@@ -27,8 +27,8 @@ from autotp.zero.building import is_lent
 from . import gradients
 from .backward import Hooks
 from .functions import describe, tensors_in
+from .reads_and_writes import finish_gradient, from_first_rank, writing
 from .weight_properties import weight_in_forward
-from .whole_holder import finish_gradient, from_first_rank, writing
 from .whole_tensor import WholeTensor, deliver_gradient, plain, shard_from
 
 PLACE = "_autotp_place"  # on a shard
@@ -48,7 +48,7 @@ class WholeParameter(WholeTensor):
         if function is torch.autograd.backward:
             kwargs["inputs"] = gradients.with_shards(kwargs["inputs"] or ()) or None
             return function(*internals.pytree.tree_map_only(WholeTensor, plain, args), **kwargs)
-        if not (in_forward() or internals.recomputing()):
+        if not (running.in_forward or internals.recomputing()):
             return super().call(function, args, kwargs)
         # Forward has reached a parameter other than as its module's attribute.
         if describe(function).writes and isinstance(tensors_in(args, kwargs)[0], WholeTensor):
@@ -78,7 +78,7 @@ class WholeParameter(WholeTensor):
             memory = Memory(local, own.layout, own.context)
             memory.place, memory.is_of_model = own.place and Place(*own.place[:2], GRAD), True
             memory.parameter = shard
-            grad = WholeGradient.of(memory)
+            grad = WholeTensor.of(memory)
             self._autotp_grad = weakref.ref(grad)
         return gradients.final(grad, local) if local.requires_grad else grad
 
@@ -115,7 +115,7 @@ class WholeParameter(WholeTensor):
 
     @property
     def data(self) -> Tensor:
-        if own_shard(self) is not self and (in_forward() or internals.recomputing()):
+        if own_shard(self) is not self and (running.in_forward or internals.recomputing()):
             return weight_in_forward(own_shard(self)).data
         return super().data
 
@@ -153,15 +153,6 @@ class WholeParameter(WholeTensor):
         if own_shard(self) is self or not self.requires_grad:
             return super().register_post_accumulate_grad_hook(hook)
         return self.memory.context.backward.add_hook(self.memory, self._autotp_hooks.afterwards, hook)
-
-
-@internals.allow_foreach
-class WholeGradient(WholeTensor):
-    @classmethod
-    def call(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if describe(function).name == "amp_foreach_non_finite_check_and_unscale":
-            return gradients.unscale_and_agree(function, *args)
-        return super().call(function, args, kwargs)
 
 
 def follow_shard(parameter: Tensor) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ from autotp.serving import reads, scope
 from autotp.serving.memory import Memory
 
 from .functions import Kind, calls_for_each, describe, tensors_in
-from .whole_dispatch import Dispatch
-from .whole_holder import WholeHolder, finish_gradient
-from .wrappers import refuse_other_sharding
+from .reads_and_writes import changing_gradients, finish_gradient
+from .whole_dispatch import WholeDispatch
 
+View = Callable[[Tensor], Tensor]
 _READS_MEMORY = ("numpy", "tolist", "array", "dlpack", "repr", "format")  # without going through an op
 
 
@@ -36,8 +36,52 @@ _thread = _Thread()
 
 
 @internals.allow_foreach
-class WholeTensor(WholeHolder):
+class WholeTensor(Tensor):
     """To a script it is the whole tensor."""
+
+    memory: Memory
+    views: tuple[View, ...] = ()  # the steps from all of the memory to this tensor
+    is_all = True  # it has all of the memory, in the memory's own shape
+    is_data = False  # it comes from ``.data``, so a write to it must not trouble a backward that has saved the weight
+
+    @classmethod
+    def of(cls, memory: Memory, like: Tensor | None = None, views: tuple[View, ...] = ()) -> Any:
+        """Wrap a shard, without autograd. ``like`` has the shape, the strides and the type of a view."""
+        layout, dtype = memory.layout, memory.dtype
+        on: Any = memory  # it has the device
+        if like is None:
+            tensor = internals.wrapper_tensor(cls, layout.shape, layout.strides, 0, on, dtype)
+        else:
+            tensor = internals.wrapper_tensor(
+                cls, like.shape, like.stride(), int(like.storage_offset()), on, like.dtype
+            )
+            if not (like.shape == layout.shape and like.is_contiguous() and like.dtype == dtype):
+                tensor.views, tensor.is_all = views, False
+        tensor.memory = memory
+        internals.refuse_pointer(tensor)
+        return tensor
+
+    def view_in(self, whole: Tensor) -> Tensor:
+        """This tensor, given all the elements of its memory."""
+        for view in self.views:
+            whole = view(whole)
+        return whole
+
+    def read(self, expects_all: bool = False) -> Tensor:
+        """A plain tensor with this one's elements."""
+        finish_gradient(self.memory)
+        return self.view_in(reads.gather(self.memory, expects_all))
+
+    def lines_up_with(self, memory: Memory) -> bool:
+        """Whether each rank holds the same elements of both."""
+        return self.is_all and not self.memory.is_own and self.memory.layout.matches(memory.layout)
+
+    def local_as(self, memory: Memory) -> Tensor:
+        """This rank's shard, for a tensor that is split as ``memory`` is."""
+        if self.lines_up_with(memory):
+            finish_gradient(self.memory)
+            return self.memory.local
+        return memory.layout.local_of(self.read().expand(memory.layout.shape))
 
     @classmethod
     @internals.never_compiled
@@ -45,7 +89,6 @@ class WholeTensor(WholeHolder):
         if describe(function).kind in (Kind.FACT, Kind.SIZE):
             with internals.without_subclass_functions():
                 return function(*args, **(kwargs or {}))
-        refuse_other_sharding(sys._getframe(1))
         return cls.call(function, args, kwargs or {})
 
     @classmethod
@@ -68,7 +111,7 @@ class WholeTensor(WholeHolder):
                     return result
             if describe(op).name == "detach_":
                 return args[0]
-            return Dispatch(op, args, kwargs, WholeTensor).run()
+            return WholeDispatch(op, args, kwargs, WholeTensor).run()
 
     @property
     def data(self) -> Tensor:
@@ -151,6 +194,8 @@ def _on_host(tensor: WholeTensor) -> Tensor:
 
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     described = describe(function)
+    if described.name == "amp_foreach_non_finite_check_and_unscale":
+        return unscale_and_agree(function, *args)
     if described.takes_lists and len(calls := calls_for_each(args, kwargs)) > 1:  # or it might gather them all at once
         results = [_call(function, *call) for call in calls]
         return args[0] if described.writes else tuple(result[0] for result in results)
@@ -176,6 +221,16 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() and described.name != "detach" and any(x.requires_grad for x in operands):
             args, kwargs = internals.pytree.tree_map_only(WholeTensor, stand_in, (args, kwargs))
         return internals.pytree.tree_map_only(WholeTensor, for_script, function(*args, **kwargs))
+
+
+def unscale_and_agree(function: Any, grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """``GradScaler``'s kernel. An overflow in one rank's shard must make every rank skip the step."""
+    contexts = list(dict.fromkeys(grad.memory.context for grad in grads if isinstance(grad, WholeTensor)))
+    with changing_gradients(contexts):
+        for coordinator in filter(None, (context.coordinator for context in contexts)):
+            coordinator.finish_gradients()
+        function([x.memory.local if isinstance(x, WholeTensor) else x for x in grads], found_inf, inverse_scale)
+    contexts[0].mesh.world.max_over_ranks(found_inf)
 
 
 def _read_memory(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

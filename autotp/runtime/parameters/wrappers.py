@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import traceback
-from types import FrameType
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -29,7 +27,7 @@ def wrapping_tool(cls: type) -> str | None:
 
 
 def refuse_wrapped(model: nn.Module) -> None:
-    """For a model that is about to be sharded."""
+    """``fully_shard`` wraps nothing, but it changes the classes of the modules and parameters."""
     for cls in dict.fromkeys(map(type, [*model.modules(), *model.parameters()])):
         if tool := wrapping_tool(cls):
             raise refusal(tool)
@@ -44,16 +42,6 @@ def transform_refused() -> UsageError:
         "vmap, torch.func.grad and torch.jit.trace cannot run a parallel model. Use a batch or torch.autograd.grad, "
         f"or load its state_dict into a plain model. Seen at {places.users_line(sys._getframe())}"
     )
-
-
-def refuse_other_sharding(frame: FrameType) -> None:
-    """For code that touches a shard. ``fully_shard`` wraps nothing, so only its use of the parameters shows it."""
-    for caller, _ in traceback.walk_stack(frame):
-        module = str(caller.f_globals.get("__name__"))
-        if tool := _tool_of(module):
-            raise refusal(tool)
-        if not module.startswith("torch"):
-            return
 
 
 def _tool_of(module: str) -> str | None:

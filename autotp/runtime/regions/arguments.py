@@ -17,13 +17,13 @@ from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.context.ops import UNSTRIPE
 from autotp.passes.context.stripes import Stripe
 from autotp.runtime.generation import kv_cache
-from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap
-from autotp.runtime.tensors.striped import Striped, own_stripe, stripe_of
 from autotp.runtime.regions.slices import TokenSlice
+from autotp.runtime.tensors.distributions import Stripes
+from autotp.runtime.tensors.split_tensor import SplitTensor, own_part, stripe_of, unwrap
 
 
 @dataclass
-class _Piece:
+class _PackedPiece:
     """A split argument as Dynamo sees it."""
 
     piece: Tensor
@@ -31,7 +31,7 @@ class _Piece:
 
 
 @dataclass
-class _Stripe:
+class _PackedStripe:
     """A striped argument as Dynamo sees it. Tokens that share their dimension have been given one of their own."""
 
     local: Any  # packed in turn, since tp may split it
@@ -40,13 +40,13 @@ class _Stripe:
     shares_dim: bool
 
     @staticmethod
-    def of(tensor: Striped, stripe: Stripe) -> _Stripe:
-        local = own_stripe(tensor, stripe, tensor.context)
+    def of(tensor: SplitTensor, stripe: Stripe) -> _PackedStripe:
+        local = own_part(tensor, Stripes(stripe), tensor.context)
         shares_dim = local.shape[stripe.dim] != stripe.rows
         if shares_dim:
             local = local.unflatten(stripe.dim, (-1, stripe.rows, stripe.inner))
         ruler = torch.empty(stripe.length, stripe.rows, 0, device=local.device)
-        return _Stripe(pack(local), ruler, stripe.dim + shares_dim, shares_dim)
+        return _PackedStripe(pack(local), ruler, stripe.dim + shares_dim, shares_dim)
 
     def whole(self, local: Tensor) -> Tensor:
         internals.assume(local.shape[self.dim] == self.ruler.shape[1])
@@ -67,8 +67,8 @@ class _Layer:
 class _StaticLayer:
     """A static layer that has been allocated. The block's graph writes to this rank's pieces of it, in place."""
 
-    keys: Tensor | _Piece
-    values: Tensor | _Piece
+    keys: Tensor | _PackedPiece
+    values: Tensor | _PackedPiece
     length: Tensor
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -77,8 +77,8 @@ class _StaticLayer:
         return _write(self.keys, positions, keys), _write(self.values, positions, values)
 
 
-def _write(states: Tensor | _Piece, positions: Tensor, new: Tensor) -> Tensor:
-    if not isinstance(states, _Piece):
+def _write(states: Tensor | _PackedPiece, positions: Tensor, new: Tensor) -> Tensor:
+    if not isinstance(states, _PackedPiece):
         return states.index_copy_(2, positions, new)
     written = states.piece.index_copy(2, positions, SHARD(new, states.where))
     states.piece.copy_(written)
@@ -90,15 +90,14 @@ def pack(value: Any) -> Any:
         return tuple(map(pack, value))
     if not isinstance(value, SplitTensor):
         return value
-    if isinstance(value, Striped):
-        stripe = stripe_of(value)
-        return _Stripe.of(value, stripe) if stripe else unwrap(value)
+    if stripe := stripe_of(value):
+        return _PackedStripe.of(value, stripe)
     if token_slice := TokenSlice.of(value):
         return token_slice
     piece = unwrap(value)
     if not value.placement.cut:
         return piece
-    return _Piece(piece, encode(value.placement, value.context.tp_group))
+    return _PackedPiece(piece, encode(value.placement, value.context.tp_group))
 
 
 def pack_cache_layer(layer: Any) -> Any:
@@ -116,10 +115,10 @@ def unpack(value: Any, caches: list[kv_cache.LayerCache]) -> Any:
     if isinstance(value, _Layer):
         caches.append(kv_cache.LayerCache(unpack(value.states, caches), value.grows, value.room))
         return caches[-1]
-    if isinstance(value, _Stripe):
+    if isinstance(value, _PackedStripe):
         return value.whole(unpack(value.local, caches))
     if isinstance(value, TokenSlice):
         return value.gathered()
-    if isinstance(value, _Piece):
+    if isinstance(value, _PackedPiece):
         return UNSHARD(value.piece, value.where)
     return value

@@ -23,15 +23,17 @@ from autotp.passes.overlap.chunking import mark_for_async_tp, pipeline, reduce_i
 from autotp.passes.overlap.narrow_products import merge_narrow_products
 from autotp.passes.overlap.reordering import overlap
 from autotp.passes.placement import Placement, place
-from autotp.passes.propagate import Propagation, label_of, value_of
+from autotp.passes.propagate import Propagation
 from autotp.passes.recompute import divide_keeping
 from autotp.passes.rules.attention_rules import ATTENTION
 from autotp.passes.tensor_parallel import lower
 from autotp.passes.views import simplify_views
+from autotp.passes.walk import label_of, value_of
 from autotp.passes.zero import save_only_weights
 from autotp.runtime import slow_paths
 from autotp.runtime.async_tp import token_group, uses_async_tp
 from autotp.runtime.context import Context
+from autotp.runtime.tensors.distributions import Pieces
 from autotp.runtime.tensors.split_tensor import SplitTensor, wrap
 from autotp.zero.lending import is_lending_node
 from autotp.zero.loss_scale.attached_losses import attaches_loss
@@ -87,7 +89,7 @@ def compile_graph(
     def run(*args: Any) -> list[Any]:
         results = list(compiled(*args))
         for index, placement in placements.items():
-            results[index] = wrap(results[index], placement, context)
+            results[index] = wrap(results[index], Pieces(placement), context)
         return results
 
     return run
@@ -212,9 +214,9 @@ class _Compiler:
             return module
         module.graph.eliminate_dead_code()
         gradients = [node for index, node in internals.input_gradients(module).items() if index in weights]
-        striping = Striping(module.graph, self.context.cp_setting(), gradients)
+        striping = Striping(module.graph, self.context.cp_settings(), gradients)
         for node in striping.ops.operands:
-            if name_of(node) in ATTENTION and node not in striping.choices and striping.meets_stripe(node):
+            if name_of(node) in ATTENTION and node not in striping.strategies and striping.meets_stripe(node):
                 self.context.slow_paths.warn_of_gather(label_of(node), slow_paths.ATTENDS_TO_ALL, node)
         return striped_graphs.lower(module, striping, self.context.cp_group)
 
@@ -269,7 +271,7 @@ def _lent_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
     return {
         index
         for index, (node, value) in pairs
-        if "autotp_slots" in node.name and is_lending_node(getattr(value, "grad_fn", None))
+        if "autotp_weights_slots" in node.name and is_lending_node(getattr(value, "grad_fn", None))
     }
 
 

@@ -8,89 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.function import once_differentiable
 
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD
 from autotp.passes.overlap.chunked import piece_rows
-from autotp.passes.placement import WHOLE
-from autotp.passes.sequence_parallel import GATHER_TOKENS, SLICE_TOKENS, all_tokens, slice_of
-from autotp.runtime.async_tp import token_group
+from autotp.passes.sequence_parallel import GATHER_TOKENS, SLICE_TOKENS
 from autotp.runtime.context import Context
-
-from autotp.runtime.tensors.split_tensor import SplitTensor
-
-
-class SlicedTokens(SplitTensor):
-    """A ``(batch, length, width)`` tensor of which this rank holds a slice.
-
-    No placement describes a slice, which may cross from one sequence into the next. So to other code this tensor is
-    whole, and its memory is gathered at the first read.
-    """
-
-    @staticmethod
-    def from_slice(piece: Tensor, shape: Sequence[int], context: Context) -> SlicedTokens:
-        return SlicedTokens.of(piece, WHOLE, context, torch.empty(shape, device="meta"))
-
-    @property
-    def is_gathered(self) -> bool:
-        return self._memory.whole is not None
-
-    @property
-    def piece(self) -> Tensor:
-        self.gather_memory()
-        return super().piece
-
-    def gather_memory(self) -> None:
-        if not self.is_gathered:
-            memory = self._memory
-            memory.whole = all_tokens(memory.piece, memory.shape, token_group(self.context, self.device))
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is not torch.ops.aten.detach.default:  # which checkpointing calls
-            return super().__torch_dispatch__(op, types, args, kwargs)
-        (tensor,) = args
-        detached = SlicedTokens.of(tensor._memory.piece, WHOLE, tensor.context, tensor)
-        detached._memory = tensor._memory
-        return detached
-
-
-def _own_slice(tensor: Tensor, context: Context) -> Tensor:
-    """This rank's slice of the tokens of any tensor."""
-    if isinstance(tensor, SlicedTokens) and not tensor.is_gathered:  # once gathered, it may have been written to
-        return tensor._memory.piece
-    whole = tensor.placed(WHOLE) if isinstance(tensor, SplitTensor) else tensor
-    return slice_of(whole, token_group(context, tensor.device))
-
-
-class _Wrap(torch.autograd.Function):
-    """A slice as a tensor of all tokens. Backward: this rank's slice of the gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, piece: Tensor, shape: Sequence[int], context: Context) -> Tensor:
-        ctx.context = context
-        return SlicedTokens.from_slice(piece.detach(), shape, context)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _own_slice(grad, ctx.context), None, None
-
-
-class _Unwrap(torch.autograd.Function):
-    """The reverse of ``_Wrap``."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: SlicedTokens) -> Tensor:
-        ctx.shape = tensor.shape
-        ctx.context = tensor.context
-        return _own_slice(tensor, tensor.context).detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return SlicedTokens.from_slice(grad, ctx.shape, ctx.context)
+from autotp.runtime.tensors.distributions import Slices
+from autotp.runtime.tensors.split_tensor import SplitTensor, is_made_as, own_part, wrap
 
 
 @dataclass
@@ -104,9 +29,9 @@ class TokenSlice:
     @staticmethod
     def of(tensor: SplitTensor) -> TokenSlice | None:
         """``None`` for a split tensor that is not a slice of the tokens."""
-        if not (isinstance(tensor, SlicedTokens) and tensor.ndim == 3):
+        if not (is_made_as(tensor, Slices) and tensor.ndim == 3):
             return None
-        piece = _Unwrap.apply(tensor)
+        piece = own_part(tensor, Slices(tuple(tensor.shape)), tensor.context)
         return TokenSlice(piece, piece.new_empty(*tensor.shape[:2], 0), tensor.context.mesh["tp"].size)
 
     def gathered(self) -> Tensor:
@@ -143,7 +68,7 @@ def slice_output(module: fx.GraphModule, context: Context) -> Callable[[Sequence
     def finish(results: Sequence[Any]) -> list[Any]:
         *outputs, ruler = results
         piece = outputs[index]
-        outputs[index] = _Wrap.apply(piece, (*ruler.shape[:2], piece.shape[1]), context)
+        outputs[index] = wrap(piece, Slices((*ruler.shape[:2], piece.shape[1])), context)
         return outputs
 
     return finish

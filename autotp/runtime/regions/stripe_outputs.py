@@ -1,4 +1,4 @@
-"""How a stripe of the tokens leaves a region's graph. ``region_arguments.py`` brings it in."""
+"""How a stripe of the tokens leaves a region's graph. ``arguments.py`` brings it in."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from autotp.passes.context.ops import STRIPE, UNSTRIPE
 from autotp.passes.context.propagate import Striping
 from autotp.passes.context.stripes import Stripe
 from autotp.passes.extents import extent
-from autotp.passes.propagate import value_of
+from autotp.passes.walk import value_of
 from autotp.runtime.context import Context
-from autotp.runtime.tensors.striped import as_striped
+from autotp.runtime.tensors.distributions import Stripes
+from autotp.runtime.tensors.split_tensor import wrap
 
 from .graph_compiler import inspect_aten_graph
 
@@ -51,7 +52,7 @@ def stripe_outputs(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
         outputs = list(results)
         for index, (position, dim, inner) in leaving.items():
             length, rows, _ = arguments[position].shape
-            outputs[index] = as_striped(outputs[index], Stripe(dim, length, rows, inner), context)
+            outputs[index] = wrap(outputs[index], Stripes(Stripe(dim, length, rows, inner)), context)
         return outputs
 
     return finish
@@ -59,8 +60,8 @@ def stripe_outputs(module: fx.GraphModule, inputs: Sequence[Any], context: Conte
 
 def _spreads_of_outputs(aten: fx.GraphModule, context: Context) -> dict[int, Any]:
     aten.graph.eliminate_dead_code()
-    striping = Striping(aten.graph, context.cp_setting())
-    return {index: striping.spread(value_of(node)) for index, node in internals.user_outputs(aten).items()}
+    striping = Striping(aten.graph, context.cp_settings())
+    return {index: striping.placement(value_of(node)) for index, node in internals.user_outputs(aten).items()}
 
 
 def _way_out(example: Any, spread: Any, entries: Sequence[fx.Node]) -> tuple[fx.Node, int, int] | None:

@@ -120,7 +120,7 @@ def release(outputs: Any, context: Context, leaving: Callable[[Tensor], Tensor] 
         is_beside_loss = any(ndim < output.ndim for ndim in plain_ndims)
         if isinstance(output, SplitTensor):
             if is_beside_loss and output.placement.cut:
-                return wrap(unwrap(output), output.placement, output.context, Deferred)
+                return wrap(unwrap(output), output.distribution, output.context, Deferred)
             return gathered(output)
         if is_beside_loss or context.options.lazy_logits:
             return output.outside(leaving)

@@ -89,7 +89,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 @dataclass
-class _Memory:
+class _SharedByViews:
     """What a tensor shares with its views."""
 
     origin: _Origin = _Origin.SAVED
@@ -103,10 +103,14 @@ class _FollowOps(internals.TorchDispatchMode):
         self.has_lost_track = False  # the gradient has gone where no op shows it
         self._memories = WeakIdKeyDictionary()
         for grad in _tensors_in(grads):
-            self._memories[grad] = _Memory(_Origin.SCALED)
+            self._memories[grad] = _SharedByViews(_Origin.SCALED)
 
     def origin_of(self, value: Any) -> _Origin | None:
-        return _if_it_counts(self._memories.get(value, _Memory()).origin, value) if isinstance(value, Tensor) else None
+        return (
+            _if_it_counts(self._memories.get(value, _SharedByViews()).origin, value)
+            if isinstance(value, Tensor)
+            else None
+        )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         origin = _origin_of_result(op, args, kwargs or {}, self.origin_of)
@@ -116,9 +120,9 @@ class _FollowOps(internals.TorchDispatchMode):
         self.has_lost_track |= is_hidden and origin >= _Origin.SCALED
         for tensor in tensors:
             if op.is_view:
-                self._memories[tensor] = self._memories.setdefault(args[0], _Memory())
+                self._memories[tensor] = self._memories.setdefault(args[0], _SharedByViews())
                 continue
-            memory = self._memories.setdefault(tensor, _Memory())
+            memory = self._memories.setdefault(tensor, _SharedByViews())
             is_kept = memory.origin >= _Origin.SCALED  # a write may be to a part alone
             memory.origin = max(origin, memory.origin) if is_kept else origin
         return result

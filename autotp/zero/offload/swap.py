@@ -26,10 +26,10 @@ from autotp.zero.alignment import round_up
 Bucket = Sequence[Tensor | None]  # flat tensors of one length, that are worked on together
 ALIGNMENT = 64  # bytes
 STATE_BYTES = 16  # for each element: a master, two moments, and a gradient or a 16-bit gradient and weight
-_files: weakref.WeakSet[_File] = weakref.WeakSet()
+_files: weakref.WeakSet[_SwapFile] = weakref.WeakSet()
 
 
-class _File:
+class _SwapFile:
     """A mapped file. It has no name, so nothing is left behind however the process ends. Its space is taken at once."""
 
     def __init__(self, folder: str, size: int) -> None:
@@ -81,7 +81,7 @@ class _File:
             raise UsageError(f"the offload file in {self._folder} failed: {error.strerror}") from error
 
 
-def _file_of(tensor: Tensor | None) -> _File | None:
+def _file_of(tensor: Tensor | None) -> _SwapFile | None:
     if tensor is None or not tensor.is_cpu or not tensor.numel():
         return None
     address = tensor.data_ptr()
@@ -111,7 +111,7 @@ class Swap:
     def __init__(self, folder: str, size: int, bucket_length: int, buffer_count: int) -> None:
         """``size`` is the bytes expected, and ``bucket_length`` the most elements in a tensor that is streamed."""
         self._folder = folder
-        self._files = [_File(folder, size + mmap.PAGESIZE)]
+        self._files = [_SwapFile(folder, size + mmap.PAGESIZE)]
         buffer_bytes = STATE_BYTES * round_up(bucket_length, ALIGNMENT)
         self._buffers = [torch.empty(buffer_bytes, dtype=torch.uint8) for _ in range(buffer_count)]
 
@@ -121,7 +121,7 @@ class Swap:
             return torch.empty(shape, dtype=dtype)
         size = round_up(count * dtype.itemsize, ALIGNMENT)
         if not self._files[-1].has_room(size):
-            self._files.append(_File(self._folder, max(size, self._files[0].size // 4)))
+            self._files.append(_SwapFile(self._folder, max(size, self._files[0].size // 4)))
         return self._files[-1].allocate(count, dtype).view(tuple(shape))
 
     def stream(self, buckets: Sequence[Bucket], written: Collection[int]) -> Iterator[Bucket]:

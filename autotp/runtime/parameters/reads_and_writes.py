@@ -1,70 +1,19 @@
-"""A tensor of whole shape over this rank's shard, and the counting of writes to it."""
+"""What must happen before a script reads a gradient, and around its write to a shard."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from autotp.passes import torch_internals as internals
+from autotp.runtime.context import Context
 from autotp.runtime.loss.product import products_that_read
 from autotp.serving import changes, reads, scope
 from autotp.serving.history import GRAD, GRADIENTS
 from autotp.serving.memory import Memory
-
-View = Callable[[Tensor], Tensor]
-
-
-class WholeHolder(Tensor):
-    """``WholeTensor`` adds the running of ops."""
-
-    memory: Memory
-    views: tuple[View, ...] = ()  # the steps from all of the memory to this tensor
-    is_all = True  # it has all of the memory, in the memory's own shape
-    is_data = False  # it comes from ``.data``, so a write to it must not trouble a backward that has saved the weight
-
-    @classmethod
-    def of(cls, memory: Memory, like: Tensor | None = None, views: tuple[View, ...] = ()) -> Any:
-        """Wrap a shard, without autograd. ``like`` has the shape, the strides and the type of a view."""
-        layout, dtype = memory.layout, memory.dtype
-        on: Any = memory  # it has the device
-        if like is None:
-            tensor = internals.wrapper_tensor(cls, layout.shape, layout.strides, 0, on, dtype)
-        else:
-            tensor = internals.wrapper_tensor(
-                cls, like.shape, like.stride(), int(like.storage_offset()), on, like.dtype
-            )
-            if not (like.shape == layout.shape and like.is_contiguous() and like.dtype == dtype):
-                tensor.views, tensor.is_all = views, False
-        tensor.memory = memory
-        internals.refuse_pointer(tensor)
-        return tensor
-
-    def view_in(self, whole: Tensor) -> Tensor:
-        """This tensor, given all the elements of its memory."""
-        for view in self.views:
-            whole = view(whole)
-        return whole
-
-    def read(self, expects_all: bool = False) -> Tensor:
-        """A plain tensor with this one's elements."""
-        finish_gradient(self.memory)
-        return self.view_in(reads.gather(self.memory, expects_all))
-
-    def lines_up_with(self, memory: Memory) -> bool:
-        """Whether each rank holds the same elements of both."""
-        return self.is_all and not self.memory.is_own and self.memory.layout.matches(memory.layout)
-
-    def local_as(self, memory: Memory) -> Tensor:
-        """This rank's shard, for a tensor that is split as ``memory`` is."""
-        if self.lines_up_with(memory):
-            finish_gradient(self.memory)
-            return self.memory.local
-        return memory.layout.local_of(self.read().expand(memory.layout.shape))
 
 
 def finish_gradient(memory: Memory) -> None:
@@ -114,3 +63,12 @@ def from_first_rank(tensor: Tensor, memory: Memory) -> Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     memory.layout.mesh.take_from_first(copy)
     return copy
+
+
+@contextlib.contextmanager
+def changing_gradients(contexts: Iterable[Context | None]) -> Iterator[None]:
+    """Surround a change that every rank makes to its shards of these models' gradients."""
+    with contextlib.ExitStack() as stack:
+        for context in filter(None, dict.fromkeys(contexts)):
+            stack.enter_context(changes.changing(context.history, GRADIENTS))
+        yield

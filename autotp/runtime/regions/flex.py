@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from autotp.core.errors import UsageError, first_line
 from autotp.ops.kernels.operands import Function
+from autotp.ops.kernels.routing import route
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, encode
 from autotp.runtime.context import Context
@@ -19,7 +20,11 @@ from autotp.runtime.tensors.split_tensor import SplitTensor, unwrap
 _RECOMPILE_LIMIT = 64
 
 
-def on_split_tensors(original: Function) -> Function:
+def route_flex_attention() -> None:
+    route("torch.nn.attention.flex_attention", "flex_attention", _on_split_tensors)
+
+
+def _on_split_tensors(original: Function) -> Function:
     """``flex_attention``, which also takes split tensors. It has a kernel only when compiled, so this compiles it."""
 
     def on_pieces(pieces: list[Tensor], encodings: list[str], args: Any, kwargs: Any) -> Any:
@@ -57,11 +62,11 @@ def _encoded_placement(tensor: Tensor) -> str:
 
 
 def _compiled(function: Function, context: Context) -> Function:
-    """The function compiled for one model. It is kept on the context, so that its graphs are freed with the model."""
+    """The function compiled for one model."""
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         return compile_graph(module, inputs, context, inductor=wants_inductor(context, inputs))
 
-    if "_flex" not in vars(context):
-        vars(context)["_flex"] = torch.compile(with_own_code(function, "flex"), backend=backend, fullgraph=True)
-    return vars(context)["_flex"]
+    if context.flex_attention is None:
+        context.flex_attention = torch.compile(with_own_code(function, "flex"), backend=backend, fullgraph=True)
+    return context.flex_attention

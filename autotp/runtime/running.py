@@ -1,0 +1,18 @@
+"""What this thread's running forward has done so far."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+
+class Running(threading.local):
+    in_forward = False
+    in_hook = False  # a module's hook is running, which only this rank may have
+    has_logits = False  # a head's product has been postponed
+    has_all_tokens = False  # under cp: it is inside a call that must not be striped
+    lengths: set[int] | None = None  # under cp, those of the batch's sequences, while it is outside the blocks
+    means: Any = None  # its ``LabelMeans``, under dp and in training
+
+
+running = Running()
