@@ -32,7 +32,7 @@ _FLOOR = 1e-3  # a gradient that is zero in theory is only rounding, so it is ju
 
 @dataclass(frozen=True)
 class CheckResult:
-    """Errors are the largest difference over all ranks, relative to the largest value of the reference tensor."""
+    """What :func:`check` found. An error is the largest difference on any rank, over the reference's largest value."""
 
     loss: float
     reference_loss: float
@@ -43,11 +43,13 @@ class CheckResult:
 
     @property
     def mismatches(self) -> list[str]:
+        """The loss and the gradients whose error is above the tolerance."""
         errors = {"loss": self.loss_error, **self.gradient_errors}
         return [name for name, error in errors.items() if not error <= self.tolerance]
 
     @property
     def ok(self) -> bool:
+        """Whether the loss and every gradient are within the tolerance."""
         return not self.mismatches
 
     def __bool__(self) -> bool:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from autotp.core.layout import experts_of, layout_of
 from autotp.core.model_copy import copy_structure
+from autotp.passes.torch_internals import temporarily
 
 # What follows the rows in a call. "routed": for each row some experts and their factors, in either order.
 # "counted": how many rows each expert has, as a list or a tensor. "even": nothing, as all have equally many.
@@ -73,14 +74,9 @@ class Experts:
             result = forward(rows if self.form == "even" else rows.unflatten(0, (held, -1))).flatten(0, -2)
         return result.index_select(0, order.argsort())
 
-    @contextlib.contextmanager
-    def counting(self, module: nn.Module, held: int) -> Iterator[None]:
+    def counting(self, module: nn.Module, held: int) -> contextlib.AbstractContextManager[None]:
         """Have the module take itself for one of ``held`` experts."""
-        vars(module).update(dict.fromkeys(self.counters, held))
-        try:
-            yield
-        finally:
-            vars(module).update(dict.fromkeys(self.counters, self.count))
+        return temporarily(module, **dict.fromkeys(self.counters, held))
 
 
 def find_experts(model: nn.Module) -> dict[nn.Module, Experts]:

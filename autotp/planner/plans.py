@@ -164,10 +164,12 @@ class Plan(Mapping[str, Entry]):
         return Plan(file.model, file.tp, entries, stored_counts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan to a JSON file."""
         Path(path).write_text(self.to_json(), encoding="utf-8")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
+        """Read a plan that ``save`` wrote."""
         try:
             with open(path, "rb") as file:
                 return Plan.from_json(file.read(plan_format.MAX_BYTES + 1))

@@ -311,18 +311,15 @@ def _run_parallel(module: nn.Module, state: ModuleState, args: tuple[Any, ...], 
     if not (state.experts or state.takes_tokens):
         return _run_region(module, state, args, kwargs)
     run = functools.partial(_run_region, module, state)
-    outer = running.lengths, running.has_all_tokens
-    running.lengths = None  # a checkpoint that runs this again would not know them
-    try:
+    has_cache = kv_cache.find_cache([*args, *kwargs.values()]) is not None  # it holds the keys of all tokens
+    has_all_tokens = running.has_all_tokens or has_cache or bool(state.experts)
+    # A checkpoint that runs this again would not know the lengths.
+    with internals.temporarily(running, lengths=None, has_all_tokens=has_all_tokens):
         if state.experts:
-            running.has_all_tokens = True
             return state.experts(run, args, kwargs)
-        if kv_cache.find_cache([*args, *kwargs.values()]) is not None:  # a cache holds the keys of all tokens
-            running.has_all_tokens = True
+        if has_cache:
             args, kwargs = map_tensors(with_all_tokens, (args, kwargs), SplitTensor)
-        return run(args, kwargs) if running.has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
-    finally:
-        running.lengths, running.has_all_tokens = outer
+        return run(args, kwargs) if has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
 
 
 def _run_region(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:

@@ -98,7 +98,7 @@ def with_vllm(**changes):
 # The first pattern that a name matches gives the use that needs the name.
 USES = {
     "flex_attention": flex_is_split,
-    r"^torch\._dynamo|_active_collector|_fused_logprob|_supports_trl": compiled_step,
+    r"^torch\._dynamo|_active_collector|_fused_logprob|_supports_trl|selective_log": compiled_step,
     r"^torch\.": clipped_step,
     "ParamWrapper": lora_on_a_parameter,
     r"^accelerate\.": with_accelerate,

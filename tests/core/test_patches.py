@@ -107,9 +107,10 @@ def test_no_name_of_a_library_is_assigned_to():
 def test_what_is_replaced_for_a_while_is_listed():
     names = set()
     for _, function in nodes(ast.FunctionDef):
-        if "mock.patch" in ast.unparse(function):
+        if re.search(r"temporarily\((utils|flex_module)", ast.unparse(function)):
             texts = [node.value for node in ast.walk(function) if isinstance(node, ast.Constant)]
             names |= {text for text in texts if isinstance(text, str) and text.isidentifier()}
+            names |= {node.arg for node in ast.walk(function) if isinstance(node, ast.keyword) and node.arg}
     assert "_validate_device" in names and names <= LISTED_NAMES
 
 
@@ -125,7 +126,7 @@ def test_what_is_set_on_a_librarys_object_is_listed():
 def test_a_private_method_that_is_overridden_is_listed():
     trl = pytest.importorskip("trl")
     modules = ["accelerators.for_scripts", "accelerators.for_trainer"]
-    modules += ["strategies.choosing"] if importlib.util.find_spec("lightning") else []
+    modules += ["strategies.for_fabric"] if importlib.util.find_spec("lightning") else []
     for module in modules:
         importlib.import_module(f"autotp.frontends.{module}")
     classes = [autotp.trainer(getattr(trl, f"{name}Trainer")) for name in ("SFT", "DPO", "KTO", "GRPO", "Distillation")]

@@ -161,6 +161,8 @@ def test_ignore_unused_parameters(ranks):
 def held_back(stage):
     reference = Awkward()
     model, mine, everyones = pair(reference, stage)
+    model(mine).backward()  # in the first, the hosts find that the model takes no mean over labels
+    model.zero_grad()
     model(mine)
     with autotp.no_sync(model):
         loss = model(3 * mine)

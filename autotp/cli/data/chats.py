@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -14,7 +15,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from .fields import REASONING
-from .messages import Arguments, Message, Turn
+from .messages import Message, Turn
 
 _REMEDY = "Use a model whose template has room for that, or take it out of the data"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -26,6 +27,7 @@ Render = Callable[..., str]
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._takes_arguments_as_text = False
         self._whole_shapes: set[str] = set()  # of chats of which it has shown every part
 
     def apply(self, turns: Sequence[Turn], tools: list[Any], variables: dict[str, Any]) -> tuple[str, list[range]]:
@@ -49,10 +51,25 @@ class Template:
         return {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
 
     def _render(self, messages: Sequence[Message], tokenize: bool = False, **options: Any) -> Any:
+        if self._takes_arguments_as_text:
+            messages = [_with_arguments_as_text(message) for message in messages]
         try:
             return self._tokenizer.apply_chat_template(list(messages), tokenize=tokenize, **options) if messages else ""
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from error
+
+    def _probe(self, chat: list[Message], **options: Any) -> str:
+        """Most templates take a call's arguments as an object. Others fail on one, or print it as Python does."""
+        if any("tool_calls" in message for message in chat) and not self._takes_arguments_as_text:
+            with contextlib.suppress(ValueError):
+                if "{'a': " not in (text := self._render(chat, **options)):
+                    return text
+            self._takes_arguments_as_text = True
+            try:
+                return self._render(chat, **options)
+            except ValueError:  # so the arguments were not the cause
+                self._takes_arguments_as_text = False
+        return self._render(chat, **options)
 
     def _require_room_for(self, messages: list[Message], tools: list[Any], variables: dict[str, Any]) -> None:
         """Render the chat with a mark in place of each part. A short text could be found elsewhere by chance."""
@@ -67,7 +84,7 @@ class Template:
         shape = repr((list(marks.values()), variables))
         if shape in self._whole_shapes:
             return
-        shown = set(re.findall(r"autotp\d+mark", self._render(probe, tools=tools or None, **variables)))
+        shown = set(re.findall(r"autotp\d+mark", self._probe(probe, tools=tools or None, **variables)))
         if dropped := list(dict.fromkeys(what for text, what in marks.items() if text not in shown)):
             raise ValueError(f"the model's chat template drops {', and '.join(dropped[:3])}. {_REMEDY}")
         if len(self._whole_shapes) < _REMEMBERED_SHAPES:
@@ -141,6 +158,14 @@ class Template:
         return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls} if calls else message
+
+
 def _with_marks(message: Message, number: int, mark: Callable[[str], str]) -> Message:
     marked = dict(message)
     if message["content"].strip():
@@ -149,7 +174,7 @@ def _with_marks(message: Message, number: int, mark: Callable[[str], str]) -> Me
         marked |= dict.fromkeys(REASONING, mark(f"the reasoning in message {number}"))
     if "tool_calls" in message:
         what = f"a tool call in message {number}"
-        functions = ({"name": mark(what), "arguments": Arguments(a=mark(what))} for _ in message["tool_calls"])
+        functions = ({"name": mark(what), "arguments": {"a": mark(what)}} for _ in message["tool_calls"])
         marked["tool_calls"] = [call | {"function": next(functions)} for call in message["tool_calls"]]
     return marked
 

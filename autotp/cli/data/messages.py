@@ -27,16 +27,6 @@ class Turn(NamedTuple):
     counts: bool  # in the loss
 
 
-class Arguments(dict[str, Any]):
-    """Most templates take a call's arguments as an object, and some as its JSON."""
-
-    def __str__(self) -> str:
-        return json.dumps(self, ensure_ascii=False)
-
-    def __radd__(self, text: str) -> str:
-        return text + str(self)
-
-
 def parsed(value: Any, what: str) -> Any:
     """Tables, and many JSON files too, hold lists and objects as JSON in a text."""
     try:
@@ -107,7 +97,6 @@ def _call_of(given: Any) -> dict[str, Any]:
     function = _function_of(given, "tool call")
     arguments = next((function[name] for name in ("arguments", "parameters", "input", "args") if name in function), "")
     arguments = parsed(arguments, "the text of a tool call's arguments") if is_filled(arguments) else {}
-    arguments = Arguments(arguments) if isinstance(arguments, dict) else arguments
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return call | ({"id": given["id"]} if given.get("id") else {})
 

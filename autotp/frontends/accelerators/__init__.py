@@ -9,7 +9,7 @@ from autotp.core.options import OPTION_NAMES
 
 
 def accelerator(tp: int = 1, **options: Any) -> Any:
-    """An ``accelerate.Accelerator`` whose ``prepare`` compiles models, and to which a tp group is one process.
+    """An ``accelerate.Accelerator`` whose ``prepare`` compiles models. Ranks that share a batch count as one.
 
     Args:
         options: Those of :func:`autotp.compile`; others go to ``Accelerator``. Every rank must call this.

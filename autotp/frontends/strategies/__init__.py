@@ -10,7 +10,7 @@ from .choosing import Undecided
 
 
 def strategy(tp: int = 1, **options: Any) -> Any:
-    """A Lightning strategy that compiles the model, and to which a tp group is one device.
+    """A Lightning strategy that compiles the model. Ranks that share a batch count as one device.
 
     Args:
         options: Those of :func:`autotp.compile`; others, such as ``timeout``, go to Lightning's ``DDPStrategy``.

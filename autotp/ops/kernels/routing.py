@@ -38,9 +38,8 @@ def route_kernels(model: nn.Module) -> None:
 def route(module: str, name: str, wrap: Callable[[Function], Function]) -> None:
     """Make ``wrap(function)`` the replacement of a function of an imported module, unless it has one."""
     original = getattr(sys.modules.get(module), name, None)
-    if original is None or original is _replacements.get(name):
+    if original is None or any(original in pair for pair in _originals):
         return
     replacement = _replacements[name] = wrap(original)
     vars(replacement).update(__signature__=inspect.signature(original))
-    setattr(sys.modules[module], name, replacement)
     _originals.append((original, replacement))

@@ -74,6 +74,7 @@ class Cost:
 
     @property
     def memory(self) -> Expression:
+        """The bytes on the device: state, activations and workspace."""
         return self.state + self.activations + self.workspace
 
     @property
@@ -83,6 +84,7 @@ class Cost:
 
     @property
     def traffic(self) -> Expression:
+        """The bytes that the rank sends, over all axes."""
         return self.tp_traffic + self.dp_traffic + self.replica_traffic + self.cp_traffic + self.ep_traffic
 
     def at(self, batch: int, length: int, dp: int = 1, stage: int = 0) -> Cost:
