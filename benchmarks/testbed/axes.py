@@ -23,7 +23,7 @@ def kept_bytes(model, batch):
 
     def note(tensor):
         held = tensor
-        while hasattr(held, "_memory"):  # a split or a striped tensor
+        while hasattr(held, "made_as"):  # a split or a striped tensor
             held = held._local if held.memory.whole is None else held.memory.whole
         if held.untyped_storage().data_ptr() not in weights:
             kept[held.untyped_storage().data_ptr()] = held.untyped_storage()

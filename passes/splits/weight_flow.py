@@ -142,8 +142,8 @@ class WeightFlow:
         """For the first half of a low-rank convolution, such as LoRA's, the one that it adapts. Otherwise the node."""
         if node not in self.products or name_of(node) != "convolution" or not node.users.keys() <= self.products.keys():
             return node
-        source, _ = self.ops.operands[node][self.products[node].activation]
-        return next(user for user in source.users if user in self.products)
+        source = self.ops.operands[node][self.products[node].activation]
+        return next(user for user, _ in self.ops.users[source] if user in self.products)
 
     def op_without_rule_after(self, weight: fx.Node, limit: int = 64) -> fx.Node | None:
         """An op without a rule between a weight and the next product, among the nearest ``limit`` nodes."""

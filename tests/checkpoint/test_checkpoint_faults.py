@@ -63,7 +63,7 @@ def test_killing_a_save_at_any_point_leaves_the_last_good_one(tmp_path):
     for point in range(1, 41):
         assert save_and_die(tmp_path, 1, calls * point // 42) == signal.SIGKILL
         found.append(value_in(tmp_path))
-        autotp.save(tmp_path, filled(0), extra=0)
+        autotp.save(tmp_path, filled(0), extra=0, overwrite=True)
         assert len(list(tmp_path.iterdir())) == 2
     assert found == sorted(found) and set(found) == {0, 1}
 
