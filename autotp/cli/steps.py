@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autotp.frontends.deepspeed.engine import Engine
+from autotp.runtime.compact.choosing import knowing_the_loss
 from autotp.runtime.context import require_context
 
 from .data import Rows
@@ -45,11 +46,12 @@ def _summed_losses(engine: Engine, batch: Rows) -> Iterator[Tensor]:
     model: Any = engine.module
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     takes_positions = "position_ids" in inspect.signature(base.forward).parameters
-    for rows in batch.chunk(dp.size)[dp.rank].chunk(engine.gradient_accumulation_steps()):
+    for rows in batch.dealt(dp.size * engine.gradient_accumulation_steps())[dp.rank :: dp.size]:
         inputs = {"input_ids": rows.ids, "labels": rows.labels if rows.counted else rows.ids}  # or its mean is NaN
         if takes_positions and (rows.positions[:, 1:] == 0).any():  # transformers then keeps the documents apart
             inputs["position_ids"] = rows.positions
-        output = engine(**{name: tensor.to(engine.device) for name, tensor in inputs.items()}, use_cache=False)
+        with knowing_the_loss():
+            output = engine(**{name: tensor.to(engine.device) for name, tensor in inputs.items()}, use_cache=False)
         yield output.loss * rows.counted
 
 

@@ -12,7 +12,12 @@ from torch import Tensor, nn
 from autotp.passes import torch_internals as internals
 
 
-def copy_structure(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> nn.Module:
+def copy_structure(
+    model: nn.Module,
+    stand_in: Callable[[Tensor], Tensor],
+    class_of: Callable[[nn.Module], type] = type,
+    attributes_of: Callable[[nn.Module], dict[str, Any]] = vars,
+) -> nn.Module:
     """Copy the modules, with ``stand_in(tensor)`` in place of each tensor.
 
     The copy has no hooks, so neither what forward stores on a module nor what hooks do reaches the model.
@@ -31,8 +36,8 @@ def copy_structure(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> nn
     def copy_module(module: nn.Module) -> nn.Module:
         if id(module) in copies:
             return copies[id(module)]
-        copied = copies[id(module)] = object.__new__(type(module))
-        for name, value in vars(module).items():
+        copied = copies[id(module)] = object.__new__(class_of(module))
+        for name, value in attributes_of(module).items():
             vars(copied)[name] = OrderedDict() if internals.is_hook_table(name) else copy_value(value)
         if type(module).forward is not nn.Module.forward:
             vars(copied).pop("forward", None)  # one that was set on the instance would run the model, not the copy

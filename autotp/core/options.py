@@ -111,6 +111,8 @@ class Options:
     lazy_logits: Return logits uncomputed even without a loss, so that the script's own loss or log-probabilities
         are taken without them. Their first use is then a collective, which every tp rank must make.
     recompute: Have backward compute a block's activations again: ``"all"``, or the share of their memory to keep.
+    compact_tokens: Leave out padding, and compute once what rows begin with alike. By default this is on where
+        autotp knows the loss: in ``autotp train``, and in the trainers of transformers and TRL.
     """
 
     # Every entry point builds one of these, and a new option is a new field. The docstring is shown in their help.
@@ -130,6 +132,7 @@ class Options:
     async_tp: bool | None = None
     lazy_logits: bool = False
     recompute: float | Literal["all"] | None = None
+    compact_tokens: bool | None = None
 
     def __post_init__(self) -> None:
         if self.tp != "auto":
@@ -138,6 +141,8 @@ class Options:
         require_count("ep", self.ep)
         if self.chunks is not None:
             require_count("chunks", self.chunks)
+        if not isinstance(self.compact_tokens, bool | None):
+            raise UsageError(f"compact_tokens must be True, False or None, not {self.compact_tokens!r}")
         is_share = type(self.recompute) in (int, float) and 0 <= self.recompute <= 1  # type: ignore[operator]
         if not (is_share or self.recompute in (None, "all")):
             raise UsageError(f'recompute must be "all", or a share to keep from 0 to 1, not {self.recompute!r}')

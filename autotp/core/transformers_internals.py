@@ -60,6 +60,16 @@ def initialise_part(model: Any, part: nn.Module) -> None:
     model._init_weights(part)
 
 
+def prepare_for_cpu(copied: nn.Module) -> None:
+    """For a module of ``copy_structure``'s copy, which has a config of its own and no hooks."""
+    vars(copied).pop("_output_capturing_hooks_installed", None)
+    settings = getattr(vars(copied).get("config"), "__dict__", {})
+    if settings.get("_attn_implementation_internal") not in (None, "eager"):
+        settings["_attn_implementation_internal"] = "sdpa"
+    if settings.get("_experts_implementation_internal") not in (None, "eager"):
+        settings["_experts_implementation_internal"] = "grouped_mm"
+
+
 def keys_left_unsaved(model: Any) -> Collection[str]:
     return model._keys_to_ignore_on_save or ()
 

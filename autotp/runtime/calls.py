@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.batch_check import Batch
+from autotp.core.host_copies import FollowOnHost, is_known_on_host
 from autotp.core.layout import layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
@@ -26,6 +27,7 @@ from autotp.zero.loss_scale.scaled_hooks import UnscaleForHooks, unscaling_for_h
 
 from . import devices, out_of_memory
 from .choices import AgreeOnChoices
+from .compact.calls import first_tensor, on_compact, on_rows
 from .experts.modules import AROUND, HeldExperts
 from .generation import kv_cache
 from .generation.kv_cache import cache_is_unwanted, mark_missing_cache
@@ -40,12 +42,14 @@ from .regions.graph_compiler import device_of
 from .regions.region import CaptureFailed, Region, kind_of, parts_of, with_own_code
 from .running import running
 from .striping import StripeSquares, call_on_stripe, lengths_of, with_all_tokens
+from .tensors.compaction import Compaction
 from .tensors.outputs import Postponed, leaving_for, release
 from .tensors.split_tensor import SplitTensor, map_tensors, unwrap, wrap
 
 Keywords = dict[str, Any]
 
 
+_MODES = (AgreeOnChoices, StripeSquares, FindMeans, UnscaleForHooks, FollowOnHost)  # the innermost first
 _entries: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
@@ -135,6 +139,13 @@ def _original(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Run the forward that the module had before it was sharded."""
     if AROUND in kwargs:
         return kwargs[AROUND](lambda *inner: _original(module, inner, {}), *args)
+    state = module._autotp
+    if state.routes_rows and torch.compiler.is_dynamo_compiling() and state.context.compaction is not None:
+        return on_rows(lambda *a, **k: _own_forward(module, a, k), args, kwargs, state.context.compaction.indices)
+    return _own_forward(module, args, kwargs)
+
+
+def _own_forward(module: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     own = module._autotp.own_forward
     return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
@@ -158,7 +169,11 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
         run = _run_outermost if state.outermost else _run
         first_node = internals.next_node_number()
         with _in_forward(state), internals.named_range("autotp::forward"):
+            if not state.outermost:
+                running.compaction = state.context.compactor.of_running_backward()
             outputs = run(module, state, args, kwargs)
+            if state.outermost and running.compaction:
+                state.context.compactor.note_forward(first_node, running.compaction)
         state.context.scaler.scale_attached_losses(outputs, first_node)
     if uncached:
         mark_missing_cache(outputs)
@@ -170,6 +185,7 @@ def _in_forward(state: ModuleState) -> Iterator[None]:
     had_fastpath = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # a whole layer as one op could not be split
     running.in_forward = True
+    follows = internals.leave_function_mode(FollowOnHost)  # a front end's, which compiled graphs need not see
     try:
         with marking_hooks(state.modules) if state.context.mesh["tp"].size > 1 else contextlib.nullcontext():
             yield
@@ -178,14 +194,16 @@ def _in_forward(state: ModuleState) -> Iterator[None]:
         raise
     finally:
         running.in_forward = False
-        running.has_logits = False
-        running.lengths = running.means = None
+        running.has_logits = running.follows_on_host = False
+        running.lengths = running.means = running.compaction = None
+        if follows:
+            follows.__enter__()
         torch.backends.mha.set_fastpath_enabled(had_fastpath)
 
 
 def _run_nested(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """The caller's code was being watched for choices. autotp's own and compiled graphs need not be."""
-    modes = [internals.leave_function_mode(cls) for cls in (AgreeOnChoices, StripeSquares, FindMeans, UnscaleForHooks)]
+    modes = [internals.leave_function_mode(cls) for cls in _MODES]
     try:
         return _run(module, state, args, kwargs)
     finally:
@@ -198,6 +216,8 @@ def _run_uncompiled(module: nn.Module, state: ModuleState, args: tuple[Any, ...]
     with contextlib.ExitStack() as modes:
         if running.in_hook:
             modes.enter_context(internals.temporarily(running, in_hook=False))
+        if running.follows_on_host and not state.region:
+            modes.enter_context(FollowOnHost())
         if context.scaler.scales:
             modes.enter_context(UnscaleForHooks(context.scaler))
         if running.means:
@@ -247,6 +267,8 @@ def _run_in_step(
             kv_cache.split_static_layers(cache)
         if cache is None and context.mesh["cp"].size > 1:
             running.lengths = lengths_of(args, kwargs, context)
+    running.compaction = context.compactor.choose(module, args, kwargs)
+    running.follows_on_host = any(map(is_known_on_host, kwargs.values()))
     run = functools.partial(_run, module, state)
     if context.replayer:
         run = functools.partial(context.replayer, run)
@@ -316,22 +338,64 @@ def _run_parallel(module: nn.Module, state: ModuleState, args: tuple[Any, ...], 
     # A checkpoint that runs this again would not know the lengths.
     with internals.temporarily(running, lengths=None, has_all_tokens=has_all_tokens):
         if state.experts:
-            return state.experts(run, args, kwargs)
+            return _run_held_experts(state.experts, run, args, kwargs)
         if has_cache:
             args, kwargs = map_tensors(with_all_tokens, (args, kwargs), SplitTensor)
         return run(args, kwargs) if has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
 
 
+def _run_held_experts(experts: HeldExperts, run: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    compaction = _compaction_for(experts.module, first_tensor(args, kwargs))
+
+    def around(call: Callable[..., Tensor], routed: tuple[Tensor, ...]) -> Tensor:
+        return on_compact(lambda rows, _: call(*rows), routed, {}, compaction) if compaction else call(*routed)
+
+    with internals.temporarily(running, compaction=None):
+        return experts(run, args, kwargs, around)
+
+
+def _compaction_for(module: nn.Module, first: Tensor | None) -> Compaction | None:
+    """That of the running forward, if this call's first tensor holds its tokens."""
+    compaction: Compaction | None = running.compaction
+    return compaction if compaction and module in compaction.takers and compaction.flatness(first) is not None else None
+
+
+def _run_compact(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """``NotImplemented`` if the call needs all positions. Its parts may still do without."""
+    first = first_tensor(args, kwargs)
+    compaction = _compaction_for(module, first)
+    if compaction is None or isinstance(first, Postponed) or kv_cache.find_cache([*args, *kwargs.values()]) is not None:
+        return NotImplemented
+    if state.region and state.context.compiled and not state.routes_rows:
+        with contextlib.suppress(CaptureFailed), _unscaling_for_hooks(state, args, kwargs):
+            return state.region.on_compact(module, args, kwargs, first, compaction)
+    is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
+    if (is_linear or state.routes_rows) and not compaction.stripe:
+        with internals.temporarily(running, compaction=None):
+            return on_compact(functools.partial(_run_padded, module, state), args, kwargs, compaction)
+    return NotImplemented
+
+
+def _unscaling_for_hooks(state: ModuleState, *arguments: Any) -> contextlib.AbstractContextManager[Any]:
+    scaler = state.context.scaler
+    return unscaling_for_hooks_on(arguments, scaler) if scaler.scales else contextlib.nullcontext()
+
+
 def _run_region(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    if not state.context.compiled or internals.under_dispatch_mode():
-        return _run_uncompiled(module, state, args, kwargs)
-    if state.head and not state.own_forward and len(args) == 1 and not kwargs:
+    is_compiled = state.context.compiled and not internals.under_dispatch_mode()
+    if is_compiled and state.head and not state.own_forward and len(args) == 1 and not kwargs:
         logits = postponed_logits(module, state.head, args[0])
         if logits is not None:
             running.has_logits = True
             return logits
+    if running.compaction and (outputs := _run_compact(module, state, args, kwargs)) is not NotImplemented:
+        return outputs
+    return _run_padded(module, state, args, kwargs)
+
+
+def _run_padded(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     region = state.region
-    if region is None:
+    if region is None or not state.context.compiled or internals.under_dispatch_mode():
         return _run_uncompiled(module, state, args, kwargs)
     if running.has_logits or internals.recomputing():
         args, kwargs = map_tensors(Logits.read, (args, kwargs), Logits)
@@ -341,9 +405,8 @@ def _run_region(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kw
         outputs = _run_uncompiled(module, state, args, kwargs)
         state.cache_layer = kv_cache.updated_layer(cache, before, state.cache_layer)
         return outputs
-    scaler = state.context.scaler
     try:
-        with unscaling_for_hooks_on((args, kwargs), scaler) if scaler.scales else contextlib.nullcontext():
+        with _unscaling_for_hooks(state, args, kwargs):
             return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)

@@ -52,6 +52,8 @@ class Context:
     lines_warned: set[Line] = field(default_factory=set)  # the script's lines that have had a ``ShardWarning``
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # that have stepped or loaded
     plan_from_batch: Callable[..., None] | None = None  # takes this and the first forward's arguments
+    compactor: Any = None  # decides which positions each forward computes
+    compaction: Any = None  # what it has decided, while a region runs on compact tensors
     flex_attention: Callable[..., Any] | None = None  # compiled for this model, and so freed with it
     count: ClassVar[int] = 0  # of those that this process has made
 

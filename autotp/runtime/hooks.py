@@ -35,4 +35,5 @@ def _marked(hook: Callable[..., Any]) -> Callable[..., Any]:
         with internals.temporarily(running, in_hook=True):
             return hook(*args)
 
+    vars(marked)["marks"] = hook
     return marked

@@ -34,6 +34,7 @@ class ModuleState:
     region: Region | None = None
     experts: HeldExperts | None = None  # under ep or cp, if the module holds a stack of them
     takes_tokens: bool = False  # under cp, whether its first argument is given to it striped
+    routes_rows: bool = False  # it holds experts, and can be given the computed tokens alone
     unit: Unit = ()  # the weights that ZeRO lends to each call
     cache_layer: int | None = None  # the one layer of a key-value cache that it was seen to update
     outermost: bool = False  # its last call came from outside the model

@@ -17,6 +17,7 @@ from autotp.optim import hooks as optimizer_hooks
 from autotp.planner.experts import find_experts
 from autotp.runtime import out_of_memory
 from autotp.runtime.calls import adopt_forward, intercept_calls
+from autotp.runtime.compact.choosing import Compactor
 from autotp.runtime.context import Context
 from autotp.runtime.experts.modules import HeldExperts
 from autotp.runtime.generation.generating import adapt_generation
@@ -47,6 +48,7 @@ def install(model: nn.Module, context: Context, host: Host | None, wrapped: orig
     regions = list(find_regions(model, region_size_limit(zero, mesh, host)))
     _wrap_parameters(model, regions, context, host)
     context.root = model
+    context.compactor = Compactor(context, originals.plain_copy, regions)
     context.blocks = max(Counter(map(type, regions)).values(), default=1)
     if context.coordinator is None:
         context.after_backward = replicas.AfterBackward(model, mesh)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autotp.core.layout import layout_of, own_shard
+from autotp.core.model_copy import copy_structure
 from autotp.optim.state import local_state
 from autotp.passes import torch_internals as internals
 from autotp.runtime.calls import wrapped_forwards
@@ -45,6 +46,10 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
         if value is internals.loading_hooks(module):
             attributes[name] = OrderedDict((key, hook) for key, hook in value.items() if key != our_hook)
     return attributes
+
+
+def plain_copy(module: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> nn.Module:
+    return copy_structure(module, stand_in, plain_class, plain_attributes)
 
 
 def parameter_attributes(parameter: Tensor) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class Work:
     largest: int  # elements of the largest tensor that an op read
 
 
-def _multiplications(event):
+def multiplications_in(event):
     name, shapes = event.name().removeprefix("aten::"), event.shapes()
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[1:3] if "add" in name else shapes[:2]
@@ -170,12 +170,12 @@ def measure(function):
         for event in events
         if event.name().startswith(("gloo:", "nccl:"))
     ]
-    products = [event for event in events if _multiplications(event)]
+    products = [event for event in events if multiplications_in(event)]
     # An op on a split tensor shows at whole shapes, with the op on pieces inside it.
     innermost = [a for a, b in itertools.zip_longest(products, products[1:]) if not b or b.start_ns() >= a.end_ns()]
     real = [event for event in events if event.name()[6:] in ("mm", "sum", "exp", "where", "amax")]
     return Work(
-        sum(map(_multiplications, innermost)),
+        sum(map(multiplications_in, innermost)),
         collections.Counter(kind for kind, _ in calls),
         [tuple(shapes[0]) for kind, shapes in calls if "gather" in kind],
         max((math.prod(s) for event in real for s in event.shapes() if s and isinstance(s[0], int)), default=0),

@@ -23,7 +23,7 @@ from ..strategy import is_random, on_whole_tensors
 from ..walk import Value, value_of
 from .local import run_local
 from .moves import Mover
-from .ops import STRIPE, UNSTRIPE
+from .ops import OWN_TERM, OWN_USE, STRIPE, UNSTRIPE
 from .propagate import Striping
 from .stripes import Spread, Stripe
 
@@ -45,8 +45,8 @@ class _StripeLowering(Retracing):
 
     def run_operation(self, node: fx.Node, operation: Operation) -> Any:
         values = self.ops.operands[node]
-        if node.target is UNSTRIPE:
-            return self._spread_as(values["piece"], WHOLE)
+        if node.target in (UNSTRIPE, OWN_USE, OWN_TERM):
+            return self._spread_as(next(iter(values.values())), WHOLE)
         if node.target is STRIPE:
             return self._spread_as(values["whole"], self.striping.wanted(node, "whole")).contiguous()
         call = self.ops.call(node)

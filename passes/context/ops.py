@@ -62,6 +62,26 @@ UNSTRIPE = torch.ops.autotp_graph.unstripe.default
 STRIPE = torch.ops.autotp_graph.stripe.default
 
 
+@torch.library.custom_op("autotp_graph::own_use", mutates_args=())
+def own_use(whole: Tensor) -> Tensor:
+    """A tensor that all ranks have, for ops that each runs on tokens of its own choice. Backward: ``own_term``."""
+    raise AssertionError("the pass removes this op")
+
+
+@torch.library.custom_op("autotp_graph::own_term", mutates_args=())
+def own_term(term: Tensor) -> Tensor:
+    """The sum of what each rank has computed."""
+    raise AssertionError("the pass removes this op")
+
+
+own_use.register_fake(lambda whole: torch.empty_like(whole))
+own_term.register_fake(lambda term: torch.empty_like(term))
+own_use.register_autograd(lambda ctx, grad: own_term(grad))
+OWN_USE = torch.ops.autotp_graph.own_use.default
+OWN_TERM = torch.ops.autotp_graph.own_term.default
+BOUNDARIES = (STRIPE, UNSTRIPE, OWN_USE, OWN_TERM)
+
+
 def as_collective(x: Tensor, kind: str, group: str, ranks: int) -> Tensor:
     """What ``over_cp`` does. A first dimension counts the ranks, in ``x`` for an all-to-all and in what is gathered."""
     x = x.contiguous()

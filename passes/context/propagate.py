@@ -16,7 +16,7 @@ from ..rules.rule import Rule
 from ..strategy import Settings, Strategy, is_random, on_whole_tensors
 from ..walk import Ops, Value, Walk, value_of
 from .choosing import choose, follow, passing_on, tokens_given_up
-from .ops import STRIPE, UNSTRIPE
+from .ops import BOUNDARIES, OWN_TERM, STRIPE, UNSTRIPE
 from .stripes import Spread, Stripe
 from .token_rules import token_rule
 
@@ -52,7 +52,7 @@ class Striping(Walk[Spread]):
         return any(isinstance(spread, Stripe) for spread in self.placements(node).values())
 
     def _rule(self, node: fx.Node) -> Rule | None:
-        return None if node.target in (STRIPE, UNSTRIPE) else self.ops.rule(node)
+        return None if node.target in BOUNDARIES else self.ops.rule(node)
 
     def _find_only_for_weights(self) -> set[fx.Node]:
         """The nodes on which nothing but weights' gradients depends."""
@@ -71,6 +71,8 @@ class Striping(Walk[Spread]):
             return Strategy({"piece": WHOLE, "ruler": WHOLE}, [_stripe_at(node)])
         if node.target is STRIPE:
             return Strategy({"whole": _stripe_at(node), "ruler": WHOLE}, [WHOLE])
+        if node.target is OWN_TERM:
+            return Strategy({"term": WHOLE}, [PARTIAL])
         spreads = self.placements(node)
         if all(spread == WHOLE for spread in spreads.values()):
             return None
@@ -113,7 +115,7 @@ class Striping(Walk[Spread]):
     def _following_readers(self, node: fx.Node) -> Strategy | None:
         """Compute only the stripe that all users take. Where all take the whole, gather before repeating."""
         wanted = {value[1]: spreads for value in self._results(node) if (spreads := self.wishes(value))}
-        if not wanted or node.target in (STRIPE, UNSTRIPE):
+        if not wanted or node.target in BOUNDARIES:
             return None
         if node not in self.strategies:
             return self._narrowed(node, wanted)

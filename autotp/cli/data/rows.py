@@ -22,8 +22,11 @@ class Rows(NamedTuple):
     positions: Tensor  # in each token's document, or in its row if the document began earlier
     lengths: Tensor  # of each row without its padding
 
-    def chunk(self, count: int) -> list[Rows]:
-        return [Rows(*parts) for parts in zip(*(tensor.chunk(count) for tensor in self), strict=True)]
+    def dealt(self, count: int) -> list[Rows]:
+        """Equally many rows for each hand, and about equally many tokens: by length, dealt to and fro."""
+        rounds = self.lengths.argsort(descending=True, stable=True).view(-1, count)
+        rounds[1::2] = rounds[1::2].flip(1)
+        return [Rows(*(tensor[hand.sort().values] for tensor in self)) for hand in rounds.T]
 
     @property
     def counted(self) -> int:

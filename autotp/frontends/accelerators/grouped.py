@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from autotp.core import patches
 from autotp.core.counting import count_groups_as_processes
+from autotp.core.host_copies import with_host_copies
 from autotp.core.mesh import Mesh
 from autotp.core.randomness import take_first_ranks_random_state
 from autotp.runtime.context import find_context
@@ -79,7 +80,7 @@ class GroupedAccelerator(accelerate.Accelerator):
         data = id(loader.dataset)
         if data == self._training_data:
             self.share_random_state()
-        for batch in batches:
+        for batch in with_host_copies(batches):
             self._last_data = data
             yield batch
             if data == self._training_data and self._may_have_drawn_alone:

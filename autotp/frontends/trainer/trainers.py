@@ -29,6 +29,7 @@ from autotp.runtime.context import find_context, require_context
 from autotp.runtime.parameters.whole import whole
 
 from . import arguments, sentence_transformers_support, trl_support
+from .known_loss import WithKnownLoss
 from .last_batch import WithoutRepeatedRows
 from .loss_scale import with_one_devices_loss
 
@@ -53,7 +54,7 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     if tp is not None:
         options["tp"] = tp
     sentence_transformers_support.install(base)
-    bases = (*trl_support.install(base), Parallel, WithoutRepeatedRows, *with_one_devices_loss(base))
+    bases = (*trl_support.install(base), Parallel, WithKnownLoss, WithoutRepeatedRows, *with_one_devices_loss(base))
     return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 
@@ -132,7 +133,8 @@ class Parallel(_Trainer):
         """trl's. A dataset in memory has its cache in a temporary folder, of which each process has its own."""
         self.accelerator.writes_for_itself = not getattr(dataset, "cache_files", None)
         try:
-            return super()._precompute_ref_logps(dataset, *args, **kwargs)
+            with self._knowing_the_loss():
+                return super()._precompute_ref_logps(dataset, *args, **kwargs)
         finally:
             self.accelerator.writes_for_itself = False
 

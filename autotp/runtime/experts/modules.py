@@ -52,8 +52,8 @@ class HeldExperts:
             stack = SHARD(whole(stack), encode(dealt(self.experts.count, self.tp_parts), self.context.tp_group))
         return stack[self.held.start : self.held.stop]
 
-    def __call__(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """``run`` calls the module itself."""
+    def __call__(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[..., Tensor]) -> Any:
+        """``run`` calls the module itself. ``around(call, args)`` may give ``call`` only some of this rank's rows."""
         names = self.experts.arguments
         if len(args) + len(kwargs) != len(names) or kwargs.keys() != set(names[len(args) :]):
             if self.context.mesh.ep.size == 1:
@@ -63,24 +63,29 @@ class HeldExperts:
         tokens, chosen, factors = self.experts.as_routed(args)
         stripe = stripe_of(tokens)
         if factors is not None and stripe and stripe.dim == 0:
-            result = self._on_stripe(run, stripe, tokens, chosen, factors)
+            result = self._on_stripe(run, around, stripe, tokens, chosen, factors)
         elif self.context.mesh.ep.size == 1:
             return run(args, {})
+        elif factors is None:
+            result = self._on_all_ranks(run, whole(tokens), whole(chosen), None)
         else:
-            result = self._on_all_ranks(run, whole(tokens), whole(chosen), None if factors is None else whole(factors))
+            result = around(lambda *routed: self._on_all_ranks(run, *map(whole, routed)), (tokens, chosen, factors))
         return result if args[0].ndim == 2 else result.view(*args[0].shape[:-1], -1)
 
-    def _on_stripe(self, run: Run, stripe: Any, *routed: Tensor) -> Tensor:
+    def _on_stripe(self, run: Run, around: Callable[..., Tensor], stripe: Any, *routed: Tensor) -> Tensor:
         """Each rank has a term of the weights' gradients. ZeRO takes their mean, so inside they are scaled up."""
         context = self.context
         ranks = context.mesh["cp"].size
         tokens, chosen, factors = (whole(own_part(x, Stripes(stripe), context)) for x in routed)
         tokens, factors = (_WithGradient.apply(x, lambda grad: grad / ranks) for x in (tokens, factors))
-        if context.mesh.ep.size > 1:
-            result = self._on_all_ranks(run, tokens, chosen, factors)
-        else:
+
+        def compute(tokens: Tensor, chosen: Tensor, factors: Tensor) -> Tensor:
+            if context.mesh.ep.size > 1:
+                return self._on_all_ranks(run, tokens, chosen, factors)
             routing = (chosen, factors) if self.experts.form == "routed" else (factors, chosen)
-            result = whole(run((tokens, *routing), {}))
+            return whole(run((tokens, *routing), {}))
+
+        result = whole(around(compute, (tokens, chosen, factors)))
         mover = Mover(context.cp_group)
         result = _WithGradient.apply(result, lambda grad: mover.without_padding(grad, stripe) * ranks)
         return wrap(result, Stripes(stripe), context)

@@ -19,6 +19,7 @@ from torch import Tensor
 from autotp.passes.spans import Spans
 
 from .kernels import Transform
+from .rows import numbers_of, spans_of
 
 
 @dataclass(frozen=True)
@@ -75,17 +76,7 @@ def _cast(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | None:
 
 def _row_numbers(form: Form) -> Tensor:
     """For each of the tensor's tokens, its row in the head's input. It is on the host."""
-    numbers = [torch.arange(start, stop, device="cpu") for start, stop in form.rows]
-    return torch.cat(numbers).view(form.like.shape[:-1])
-
-
-def _spans_of(numbers: Tensor) -> Spans:
-    """Rising row numbers as spans."""
-    numbers = numbers.flatten()
-    has_gap_after = numbers.diff() != 1
-    starts = torch.cat([numbers[:1], numbers[1:][has_gap_after]])
-    stops = torch.cat([numbers[:-1][has_gap_after], numbers[-1:]]) + 1
-    return Spans(tuple(zip(starts.tolist(), stops.tolist(), strict=True)))
+    return torch.from_numpy(numbers_of(form.rows)).view(form.like.shape[:-1])
 
 
 def _sliced(function: Any, form: Form, *args: Any, **kwargs: Any) -> Form | tuple[Form, ...] | None:
@@ -110,7 +101,7 @@ def _slice_form(form: Form, like: Tensor, numbers: Tensor) -> Form | None:
     keeps_vocabulary = numbers.shape[-1:] == form.like.shape[-1:] and numbers.stride(-1) == 0
     if not keeps_vocabulary or numbers.numel() == 0:
         return None
-    return replace(form, like=like, rows=_spans_of(numbers[..., 0]))
+    return replace(form, like=like, rows=spans_of(numbers[..., 0].numpy()))
 
 
 def _indexed(form: Form, key: Any) -> Form | tuple[Form, ...] | None:
@@ -120,7 +111,7 @@ def _indexed(form: Form, key: Any) -> Form | tuple[Form, ...] | None:
         if numbers.numel() == 0:
             return None
         like = form.like.new_empty(*numbers.shape, form.like.shape[-1])
-        return replace(form, like=like, rows=_spans_of(numbers))
+        return replace(form, like=like, rows=spans_of(numbers.numpy()))
     parts = key if isinstance(key, tuple) else (key,)
     is_basic = all(type(part) in (int, slice) or part is None or part is Ellipsis for part in parts)
     return _sliced(Tensor.__getitem__, form, key) if is_basic else None

@@ -7,18 +7,23 @@ logits themselves.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autotp.core.host_copies import host_copy
 from autotp.passes.spans import Spans
 
 from .chunks import wide_type
 from .forms import Form, spellings
 from .product import Product, autocasts
+from .rows import numbers_of, spans_of, spread_rows, take_rows
+
+_WORTH_PICKING = 0.9  # the largest share of the tokens that may have a label
 
 
 class _Statistics(NamedTuple):
@@ -142,12 +147,26 @@ def _loss(source: Unmade, target: Any, ignore_index: int, reduction: str, smooth
         return None
     dtype = wide_type(form.like.dtype) if autocasts(form.device) else form.like.dtype
     flat_target = target.reshape(-1)
+    labelled = _labelled(target, ignore_index)
+    if labelled:
+        rows = spans_of(numbers_of(form.rows)[numbers_of(labelled)])
+        source, flat_target = replace(source, form=replace(form, rows=rows)), take_rows(flat_target, labelled, 0)
     ignored = flat_target == ignore_index
     loss = _CrossEntropy(flat_target.masked_fill(ignored, 0), ignored, smoothing, source.classes)
     source.require_in_range(loss.targets)
     if reduction == "none":
-        return loss.per_token(source.statistics(loss.targets)).view(target.shape).to(dtype)
+        losses = loss.per_token(source.statistics(loss.targets))
+        return (spread_rows(losses, labelled, 0, target.numel()) if labelled else losses).view(target.shape).to(dtype)
     return _reduced(source, loss, takes_mean=reduction == "mean").to(dtype)
+
+
+def _labelled(target: Tensor, ignore_index: int) -> Spans | None:
+    """The targets that count, if the host knows them and it is worth leaving out the others."""
+    known = host_copy(target)
+    if known is None:
+        return None
+    numbers = numpy.flatnonzero(known.numpy() != ignore_index)
+    return spans_of(numbers) if 0 < len(numbers) <= _WORTH_PICKING * target.numel() else None
 
 
 @dataclass

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 
+import numpy
 import torch
+from numpy import ndarray
 from torch import Tensor
 
+from autotp.core.host_copies import upload
 from autotp.passes.spans import Spans
 
 
@@ -36,9 +39,21 @@ def spread_rows(values: Tensor, rows: Spans, dim: int, tokens: int) -> Tensor:
     return result
 
 
+def numbers_of(rows: Spans) -> ndarray:
+    starts, stops = numpy.array(rows.spans).T
+    counts = stops - starts
+    return numpy.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
+
+
+def spans_of(numbers: ndarray) -> Spans:
+    """Rising row numbers as spans."""
+    numbers = numbers.flatten()
+    has_gap_after = numpy.diff(numbers) != 1
+    starts, ends = numbers[numpy.append(True, has_gap_after)], numbers[numpy.append(has_gap_after, True)]
+    return Spans(tuple(zip(starts.tolist(), (ends + 1).tolist(), strict=True)))
+
+
 @functools.lru_cache(maxsize=16)
 def _indices(rows: Spans, device: torch.device) -> Tensor:
-    """The numbers of the rows. They are made on the device, since a copy from the host would wait for it."""
-    _, end = rows.spans[-1]
-    everything = torch.arange(end, device=device)
-    return torch.cat([everything[start:stop] for start, stop in rows])
+    with torch.inference_mode(False):
+        return upload(torch.from_numpy(numbers_of(rows)), device)

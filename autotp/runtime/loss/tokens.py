@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from autotp.runtime.tensors.split_tensor import wrap
 
 from .chunks import Gradients, Head, Needs, Vocabulary
 from .kernels import Transform
-from .rows import spread_rows, take_rows
+from .rows import numbers_of, spans_of, spread_rows, take_rows
 
 Operands = tuple[Tensor, Tensor, Tensor | None]  # the head's input, weight and bias
 Grads = tuple[Tensor | None, ...]  # of those
@@ -63,38 +64,38 @@ class StripedTokens(Tokens):
 
     def head(self, operands: Operands, vocabulary: Vocabulary, transform: Transform, rows: Spans) -> Head:
         x, weight, bias = operands
-        first, last = self._sequences(rows)
-        length = self.stripe.length
-        x = take_rows(x.detach(), self._local_rows(rows), 0)
-        within = rows.shift(-first * length)
-        mover = Mover(self.context.cp_group)
-        return _StripedHead(x, weight, bias, vocabulary, transform, mover, self.stripe, within, (last - first) * length)
+        own = self._local_rows(rows)
+        x = take_rows(x.detach(), own, 0)
+        return _StripedHead(x, weight, bias, vocabulary, transform, self, Mover(self.context.cp_group), rows, own)
 
     def gradients(self, grads: Grads, rows: Spans) -> Grads:
         grad_x, *of_weights = grads
         if grad_x is not None:
-            local_count = self.count // self.stripe.length * self.stripe.rows
-            grad_x = spread_rows(grad_x, self._local_rows(rows), 0, local_count)
+            grad_x = spread_rows(grad_x, self._local_rows(rows), 0, self.local_count)
         ranks = self.context.mesh["cp"].size  # each has a term of a weight's gradient, and ZeRO takes their mean
         return grad_x, *(None if grad is None else grad.mul_(ranks) for grad in of_weights)
 
-    def _sequences(self, rows: Spans) -> tuple[int, int]:
-        """The first sequence that these rows touch, and the one after the last."""
-        touched = rows.coarsen(self.stripe.length).spans
-        return touched[0][0], touched[-1][1]
+    @property
+    def local_count(self) -> int:
+        return self.count // self.stripe.length * self.stripe.rows
 
     def _local_rows(self, rows: Spans) -> Spans:
-        return Spans.span(*self._sequences(rows)).scale(self.stripe.rows)
+        """Where this rank has these tokens. If it has none, it computes one row for nothing."""
+        is_asked = numpy.zeros(self.count, bool)
+        is_asked[numbers_of(rows)] = True
+        columns = Mover(self.context.cp_group).tokens(self.stripe, torch.device("cpu")).numpy()
+        numbers = numpy.flatnonzero(is_asked.reshape(-1, self.stripe.length).take(columns, 1, mode="clip"))
+        return spans_of(numbers) if len(numbers) else Spans.span(0, 1)
 
 
 @dataclass
 class _StripedHead(Head):
-    """Its ``x`` is a stripe of some sequences with ``count`` tokens. It answers for ``rows`` of those."""
+    """It answers for ``rows`` of all tokens. Its ``x`` has those that lie in this rank's stripe, at ``own``."""
 
+    tokens: StripedTokens
     mover: Mover
-    stripe: Stripe
     rows: Spans
-    count: int
+    own: Spans
 
     def statistics(self, targets: Tensor) -> Tensor:
         return self._of_all_ranks(super().statistics(self._own(targets)))
@@ -103,19 +104,21 @@ class _StripedHead(Head):
         is_asked = self._own(torch.ones_like(targets, dtype=torch.bool))
         no_probability = torch.finfo(log_sum_exp.dtype).max / 4
         own_log_sum_exp = self._own(log_sum_exp).where(is_asked, no_probability)
-        return super().gradients(self._own(targets), own_log_sum_exp, self._own_grads(grads), needs)
+        return super().gradients(self._own(targets), own_log_sum_exp, self._own(grads, is_summed=True), needs)
 
     def statistics_and_gradients(self, targets: Tensor, grads: Tensor, needs: Needs) -> tuple[Tensor, Gradients]:
-        statistics, gradients = super().statistics_and_gradients(self._own(targets), self._own_grads(grads), needs)
+        statistics, gradients = super().statistics_and_gradients(
+            self._own(targets), self._own(grads, is_summed=True), needs
+        )
         return self._of_all_ranks(statistics), gradients
 
-    def _own(self, values: Tensor) -> Tensor:
+    def _own(self, values: Tensor, is_summed: bool = False) -> Tensor:
         """The last dimension counts the rows that were asked for. The stripe has zeros for the others."""
         dim = values.ndim - 1
-        return self.mover.move(spread_rows(values, self.rows, dim, self.count), WHOLE, self.stripe.at(dim)).contiguous()
-
-    def _own_grads(self, grads: Tensor) -> Tensor:
-        return self.mover.without_padding(self._own(grads), self.stripe.at(1))
+        stripe = self.tokens.stripe.at(dim)
+        local = self.mover.move(spread_rows(values, self.rows, dim, self.tokens.count), WHOLE, stripe)
+        return take_rows(self.mover.without_padding(local, stripe) if is_summed else local, self.own, dim).contiguous()
 
     def _of_all_ranks(self, statistics: Tensor) -> Tensor:
-        return take_rows(self.mover.move(statistics, self.stripe.at(1), WHOLE), self.rows, 1)
+        local = spread_rows(statistics, self.own, 1, self.tokens.local_count)
+        return take_rows(self.mover.move(local, self.tokens.stripe.at(1), WHOLE), self.rows, 1)

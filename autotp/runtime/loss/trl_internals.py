@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autotp.core import patches
@@ -22,6 +22,7 @@ from autotp.runtime.tensors.blank import Blank, stand_in
 
 _UTILS = "trl.trainer.utils"
 _wants_entropy = contextvars.ContextVar("wants_entropy", default=True)
+_IGNORED = -100
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 Function = Callable[..., Any]
 
@@ -91,7 +92,6 @@ def _fused_if_unmade(logits_class: Any, kernel: Function) -> Function:
 
 def _log_probabilities(logits: Tensor, index: Tensor, temperature: float, row_mask: Tensor | None) -> Tensor:
     """Each target's log-probability, as the kernel gives it: in float32, with zeros for masked rows."""
-    masked = torch.zeros_like(index, dtype=torch.bool) if row_mask is None else row_mask == 0
-    targets = index.long().masked_fill(masked, 0)
-    log_softmax = (logits.float() / temperature).log_softmax(-1)
-    return log_softmax.gather(-1, targets[..., None])[..., 0].masked_fill(masked, 0)
+    targets = index.long() if row_mask is None else index.long().masked_fill(row_mask == 0, _IGNORED)
+    scaled = (logits.float() / temperature).reshape(-1, logits.shape[-1])
+    return -F.cross_entropy(scaled, targets.reshape(-1), ignore_index=_IGNORED, reduction="none").view(index.shape)

@@ -16,7 +16,7 @@ from autotp.passes.boundary import SHARD, UNSHARD, encode
 from autotp.passes.call import name_of
 from autotp.passes.choices import agree_on_choices
 from autotp.passes.context import graphs as striped_graphs
-from autotp.passes.context.ops import OVER_CP, STRIPE, UNSTRIPE, as_collective
+from autotp.passes.context.ops import BOUNDARIES, OVER_CP, UNSTRIPE, as_collective
 from autotp.passes.context.propagate import Striping
 from autotp.passes.overlap import chunked, collectives
 from autotp.passes.overlap.chunking import mark_for_async_tp, pipeline, reduce_in_place
@@ -210,7 +210,7 @@ class _Compiler:
 
     def _stripe(self, module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
         """Rewrite a graph of all tokens into that of this rank's stripe. ``weights`` are positions of inputs."""
-        if not any(node.target in (STRIPE, UNSTRIPE) for node in module.graph.nodes):
+        if not any(node.target in BOUNDARIES for node in module.graph.nodes):
             return module
         module.graph.eliminate_dead_code()
         gradients = [node for index, node in internals.input_gradients(module).items() if index in weights]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from autotp.core.layout import layout_of, own_shard
 from autotp.core.transformers_internals import traceable_recording
@@ -21,9 +21,11 @@ from autotp.runtime.context import Context
 from autotp.runtime.generation import kv_cache
 from autotp.runtime.means.graphs import may_take_mean
 from autotp.runtime.regions.slices import slice_output
+from autotp.runtime.tensors.compaction import Compaction
 
 from . import graph_breaks
-from .arguments import pack, pack_cache_layer, unpack
+from .arguments import expect_any_batch, pack, pack_cache_layer, pack_compact, unpack
+from .compact_outputs import compact_outputs
 from .graph_compiler import Compiled, compile_graph, wants_inductor
 from .stripe_outputs import stripe_outputs
 
@@ -131,7 +133,7 @@ class Region:
         self.context = context
         self.fuses = fuses
         self.compilations = 0
-        self._failed_modes: set[tuple[bool, ...]] = set()
+        self._failed_modes: set[Hashable] = set()
         self._profiler_range = f"autotp::block {name}"
         self._function = with_own_code(_traced, name)
         self._known_graph = internals.without_compiling(self._function)
@@ -146,6 +148,8 @@ class Region:
             return self._known_graph(*arguments)
         except _NoGraph:
             pass
+        if self.context.compaction:
+            expect_any_batch(arguments[1:], self.context.compaction)
         with internals.capture_settings(_RECOMPILE_LIMIT):
             return self._compiled(*arguments)
 
@@ -153,34 +157,43 @@ class Region:
         coordinator = self.context.coordinator
         if coordinator and coordinator.shares.is_on and may_take_mean(module):
             raise graph_breaks.MeantToBreak  # backward must stop at the mean, to learn the other ranks' counts
+        finish_compact = compact_outputs(module, self.context)
         self.compilations += 1
         inductor = self.fuses and wants_inductor(self.context, inputs)
         slices = self.context.options.sequence_parallel and torch.is_grad_enabled()
-        if not slices and self.context.mesh["cp"].size == 1:
+        if not (slices or finish_compact) and self.context.mesh["cp"].size == 1:
             return compile_graph(module, inputs, self.context, inductor=inductor)
         finish_stripes = stripe_outputs(module, inputs, self.context)
         finish_slices = slice_output(module, self.context) if slices else list
         compiled = compile_graph(module, inputs, self.context, inductor=inductor)
-        return lambda *args: finish_stripes(finish_slices(compiled(*args)), args)
+        return lambda *args: (finish_compact or list)(finish_stripes(finish_slices(compiled(*args)), args))
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any, index: Any) -> Any:
         """Run a module of this kind. ``index`` is its layer of the ``cache``, if there is one among the arguments."""
         layer = None if cache is None else cache.layers[index]
         mode = (module.training, torch.is_grad_enabled(), layer is None, layer is None or kv_cache.is_empty(layer))
-        if mode in self._failed_modes:
-            raise CaptureFailed
 
         def packed(value: Any) -> Any:
             return pack_cache_layer(layer) if layer is not None and value is cache else pack(value)
 
+        result, updates = self._call(module, args, kwargs, packed, mode)
+        for update in updates:
+            kv_cache.store(layer, *update)
+        return result
+
+    def on_compact(self, module: nn.Module, args: Any, kwargs: Any, first: Tensor, compaction: Compaction) -> Any:
+        """Run a module whose ``first`` tensor holds the tokens, on those that are computed."""
+        packed = functools.partial(pack_compact, module=module, first=first, compaction=compaction)
+        with internals.temporarily(self.context, compaction=compaction):
+            return self._call(module, args, kwargs, packed, (module.training, torch.is_grad_enabled()))[0]
+
+    def _call(self, module: nn.Module, args: Any, kwargs: Any, packed: Callable[[Any], Any], mode: Hashable) -> Any:
+        if mode in self._failed_modes:
+            raise CaptureFailed
         try:
             with internals.named_range(self._profiler_range), traceable_recording():
-                packed_args = tuple(map(packed, args))
                 packed_kwargs = {name: packed(value) for name, value in kwargs.items()}
-                result, updates = self._run(module, packed_args, packed_kwargs)
-            for update in updates:
-                kv_cache.store(layer, *update)
-            return result
+                return self._run(module, tuple(map(packed, args)), packed_kwargs)
         except internals.CAPTURE_ERRORS as error:
             _log.debug("cannot capture %s", self.name, exc_info=True)
             failure = CaptureFailed(graph_breaks.describe(error))

@@ -7,7 +7,8 @@ A model's code and a script both expect whole tensors. These ten classes stand i
 Inside a forward:
 
 - ``SplitTensor`` (``split_tensor.py``) is an activation or a weight of which this rank holds a part. Its
-  ``Distribution`` says which part. A region returns one, the next region takes it apart again, and uncompiled code in
+  ``Distribution`` says which part: tp's piece, a slice or a stripe of the tokens, or the tokens that are computed.
+  A region returns one, the next region takes it apart again, and uncompiled code in
   between runs on it one op at a time. It does not outlive the forward, except in a key-value cache.
 - ``Blank`` (``blank.py``) has a shape and a type, and no values. It carries a place in the autograd graph through code
   that only casts it, and it is what forward gets for experts' weights outside their module.

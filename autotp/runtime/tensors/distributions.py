@@ -24,6 +24,10 @@ class Distribution:
     holds_pieces = False  # whether ``local`` may itself be split over tp
     keeps_gathered = False  # no op can run on ``local``, so the first reader gathers for all
 
+    @property
+    def for_gradient(self) -> Distribution:
+        return self
+
     def whole(self, local: Tensor, context: Context) -> Tensor:
         """All the elements. It may take a collective."""
         raise NotImplementedError

@@ -223,7 +223,7 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, distribution: Distribution, context: Context, cls: type[SplitTensor]) -> Any:
-        ctx.distribution, ctx.context = distribution, context
+        ctx.distribution, ctx.context = distribution.for_gradient, context
         ctx.is_plain = not isinstance(local, SplitTensor)
         return cls.of(local.detach(), distribution, context)
 
@@ -239,11 +239,11 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, target: Distribution, context: Context) -> Tensor:
-        ctx.target, ctx.context = target, context
+        ctx.target, ctx.context = target.for_gradient, context
         if isinstance(target, Pieces):
             ctx.source = Pieces(tensor.placement if isinstance(tensor, SplitTensor) else WHOLE)
         else:
-            ctx.source = target if is_made_as(tensor, type(target)) else None
+            ctx.source = ctx.target if is_made_as(tensor, type(target)) else None
         return local_of(tensor, target, context).detach()
 
     @staticmethod

@@ -112,6 +112,8 @@ def batch_of(case, step, micro, dp_rank):
         return torch.tensor([generator.choices(range(3, case["vocabulary"]), k=count) for _ in range(rows)])
 
     ids = tokens(length)
+    if case["prompts"] == "shared":
+        ids[1:, : length // 2] = ids[0, : length // 2]
     labels = ids.clone() if task == "causal-lm" else tokens(length + 2 * (task == "seq2seq"))
     batch = {"input_ids": ids, "labels": labels}
     if case["mask"] in ("right", "left"):

@@ -24,6 +24,7 @@ OPTIONS = {
     "async_tp": [None, None, True],
     "lazy_logits": [False, True],
     "recompute": [None, None, 0.3, 0.6, "all"],
+    "compact_tokens": [None, True],
 }
 ZERO = {
     "group_size": [None, None, 1, 2],
@@ -53,6 +54,7 @@ DATA = {
     "length": [16, 9, 13, 19],
     "lengths": ["same", "same", "same", "same", "changing", "one is short", "each rank's own"],
     "mask": [None, None, "right", "left", "packed"],
+    "prompts": ["each row's own", "shared"],
     "unlabelled": [False, True],  # some rows have no label
 }
 CHOICES = OPTIONS | ZERO | MODEL | SCRIPT | DATA
