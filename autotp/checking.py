@@ -6,7 +6,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,10 @@ from autotp.core.layout import own_shard
 from autotp.core.mesh import Mesh, arrange, sizes_in
 from autotp.core.options import Options, Precision
 from autotp.core.replicas import dense_gradient
-from autotp.passes.torch_internals import TorchDispatchMode, pytree, schema_of
+from autotp.passes.call import op_name
+from autotp.passes.float8.choosing import is_large_enough
+from autotp.passes.float8.scaling import PRECISE, WIDE, scale_for, to_float8
+from autotp.passes.torch_internals import TorchDispatchMode, pytree, running_backward_node, schema_of
 from autotp.planner.example_inputs import Arguments, Inputs, as_arguments
 from autotp.runtime.data_parallel import keep_mean_of_means
 from autotp.runtime.parameters.access import get_full_grad
@@ -79,6 +82,31 @@ class InFloat64(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
+class WithFloat8Operands(TorchDispatchMode):
+    """Rounds the operands of large products about as ``precision`` would, to show how much error that explains."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__()
+        self._precision = precision
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op_name(op) not in ("mm", "addmm", "_grouped_mm"):
+            return result
+        first = int(op_name(op) == "addmm")
+        left, right = args[first : first + 2]
+        if not any(is_large_enough(x.shape, self._precision.float8_min_width) for x in (left, right, result)):
+            return result
+        is_wide = self._precision.float8 == "tensorwise" and running_backward_node() is not None
+        rounded = _rounded(left, WIDE if is_wide else PRECISE), _rounded(right, PRECISE)
+        return op(*args[:first], *rounded, *args[first + 2 :], **(kwargs or {}))
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    scale = scale_for(x.nan_to_num(0, 0, 0).abs().max(), dtype, power_of_two=False)
+    return (to_float8(x, scale, dtype).float() / scale).to(x.dtype)
+
+
 def check(
     model: nn.Module,
     inputs: Inputs,
@@ -86,7 +114,7 @@ def check(
     *,
     loss_fn: Callable[[Any], Tensor] | None = None,
     tolerance: float | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Precision | None = None,
     **options: Any,
 ) -> CheckResult:
     """Run one forward and backward on two copies of ``model``, one plain and one compiled. Every rank must call this.
@@ -103,7 +131,8 @@ def check(
     Elsewhere the check runs in eval mode.
     """
     device = device_of(list(model.parameters()))
-    precision = Precision(dtype, loss_scale=_LOSS_SCALE)
+    precision = Options(dtype=dtype).precision
+    precision = replace(precision, loss_scale=precision.loss_scale or _LOSS_SCALE)
     mesh = arrange(device, **sizes_in(Options(tp, **options)))
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
     same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
@@ -125,7 +154,7 @@ def check(
     loss_error = abs(loss - expected) / max(abs(expected), 1.0)
     tolerance, share, loss_error, *errors = _largest_over_ranks([tolerance, share, loss_error, *errors], mesh)
     if math.isinf(tolerance):
-        raise UsageError(f"plain PyTorch gives no finite gradients for this model in {dtype}")
+        raise UsageError(f"plain PyTorch gives no finite gradients for this model in {precision.dtype}")
     gradient_errors = dict(zip(reference.gradients, errors, strict=True))
     return CheckResult(loss, expected, loss_error, gradient_errors, share, tolerance)
 
@@ -162,6 +191,8 @@ class _Reference:
 
     def tolerance_for(self, precision: Precision, largest_error: float) -> float:
         """Three times plain PyTorch's own rounding error, which is measured only where it may matter."""
+        if precision.dtype and precision.float8:
+            return 3 * self._error_in(precision.dtype, WithFloat8Operands(precision))
         if precision.dtype and precision.is_mixed:
             return 3 * self._error_in(precision.dtype, contextlib.nullcontext())
         if _TOLERANCE < largest_error < _MOST_ROUNDING:

@@ -4,6 +4,7 @@ python benchmarks/one_rank.py [--model llama-8b] [--tokens 8192] [CONTENDER ...]
 
 Collectives go to torch's fake process group and send nothing. A contender is a name with options, as in
 `autotp:tp=4:chunks=1`. Each has a process. They compile at the same time, on two layers, and then take turns.
+One that ends in `:float8=tensorwise` or `:float8=rowwise` is compared with the same contender without that.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from autotp.cli import measuring, timeline
 from autotp.cli.bench import random_values
 from autotp.core.layout import own_shard
 from autotp.core.mesh import local_device
-from autotp.core.options import Options
+from autotp.core.options import Options, Precision
 from autotp.passes.torch_internals import join_fake_group
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -48,6 +49,7 @@ MODELS = {
 }
 TENSOR_PARALLEL = ("autotp", "autotp:sequence_parallel=1", "transformers", "dtensor", "by-hand-liger", "floor")
 EVERYONE = [f"{name}:tp={tp}" for tp in (4, 8) for name in TENSOR_PARALLEL] + ["autotp:zero=3:dp=64", "fsdp2:dp=64"]
+FLOAT8_TARGET = 1.25  # times the speed of bfloat16, for llama-8b
 
 
 def dearest_kernels(events, count):
@@ -77,9 +79,11 @@ def with_labels(model):
     return model, lambda ids: model(input_ids=ids, labels=ids).loss.backward()
 
 
-def ours(name, tp, **options):
+def ours(name, tp, float8=None, **options):
     model = make_model(name, torch.float32 if "zero" in options else torch.bfloat16)
-    options |= {"dtype": torch.bfloat16} if "zero" in options else {}
+    if float8 or "zero" in options:
+        least = min(model.config.hidden_size, Precision().float8_min_width)  # so that a rehearsal has such products
+        options["dtype"] = Precision(torch.bfloat16, float8=float8, float8_min_width=least)
     return with_labels(api.compile_with(model, Options(tp, **options), random_values(model, 0)))
 
 
@@ -200,7 +204,9 @@ def measure(step, device, trace):
 
 def contend(contender, arguments, pipe):
     name, *assignments = contender.split(":")
-    options = {key: int(value) for key, value in (each.split("=") for each in assignments)}
+    options = {
+        key: int(value) if value.isdecimal() else value for key, value in (each.split("=") for each in assignments)
+    }
     tp, dp, device = options.pop("tp", 1), options.pop("dp", 1), local_device()
     world = tp * dp * options.get("cp", options.get("ep", 1))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(world))
@@ -237,6 +243,18 @@ def serve(contender, arguments, pipe):
         pipe.send(RuntimeError(traceback.format_exc()))
 
 
+def report_float8(results):
+    """Each contender with float8 beside the same without. Returns whether tensorwise scales met their target."""
+    is_met = True
+    for contender, figures in results.items():
+        plain, _, recipe = contender.partition(":float8=")
+        if recipe and plain in results:
+            gain = statistics.median(results[plain]["ms"]) / statistics.median(figures["ms"])
+            print(f"{contender}: {gain:.2f}x bfloat16", flush=True)
+            is_met &= recipe != "tensorwise" or gain >= FLOAT8_TARGET
+    return is_met
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contenders", nargs="*", default=EVERYONE)
@@ -264,8 +282,12 @@ def main():
             results[contender] = reply
             print(f"{contender}: {statistics.median(reply['ms']):.1f} ms", flush=True)
     if results:
-        harness.keep(f"one_rank-{arguments.model}", results, local_device())
-    return len(results) < len(waiting)
+        with_float8 = "-float8" if any(":float8=" in contender for contender in results) else ""
+        harness.keep(f"one_rank-{arguments.model}{with_float8}", results, local_device())
+    misses_target = not report_float8(results) and arguments.model == "llama-8b"
+    if misses_target:
+        print(f"float8 misses its target of {FLOAT8_TARGET}x")
+    return len(results) < len(waiting) or misses_target
 
 
 if __name__ == "__main__":

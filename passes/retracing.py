@@ -19,6 +19,7 @@ from .walk import SIZE_QUERIES, is_pick
 # What the partitioner reads to tell forward from backward, and what to recompute.
 _KEPT_META = ("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "stack_trace", "seq_nr", "custom")
 _PLACE_META = ("nn_module_stack", "fwd_nn_module_stack")  # by which a later pass names a layer in a warning
+_FLOAT8_META = ("is_scale", "is_peak_of_weight")  # what backward does not compute again, and what may travel together
 
 
 class Retracing:
@@ -126,7 +127,7 @@ class Retracing:
 
 def _copy_tags(source: fx.Node, made: list[fx.Node]) -> None:
     """Give the nodes that were made for ``source`` its tags."""
-    tags = {key: source.meta[key] for key in _KEPT_META + _PLACE_META if key in source.meta}
+    tags = {key: source.meta[key] for key in _KEPT_META + _PLACE_META + _FLOAT8_META if key in source.meta}
     for new in made:
         new.meta.update(tags)
         if new.target is SEED:

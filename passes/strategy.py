@@ -56,7 +56,7 @@ def choose(rule: Rule, placements: Mapping[str, Placement], settings: Settings, 
 
     def is_allowed(strategy: Strategy) -> bool:
         unreduced = [name for name, wanted in strategy.operands.items() if wanted.partial and placements[name].partial]
-        return all(name in lazy or name in rule.ignored for name in unreduced)
+        return all((name in lazy and not rule.rounds) or name in rule.ignored for name in unreduced)
 
     def price(strategy: Strategy) -> tuple[int, bool, bool]:
         """Fewest bytes first; then results that need no reduction; then work on pieces."""

@@ -25,7 +25,8 @@ def save_only_weights(joint: fx.Graph, weights: Collection[fx.Node]) -> None:
         repeatable = torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
         if node.op == "call_function" and tensors and repeatable and derived.issuperset(tensors):
             derived.add(node)
-            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            if not node.meta.get("is_scale"):
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def buckets(weights: Iterable[Weight], size: Callable[[Weight], int], limit: float) -> Iterator[list[Weight]]:

@@ -17,7 +17,7 @@ import torch
 import typer
 
 from autotp.core.errors import NonFiniteError, UsageError
-from autotp.core.options import OPTION_NAMES, Options, Zero
+from autotp.core.options import OPTION_NAMES, Options, Precision, Zero
 from autotp.frontends.programs.request import Request
 from autotp.planner.costs.choosing import Workload
 from autotp.planner.costs.cluster import Cluster
@@ -42,6 +42,9 @@ Length = Annotated[int, typer.Option(min=2, help="Tokens in a row.")]
 Dp = Annotated[int | None, typer.Option(min=1, help="How many tp groups see different data. By default, 1, or --ep.")]
 Stage = Annotated[int | None, typer.Option(min=0, max=3, help="The ZeRO stage. By default, 0.")]
 Dtype = Annotated[str | None, typer.Option(help="The compute type: fp32 (the default), bf16 or fp16.")]
+Float8 = Annotated[
+    str | None, typer.Option(help="Run large products in float8, and the rest in bf16: tensorwise or rowwise.")
+]
 Tp = Annotated[int | None, typer.Option(min=1, help="How many ranks share each layer. By default, 1.")]
 Cp = Annotated[int, typer.Option(min=1, help="How many tp groups share each sequence.")]
 Ep = Annotated[int, typer.Option(min=1, help="How many ranks divide the experts between them.")]
@@ -68,9 +71,9 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
 
 
-def _dtype(name: str | None) -> torch.dtype | None:
+def _dtype(name: str | None, float8: str | None = None) -> torch.dtype | None:
     if name is None:
-        return None
+        return torch.bfloat16 if float8 else None
     if name.lower() not in _DTYPES:
         raise UsageError(f"--dtype must be fp32, bf16 or fp16, not {name!r}")
     return _DTYPES[name.lower()]
@@ -85,7 +88,7 @@ def _share(recompute: str | None) -> Any:
 def _recipe(flags: dict[str, Any], default_rows: int) -> Recipe:
     """From a command's arguments by name. One that is named as a field of ``Options`` needs no other mention."""
     own = {field.name: flags[field.name] for field in dataclasses.fields(Recipe) if field.name in flags}
-    own["dtype"] = _dtype(flags["dtype"])
+    own["dtype"] = _dtype(flags["dtype"], flags["float8"])
     others = {name: flags[name] for name in OPTION_NAMES if name in flags and name not in own}
     others["recompute"] = _share(flags["recompute"])
     return Recipe(**own, default_rows=default_rows, other_options=others)
@@ -99,6 +102,7 @@ def train_command(
     dp: Dp = None,
     zero: Stage = None,
     dtype: Dtype = None,
+    float8: Float8 = None,
     offload: OffloadTo = None,
     offload_parameters: ParametersTo = None,
     nvme_path: NvmePath = None,
@@ -175,6 +179,7 @@ def run_command(
     zero: Stage = None,
     group_size: GroupSize = None,
     dtype: Annotated[str | None, typer.Option(help="The compute type. By default, the program's own.")] = None,
+    float8: Float8 = None,
     offload: OffloadTo = None,
     offload_parameters: ParametersTo = None,
     nvme_path: NvmePath = None,
@@ -192,7 +197,7 @@ def run_command(
     flags = {name: value for name, value in locals().items() if name not in ("program", "module", "dp")}
     flags |= {name: os.path.abspath(value) for name, value in flags.items() if isinstance(value, Path)}
     flags["tp"] = int(tp) if tp and tp.isdecimal() else tp
-    flags["dtype"] = dtype and str(_dtype(dtype)).removeprefix("torch.")
+    flags["dtype"] = (dtype or float8) and str(_dtype(dtype, float8)).removeprefix("torch.")
     flags["recompute"] = _share(recompute)
     unchanged = vars(Options()) | {"tp": None, "zero": None}
     given = {name: value for name, value in flags.items() if value != unchanged.get(name)}
@@ -209,6 +214,7 @@ def bench_command(
     trace: Annotated[Path | None, typer.Option(help="Write a profile of two steps, for Perfetto.")] = None,
     zero: Stage = None,
     dtype: Dtype = None,
+    float8: Float8 = None,
     offload: OffloadTo = None,
     offload_parameters: ParametersTo = None,
     nvme_path: NvmePath = None,
@@ -310,6 +316,7 @@ def check_command(
     dp: Dp = None,
     zero: Stage = None,
     dtype: Dtype = None,
+    float8: Float8 = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows for each dp rank.")] = 2,
     seq_len: Length = 32,
     tolerance: Annotated[float | None, typer.Option(min=0, help="The largest relative error that passes.")] = None,
@@ -324,7 +331,8 @@ def check_command(
     if tp is None:
         tp = 1 if dp or cp > 1 or ep > 1 else 2
     options = {"cp": cp, "ep": ep, "zero": Zero(zero or 0, group_size=group_size), "recompute": _share(recompute)}
-    options |= {"dtype": _dtype(dtype), "plan": plan, "inductor": inductor, "tolerance": tolerance}
+    precision = Precision(_dtype(dtype, float8), float8=float8)
+    options |= {"dtype": precision, "plan": plan, "inductor": inductor, "tolerance": tolerance}
     launch.run(check.Check(model, tp, options, batch_size, seq_len), tp * cp, dp, ep // math.gcd(ep, cp))
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib.util
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from autotp.core.errors import UsageError
-from autotp.core.options import Options
+from autotp.core.options import Options, Precision
 from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine
 from autotp.sharding.adding import replace_lora_on_parameters
@@ -54,6 +54,7 @@ class Recipe:
     zero: int | None
     group_size: int | None
     dtype: torch.dtype | None
+    float8: str | None
     lr: float | None
     batch_size: int | None
     steps: int
@@ -72,6 +73,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.schedule not in (None, *_SCHEDULES):
             raise UsageError(f"--schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
+        Precision(self.dtype, float8=self.float8)  # it checks itself, before any rank is started
         if self.lora:
             require_peft()
         if self.four_bit and not (self.lora and importlib.util.find_spec("bitsandbytes")):
@@ -108,9 +110,8 @@ class Recipe:
         return {key.removeprefix("optimizer.params.") for key in keys if key.startswith("optimizer.params.")}
 
     def options(self, settings: Config) -> Options:
-        return Options(
-            settings.tp, zero=settings.zero, dtype=settings.precision, offload=settings.offload, **self.other_options
-        )
+        precision = replace(settings.precision, float8=self.float8)
+        return Options(settings.tp, zero=settings.zero, dtype=precision, offload=settings.offload, **self.other_options)
 
     def loader_options(self, settings: Config) -> dict[str, Any]:
         """For ``from_pretrained``."""

@@ -20,7 +20,7 @@ from autotp.huggingface import finding
 from . import data
 
 # A resumed run takes these flags from the run unless they are given. If they are, the first kind is followed.
-_FOLLOWED = ("steps", "batch_size", "accumulate", "seq_len", "lr", "schedule", "warmup", "dtype")
+_FOLLOWED = ("steps", "batch_size", "accumulate", "seq_len", "lr", "schedule", "warmup", "dtype", "float8")
 _OF_THE_DATA = ("field", "loss_on", "held_out")
 _OF_EVALUATION = ("eval_data", "eval_every")
 _FIXED = ("lora", "four_bit", "seed")

@@ -12,6 +12,7 @@ import torch
 from .errors import UsageError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FLOAT8_RECIPES = ("tensorwise", "rowwise")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Zero:
 
 @dataclass(frozen=True)
 class Precision:
-    """The compute type, the type in which gradients travel, and float16's loss scaling."""
+    """The compute type, the type in which gradients travel, float16's loss scaling, and products in float8."""
 
     dtype: torch.dtype | None = None  # None: each parameter's own
     reduce_dtype: torch.dtype | None = None  # None: the gradients' own
@@ -55,6 +56,8 @@ class Precision:
     consecutive_hysteresis: bool = False  # whether a good step resets that count
     skip_nonfinite: bool = True
     max_skipped_steps: int = 16  # in a row, with no scale left to lower, before the run stops
+    float8: str | None = None  # "tensorwise" or "rowwise": how the operands of large products are scaled
+    float8_min_width: int = 1024  # a weight with a shorter side is multiplied in ``dtype``
 
     def __post_init__(self) -> None:
         for name in ("dtype", "reduce_dtype"):
@@ -63,10 +66,18 @@ class Precision:
         for name in ("loss_scale", "initial_scale", "min_scale", "growth_interval", "hysteresis", "max_skipped_steps"):
             if getattr(self, name) is not None and not 0 < getattr(self, name) < float("inf"):
                 raise UsageError(f"{name} must be positive, not {getattr(self, name)!r}")
+        if self.float8 not in (None, *_FLOAT8_RECIPES):
+            raise UsageError(f'float8 must be "tensorwise" or "rowwise", not {self.float8!r}')
+        if self.float8 and self.dtype not in (torch.bfloat16, torch.float32):
+            raise UsageError(f"float8 needs the compute type torch.bfloat16 or float32, not {self.dtype!r}")
+        require_count("float8_min_width", self.float8_min_width)
 
     @property
     def is_mixed(self) -> bool:
         return self.dtype in (torch.bfloat16, torch.float16)
+
+
+_FLOAT8_RECIPES = ("tensorwise", "rowwise")
 
 
 @dataclass(frozen=True)

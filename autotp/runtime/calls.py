@@ -246,6 +246,8 @@ def _run_outermost(module: nn.Module, state: ModuleState, args: tuple[Any, ...],
         args, kwargs = _first_order_only(args, kwargs)
     if context.options.kept_share < 1 and not context.compiled and torch.is_grad_enabled():
         context.slow_paths.warn_once("recompute", "recompute= does nothing until the model is compiled")
+    if context.options.precision.float8 and not context.compiled:
+        context.slow_paths.warn_once("float8", "float8 does nothing until the model is compiled")
     if coordinator and coordinator.host:
         device = coordinator.host.device
         return devices.call_on(device, functools.partial(_run_in_step, module, state, device), args, kwargs)

@@ -61,7 +61,7 @@ class Context:
         Context.count += 1
         self.batch_check = BatchCheck(self.mesh)
         self.history = History("", self.mesh, None)
-        self._own_scaler = Scaler(replace(self.options.precision, dtype=None))
+        self._own_scaler = Scaler(replace(self.options.precision, dtype=None, float8=None))
 
     @property
     def scaler(self) -> Scaler:

@@ -29,6 +29,7 @@ from autotp.runtime.parameters.data_attribute import watch_data_attribute
 from autotp.runtime.parameters.gradients import zero_gradients
 from autotp.runtime.parameters.registration import watch_registrations
 from autotp.runtime.parameters.weight_properties import read_weights_whole
+from autotp.runtime.regions.float8 import warn_if_none_is_large_enough
 from autotp.runtime.regions.graph_compiler import device_of
 from autotp.runtime.regions.region import find_regions
 from autotp.zero.building import make_coordinator, needs_coordinator, region_size_limit
@@ -47,6 +48,8 @@ def install(model: nn.Module, context: Context, host: Host | None, wrapped: orig
     inside_experts = {inner: held for module, held in experts.items() for inner in module.modules()}
     regions = list(find_regions(model, region_size_limit(zero, mesh, host)))
     _wrap_parameters(model, regions, context, host)
+    if options.precision.float8:
+        warn_if_none_is_large_enough(model, context)
     context.root = model
     context.compactor = Compactor(context, originals.plain_copy, regions)
     context.blocks = max(Counter(map(type, regions)).values(), default=1)

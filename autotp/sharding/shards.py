@@ -43,6 +43,7 @@ from autotp.planner.plans import Entry, Plan
 from autotp.runtime.context import Context, context_of
 from autotp.runtime.parameters.wrappers import refuse_wrapped
 from autotp.runtime.regions.flex import route_flex_attention
+from autotp.runtime.regions.float8 import require_float8
 from autotp.runtime.regions.graph_compiler import device_of
 from autotp.serving import changes
 from autotp.serving.desk import desk_for
@@ -68,6 +69,7 @@ def shard_model(
         patches.check_all("torch")
         replace_lora_on_parameters(model)
         _require_shardable(model, sources or ())
+        converting.unwrap_for_fsdp(model)
         converting.convert(model)
     everyone().require_same("an option", options.shared_by_ranks())
     everyone().require_same("the model", _describe(model))
@@ -89,6 +91,8 @@ def shard_model(
         sources = initial_values(model, int(seed))
     plan, waits = _agreed_plan(model, options, mesh, may_wait)
     with shared_errors():
+        if options.precision.float8:
+            require_float8(device)
         route_flex_attention()
         route_kernels(model)
         refuse_later_patch(model)

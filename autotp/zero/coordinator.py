@@ -15,6 +15,7 @@ from autotp.core.options import Precision, Zero
 from autotp.passes import torch_internals as internals
 
 from .buffers import SharedBuffers
+from .float8.rounded_gathers import RoundedGathers
 from .forward_writes import ForwardWrites
 from .gathering import Gatherer
 from .label_shares import LabelShares
@@ -57,6 +58,9 @@ class Coordinator:
 
         self._lockstep = Lockstep(weights, mesh, checks=any_sharded(weights) and self._releases, abandon=self._abandon)
         self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
+        self.rounded_gathers: RoundedGathers | None = None
+        if precision.float8 == "tensorwise" and zero.stage == 3 and any_sharded(weights) and not host:
+            self.rounded_gathers = RoundedGathers(weights, mesh, self._gatherer, self._lockstep)
         self.writes = ForwardWrites(mesh)
         self.shares = LabelShares(weights, zero, mesh, self._lockstep, self._begin_backward)
         self._buffers = SharedBuffers(model, mesh, self._lockstep)
@@ -101,6 +105,8 @@ class Coordinator:
                 return
             has_met = self._gatherer.refresh()
             stack.callback(self._gatherer.finish_renewal)
+            if self.rounded_gathers:
+                self.rounded_gathers.begin_forward(trains)
             self._buffers.adopt()
             self._phase = Phase.FORWARD
             stack.callback(setattr, self, "_phase", Phase.IDLE)
@@ -153,6 +159,8 @@ class Coordinator:
         self._lockstep.announce(Action("end"))
         self.lender.release_all()
         self.reducer.end_backward()
+        if self.rounded_gathers:
+            self.rounded_gathers.end_backward()
         self._add_outside_gradients()
 
     def take_outside_gradient(self, parameter: Tensor, grad: Tensor) -> None:

@@ -7,14 +7,16 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from autotp.core.mesh import Mesh
 from autotp.core.options import Zero
+from autotp.passes.float8.scaling import PRECISE
 from autotp.passes.torch_internals import copy_all
 from autotp.passes.zero import lookahead
 
 from .lockstep import Action, Lockstep
-from .transport import Fetch, Gather
+from .transport import Fetch, Gather, replace_rounded
 from .weight import Unit, Weight, any_released, any_sharded, bucket_limit, in_buckets, size_of
 
 
@@ -60,6 +62,8 @@ class Gatherer:
         self._limit = bucket_limit(zero.allgather_bucket_size, units)
         self._renewal: _Renewal | None = None
         self.keeps_all = False  # whether every copy is ready, and stays so
+        self.rounds = False  # whether the weights that have a scale travel as float8, until the next forward
+        self.renewals = 0  # how often a forward has found that weights had changed
         self._tp = mesh["tp"]
         self._in_use: list[Unit] = []
         self._upcoming: list[Unit] = []
@@ -74,6 +78,7 @@ class Gatherer:
         if self.keeps_all:
             return False
         self.release_all()
+        self.rounds = False
         for weight in self._weights:
             weight.promote()
         stale = {weight for weight in self._weights if weight.is_stale}
@@ -92,6 +97,7 @@ class Gatherer:
         return self._lockstep.has_acted_since_meeting or not all(weight.was_stepped for weight in self._persistent)
 
     def _renew(self, stale: Sequence[Weight]) -> None:
+        self.renewals += 1
         host = stale[0].host
         if host and not all(weight.is_cast for weight in stale):
             host.synchronize()
@@ -192,8 +198,21 @@ class Gatherer:
     def _start_transfer(self, bucket: list[Weight]) -> Gather | Fetch:
         if bucket[0].layout.shards == 1:
             return Fetch(bucket)
-        self._lockstep.announce(Action("gather", tuple(bucket)))
-        return Gather(bucket)
+        rounds = self.rounds and any(weight.scale is not None for weight in bucket)
+        self._lockstep.announce(Action("gather", tuple(bucket), PRECISE if rounds else None))
+        return Gather(bucket, rounds)
+
+    @torch.no_grad()
+    def gather_exactly(self, weight: Weight, rounded: Tensor) -> None:
+        """Give a copy that was gathered as float8 all its bits. As for any gather, every dp rank must ask for it."""
+        self._lockstep.announce(Action("gather exactly", (weight,)))
+        weight.travel_rounded(None)
+        self._finish([weight])
+        Gather([weight]).finish()
+        assert weight.copy is not None
+        replace_rounded(rounded, weight.copy)
+        if weight not in self._held:
+            weight.drop_copy()
 
     def _finish(self, weights: Iterable[Weight]) -> None:
         for weight in weights:

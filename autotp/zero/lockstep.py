@@ -38,6 +38,8 @@ _MOST_UNMET_FORWARDS = 8  # that wait for a backward to meet in
 Kind = Literal[
     "use",
     "gather",
+    "gather exactly",
+    "share peaks",
     "reduce",
     "count labels",
     "end",
@@ -53,7 +55,7 @@ class Action(NamedTuple):
 
     kind: Kind
     weights: tuple[Weight, ...] = ()
-    dtype: torch.dtype | None = None  # in which gradients travel
+    dtype: torch.dtype | None = None  # in which gradients travel, or weights that are rounded
 
     def describe(self) -> dict[str, str]:
         names = [weight.layout.name for weight in self.weights]
@@ -124,6 +126,11 @@ class Lockstep:
         else:
             self.meet(Action("meet after forward"))
 
+    def forget_scripts(self) -> None:
+        """Right after a meeting, on all ranks: the actions will change, and leaving a script would cost its traffic."""
+        self._script = None
+        self._guesses.clear()
+
     def poll(self, *flags: bool) -> Callable[[], list[bool]]:
         """Ask, in no script, whether any rank has each of three flags at most. Only the function returned waits."""
         padding = [False] * (len(self._weights) * _MOST_SETS - len(flags))
@@ -176,8 +183,11 @@ class Lockstep:
     def _stand_in(self, action: Action) -> None:
         """Take part in a collective of the script, and discard the result."""
         with torch.no_grad():
-            if action.kind == "gather":
-                Gather(action.weights).wait()
+            if action.kind in ("gather", "gather exactly"):
+                Gather(action.weights, rounds=action.dtype is not None).wait()
+            elif action.kind == "share peaks":
+                zeros = torch.zeros(len(action.weights), 1, dtype=torch.float32, device=action.weights[0].device)
+                self._mesh.world.max_over_ranks(zeros)
             elif action.kind == "reduce":
                 assert action.dtype is not None
                 Reduce(dict.fromkeys(action.weights, None), action.dtype, 1.0).wait()

@@ -32,6 +32,12 @@ def mark_as_lent(copy: Tensor, weight: Weight, unit: Unit) -> None:
     vars(copy.untyped_storage())["_autotp_lent"] = (weight, unit)
 
 
+def lent_weight(copy: Tensor) -> Weight | None:
+    """The weight behind a compute copy that will be released."""
+    lent = vars(copy.untyped_storage()).get("_autotp_lent")
+    return lent and lent[0]
+
+
 class References:
     """The saved-tensor hooks of a forward. Any tensor that is not a lent weight is saved as it would have been."""
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from autotp.passes import torch_internals as internals
+from autotp.passes.float8.scaling import PRECISE
 
 from . import collectives
 from .alignment import round_up
@@ -23,42 +24,53 @@ from .gradients import add_gradients
 from .weight import Weight
 
 _ALIGNMENT = 16  # bytes. NCCL is fastest if every row starts at a multiple
+_ROUNDED = "_autotp_rounded"  # on the memory of a copy that was gathered as float8
 
 Gradients = Mapping[Weight, Tensor | None]  # of whole pieces. ``None`` counts as zeros
 
 
 class Gather:
-    """Fills the weights' copies from all ranks' shards. The rows are bytes, so a bucket can mix types."""
+    """Fills the weights' copies from all ranks' shards. The rows are bytes, so a bucket can mix types.
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
+    With ``rounds``, the weights that have a scale travel as float8. Each of them takes a few kernels of its own.
+    """
+
+    def __init__(self, weights: Sequence[Weight], rounds: bool = False) -> None:
         group = weights[0].layout.mesh.sharding.group
         assert group is not None
+        self._scales = {weight: weight.scale for weight in weights if rounds and weight.scale is not None}
         # The widest types come first, so that each shard is aligned.
-        self.weights = sorted(weights, key=lambda weight: weight.dtype.itemsize, reverse=True)
-        self._shard_bytes = [weight.layout.stride * weight.dtype.itemsize for weight in self.weights]
+        exact = [weight for weight in weights if weight not in self._scales]
+        self._exact = sorted(exact, key=lambda weight: weight.dtype.itemsize, reverse=True)
+        self.weights = [*self._exact, *self._scales]
+        self._shard_bytes = [weight.layout.stride * self._type_of(weight).itemsize for weight in self.weights]
         self._lone_copy: Tensor | None = None
         first = weights[0]
         with internals.named_range("autotp::gather"):
-            if len(weights) == 1 and first.numel:  # its rows are the weight, so there is nothing to unpack
+            if self._exact == self.weights == [first] and first.numel:  # the rows are the weight: nothing to unpack
                 self._lone_copy = first.destination()
                 rows = _as_rows_of_bytes(self._lone_copy, first)
             else:
                 width = round_up(max(sum(self._shard_bytes), 1), _ALIGNMENT)
                 rows = torch.empty(group.size(), width, dtype=torch.uint8, device=first.device)
             own_row = torch.empty(rows.shape[1], dtype=torch.uint8, device=first.device)
-            shards = [weight.source() for weight in self.weights]
+            shards = [weight.source() for weight in self._exact]
+            shards += [weight.source().to(weight.dtype) * scale for weight, scale in self._scales.items()]
             with first.host.uploading() if first.host else contextlib.nullcontext():
                 internals.copy_all(self._places_in(own_row), shards)
                 self.wait = collectives.gather_rows(own_row, rows, group)
 
+    def _type_of(self, weight: Weight) -> torch.dtype:
+        return PRECISE if weight in self._scales else weight.dtype
+
     def _places_in(self, row: Tensor) -> list[Tensor]:
         """Where each of this rank's shards lies in its row."""
-        dtypes = {weight.dtype for weight in self.weights}
+        dtypes = set(map(self._type_of, self.weights))
         row_as = {dtype: row.view(dtype) for dtype in dtypes}
         places = []
         start = 0
         for weight, size in zip(self.weights, self._shard_bytes, strict=True):
-            layout, dtype = weight.layout, weight.dtype
+            layout, dtype = weight.layout, self._type_of(weight)
             places.append(row_as[dtype].as_strided(layout.local_shape, layout.local_strides, start // dtype.itemsize))
             start += size
         return places
@@ -73,16 +85,43 @@ class Gather:
                 self.weights[0].take_copy(self._lone_copy)
 
     def _unpack(self, rows: Tensor) -> None:
+        if self._scales:
+            exact_bytes = sum(self._shard_bytes[: len(self._exact)])
+            self._widen(rows[:, exact_bytes:].view(PRECISE))
+            rows = rows[:, :exact_bytes]
         targets = []
-        for weight in self.weights:
+        for weight in self._exact:
             copy = weight.destination()
             weight.take_copy(copy)
             if weight.numel:
                 targets.append(_as_rows_of_bytes(copy, weight))
         padding = rows.shape[1] - sum(self._shard_bytes)
-        if padding:
+        if padding > 0:
             targets.append(rows.new_empty(len(rows), padding))
-        torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
+        if targets:
+            torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
+
+    def _widen(self, rows: Tensor) -> None:
+        """Unpack the rounded weights. A scale has a dimension, or it would be rounded to the copy's type."""
+        start = 0
+        for weight, scale in self._scales.items():
+            copy = weight.destination()
+            stop = start + weight.layout.stride
+            _as_rows(copy, weight).copy_(rows[:, start:stop]).div_(scale)
+            vars(copy.untyped_storage())[_ROUNDED] = True
+            weight.take_copy(copy)
+            start = stop
+
+
+def is_rounded(copy: Tensor) -> bool:
+    return _ROUNDED in vars(copy.untyped_storage())
+
+
+def replace_rounded(copy: Tensor, exact: Tensor) -> None:
+    """Float8 products find the same bytes in both, so autograd need not see this write."""
+    storage = copy.untyped_storage()
+    storage.copy_(exact.untyped_storage())
+    del vars(storage)[_ROUNDED]
 
 
 class Fetch:
@@ -153,10 +192,14 @@ def _row_width(weights: Iterable[Weight]) -> int:
     return sum(weight.layout.stride for weight in weights)
 
 
-def _as_rows_of_bytes(copy: Tensor, weight: Weight) -> Tensor:
+def _as_rows(copy: Tensor, weight: Weight) -> Tensor:
     """A copy as a row for each shard, with the room that lies behind it for the padding of the last ones."""
     shards, stride = weight.layout.shards, weight.layout.stride
-    return copy.as_strided((shards, stride), (stride, 1)).view(torch.uint8)
+    return copy.as_strided((shards, stride), (stride, 1))
+
+
+def _as_rows_of_bytes(copy: Tensor, weight: Weight) -> Tensor:
+    return _as_rows(copy, weight).view(torch.uint8)
 
 
 def _pack_into_one_row(grads: Gradients, dtype: torch.dtype) -> Tensor:

@@ -64,6 +64,7 @@ class Weight:
         self.persistent = True
         self.is_optional = False  # at stage 3: persistent, so that some dp ranks may use it while others do not
         self.copy: Tensor | None = None  # this rank's whole tp piece, or ``None`` while it is released
+        self.scale: Tensor | None = None  # of one element, if training gathers the weight as float8
         self.writes = 0  # how often the parameter was found written other than by an optimizer
         self._compute_dtype = dtype
         self._state = _Freshness.STEPPED
@@ -139,6 +140,10 @@ class Weight:
 
     def release_between_uses(self) -> None:
         self.persistent = False
+
+    def travel_rounded(self, scale: Tensor | None) -> None:
+        """``None`` has it travel with all its bits again. So does a persistent copy, which every forward shares."""
+        self.scale = None if self.persistent else scale
 
     def take_copy(self, copy: Tensor) -> None:
         self.copy = copy

@@ -9,6 +9,7 @@ from ..call import Call, Spec
 from ..extents import quotient
 from ..placement import PARTIAL, WHOLE
 from ..rules.attention_rules import ATTENTION, HEADS_FIRST
+from ..rules.product_rules import FLOAT8
 from ..rules.rule import Reshape, Rule, Slot
 from ..strategy import Settings, Strategy, is_random, on_whole_tensors
 from .attention import can_stripe_queries, queries_rule
@@ -27,7 +28,7 @@ def choose(call: Call, rule: Rule | None, spreads: Mapping[str, Spread], setting
         return (isinstance(pinned, Stripe) and follow(rule, rule.pinned, pinned)) or on_whole_tensors(call)
     kept = [follow(rule, name, stripe) for name, stripe in striped.items()]
     if any(kept):
-        if call.name in ("mm", "addmm"):  # a layer's product, where whatever was traded may go back to tokens
+        if call.name in ("mm", "addmm", FLOAT8):  # a layer's product, where whatever was traded may go back to tokens
             kept += [
                 follow(rule, name, tokens) for name in striped for tokens in _as_rows(call.operands[name], settings)
             ]
@@ -141,7 +142,7 @@ def passing_on(rule: Rule, spreads: Mapping[str, Spread]) -> Strategy | None:
     call = rule.call
     partial = {name for name, spread in spreads.items() if spread == PARTIAL}
     group = next((group for group in rule.linear if partial <= set(group)), None)
-    if group is None:
+    if group is None or rule.rounds:
         return None
     operands = {name: PARTIAL if name in group else WHOLE for name in call.operands}
     return Strategy(operands, [PARTIAL if spec else WHOLE for spec in call.results])

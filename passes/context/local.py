@@ -13,6 +13,7 @@ from ..kernel_operands import run_kernel
 from ..placement import PARTIAL, WHOLE
 from ..rules.attention_rules import HEADS_FIRST
 from ..rules.movement_rules import RESHAPES
+from ..rules.reduction_rules import LARGEST_MAGNITUDE
 from ..rules.table import USER_RULES
 from ..strategy import Strategy
 from .attention import run_on_queries
@@ -76,6 +77,12 @@ def _mean(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tens
     return _run(call, args) * mover.evaluate(stripe.rows) / mover.evaluate(stripe.length)
 
 
+def _largest_magnitude(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Tensor:
+    if strategy.results[0] != WHOLE:
+        return _run(call, args)
+    return mover.largest(_run(call, args, x=mover.without_padding(args["x"], _first_stripe(strategy))))
+
+
 def _convolution(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Any:
     changes = {}
     if args.get("bias_sizes"):
@@ -114,5 +121,6 @@ _LOWERINGS: dict[str, Callable[[Call, Strategy, Mover, Arguments], Any]] = {
     "squeeze": _squeeze,
     "new_empty_strided": _like,
     "mean": _mean,
+    LARGEST_MAGNITUDE: _largest_magnitude,
     "nll_loss_forward": _nll_loss,
 }

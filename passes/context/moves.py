@@ -52,6 +52,10 @@ class Mover:
         is_real = is_real[None, :, None].expand(outer, rows, inner).reshape(-1, *[1] * (x.ndim - stripe.dim - 1))
         return torch.where(is_real, x, torch.full((), filler, dtype=x.dtype, device=x.device))
 
+    def largest(self, x: Tensor) -> Tensor:
+        """Each element's maximum over the ranks. An all-reduce may drop NaN."""
+        return self._exchange(x, "all_gather").amax(0)
+
     def _sum(self, x: Tensor, target: Spread) -> Tensor:
         if isinstance(target, Stripe):
             return self._exchange(self._dealt(x, target), "all_to_all").sum(0)

@@ -11,6 +11,7 @@ from ..rules.dimensions import whole_at
 from ..rules.elementwise_rules import pointwise
 from ..rules.finding import rule_for
 from ..rules.product_rules import GROUPED, GROUPED_BACKWARD, SCALED, SCALED_GROUPED
+from ..rules.reduction_rules import LARGEST_MAGNITUDE
 from ..rules.rule import Dims, Rule
 
 _HEAD_ARGUMENTS = {"score_mod": 2, "score_mod_backward": 2, "mask_mod": 1}
@@ -41,6 +42,12 @@ def _nll_loss(call: Call) -> Rule | None:
     return Rule(call, operands, [["t", None]] if call.is_backward else [per_token, ""], copied="t")
 
 
+def _largest_magnitude(call: Call) -> Rule:
+    """It compares the ranks' results by itself."""
+    dims = range(call.first.ndim)
+    return Rule(call, {"x": dims}, [dims], copied=call["dim"])
+
+
 def _slice(call: Call) -> Rule | None:
     return pointwise(call) if call.first.shape == call.result.shape else rule_for(call)
 
@@ -66,6 +73,7 @@ def _no_rule(call: Call) -> None:
 
 _RULES: dict[str, Callable[[Call], Rule | None]] = {
     "embedding_dense_backward": _embedding_backward,
+    LARGEST_MAGNITUDE: _largest_magnitude,
     **dict.fromkeys(("nll_loss_forward", "nll_loss_backward"), _nll_loss),
     **dict.fromkeys(("slice", "slice_backward"), _slice),
     **dict.fromkeys(("tril", "triu"), _triangle),

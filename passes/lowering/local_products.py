@@ -38,8 +38,8 @@ def _own_experts(site: Site, args: Arguments) -> Any:
     held = (expert_of_row[:, None] == experts).any(1)
     order = (~held).to(torch.uint8).sort(stable=True).indices
 
-    with_rows = (right if sums_rows else left, "grad_output")
-    changes = {name: args[name].index_select(0, order) for name in with_rows if name in args}
+    with_rows = (right if sums_rows else left, "grad_output", "left_scale")
+    changes = {name: args[name].index_select(0, order) for name in with_rows if args.get(name) is not None}
     if sums_rows:
         changes[left] = args[left].T.index_select(0, order).T
     counts = torch.diff(ends, prepend=ends.new_zeros(1))[experts]
@@ -66,9 +66,9 @@ def _scaled_grouped(site: Site, args: Arguments) -> Tensor:
     for name, factor, letters in zip(scales, "mn", form, strict=False):
         scale = scales[name]
         if factor in letters and is_tiled:
-            scale = _padded(scale.reshape(args["offs"].shape[0], -1), -1, _ALIGNMENT).flatten()
+            scale = padded(scale.reshape(args["offs"].shape[0], -1), -1, _ALIGNMENT).flatten()
         elif factor in letters:
-            scale = _padded(scale, -1, _ALIGNMENT)
+            scale = padded(scale, -1, _ALIGNMENT)
         scales[name] = scale.contiguous()
     return _run_aligned(site, replaced(args, scales), form, "mkn")
 
@@ -83,7 +83,7 @@ def _scaled(site: Site, args: Arguments) -> Tensor:
     if factor == "n":
         for name in vectors:
             if site.strategy.operands[name].cut:
-                vectors[name] = _padded(vectors[name], -1, _ALIGNMENT)
+                vectors[name] = padded(vectors[name], -1, _ALIGNMENT)
     vectors = {name: vector.contiguous() for name, vector in vectors.items()}
     return _run_aligned(site, replaced(args, vectors), ("mk", "kn", "mn"), "" if factor == "m" else factor)
 
@@ -102,8 +102,8 @@ def _run_aligned(site: Site, args: Arguments, form: tuple[str, str, str], factor
     is_float8 = left.itemsize == 1
     unit = _ALIGNMENT // left.itemsize
     matrices = {
-        "self": _aligned(left, left_letters, factors, unit, by_column=not is_float8 and _is_by_column(left)),
-        "mat2": _aligned(right, right_letters, factors, unit, by_column=is_float8 or _is_by_column(right)),
+        "self": aligned(left, left_letters, factors, unit, by_column=not is_float8 and _is_by_column(left)),
+        "mat2": aligned(right, right_letters, factors, unit, by_column=is_float8 or _is_by_column(right)),
     }
     result = site.run(args, **matrices)
     for dim, letter in enumerate(result_letters):
@@ -116,18 +116,18 @@ def _is_by_column(matrix: Tensor) -> bool:
     return matrix.stride(-1) != 1 and matrix.stride(-2) == 1
 
 
-def _aligned(matrix: Tensor, letters: str, factors: str, unit: int, by_column: bool) -> Tensor:
+def aligned(matrix: Tensor, letters: str, factors: str, unit: int, by_column: bool) -> Tensor:
     """The matrix, padded along ``factors`` and dense by rows or by columns."""
     if by_column:
         transposed_letters = letters[:-2] + letters[-1] + letters[-2]
-        return _aligned(matrix.mT, transposed_letters, factors, unit, by_column=False).mT
+        return aligned(matrix.mT, transposed_letters, factors, unit, by_column=False).mT
     for dim, letter in enumerate(letters):
         if letter in factors:
-            matrix = _padded(matrix, dim, unit)
+            matrix = padded(matrix, dim, unit)
     return matrix.contiguous()
 
 
-def _padded(x: Tensor, dim: int, unit: int) -> Tensor:
+def padded(x: Tensor, dim: int, unit: int) -> Tensor:
     """``x`` with zeros up to a multiple of ``unit``. Float8 has no kernel for that, so its bytes are padded."""
     missing = -x.shape[dim] % unit
     if not missing:

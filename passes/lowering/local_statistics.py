@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..call import Arguments
+from ..rules.reduction_rules import LARGEST_MAGNITUDE
 from .site import Lowering, Site, lowering
 
 
@@ -74,7 +75,7 @@ def _logsumexp(site: Site, args: Arguments) -> Tensor:
     return result if args["keepdim"] else result.squeeze(dims)
 
 
-@_coupled("amax", "max", "amin", "min")
+@_coupled("amax", "max", "amin", "min", LARGEST_MAGNITUDE)
 def _extreme(site: Site, args: Arguments) -> Tensor:
     by_rank = site.group.all_gather(site.run(args))  # a max all-reduce may drop NaN
     return by_rank.amax(0) if site.call.name.endswith("max") else by_rank.amin(0)

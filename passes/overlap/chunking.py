@@ -128,7 +128,7 @@ def _join_gather(node: fx.Node) -> None:
     wait = next(iter(node.users))
     if not (node.meta.get("async_tp") or _may_be_cut(node, chunks)):
         return
-    products = [product for product in products_of(wait) if _move_before(product.right, node)]
+    products = [product for product in products_of(wait) if move_before(product.right, node)]
     if not products:
         return
     rights = [product.right for product in products]
@@ -160,7 +160,7 @@ def _picks(node: fx.Node, count: int) -> list[fx.Node]:
     return [add_node(node.graph, operator.getitem, node, index) for index in range(count)]
 
 
-def _move_before(node: fx.Node, anchor: fx.Node) -> bool:
+def move_before(node: fx.Node, anchor: fx.Node) -> bool:
     """Compute ``node`` before ``anchor``, unless that would move a collective or change what is drawn at random."""
     late = set()
     stack = [node]

@@ -9,7 +9,8 @@ from .notation import rule_from
 from .rule import Dims, Part, Rule
 from .table import rule_of
 
-GROUPED = ["_grouped_mm", "transformers::grouped_mm_fallback"]
+FLOAT8, FLOAT8_GROUPED = "autotp_graph::float8_mm", "autotp_graph::float8_grouped_mm"
+GROUPED = ["_grouped_mm", "transformers::grouped_mm_fallback", FLOAT8_GROUPED]
 GROUPED_BACKWARD = "transformers::grouped_mm_fallback_backward"
 SCALED = ["_scaled_mm", "_scaled_mm_v2"]
 SCALED_GROUPED = ["_scaled_grouped_mm", "_scaled_grouped_mm_v2"]
@@ -35,6 +36,12 @@ def _matmul(call: Call) -> Rule:
     *bias, left, right = call.operands
     operands = {left: "bmk", right: "bkn"} | dict.fromkeys(bias, "bmn")
     return Rule(call, operands, ["bmn"], linear=[[left, *bias], [right, *bias]], summed="k")
+
+
+@rule_of(FLOAT8)
+def _float8(call: Call) -> Rule:
+    operands = {"left": "mk", "right": "kn", "left_scale": "mk", "right_scale": "kn"}
+    return Rule(call, operands, ["mn"], linear=[["left"], ["right"]], summed="k", rounds=True)
 
 
 @rule_of("mv")
@@ -78,8 +85,9 @@ def _grouped(call: Call) -> Rule | None:
     form = GROUPED_FORMS[call[left].ndim, call[right].ndim]
     left_dims, right_dims, result = (_whole_at(letters, "t") for letters in form)
     apart = "" if "e" in result else "e"
-    operands = {left: left_dims, right: right_dims}
-    return Rule(call, operands, [result], linear=[[left], [right]], summed="k", apart=apart)
+    operands = {left: left_dims, right: right_dims, "right_scale": right_dims}
+    rounds = call.name == FLOAT8_GROUPED
+    return Rule(call, operands, [result], linear=[[left], [right]], summed="k", apart=apart, rounds=rounds)
 
 
 @rule_of(GROUPED_BACKWARD)

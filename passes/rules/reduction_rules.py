@@ -9,6 +9,7 @@ from .rule import Dims, Rule
 from .table import rule_of
 
 EXTREMES = ("amax", "amin", "max", "min")
+LARGEST_MAGNITUDE = "autotp_graph::absmax"
 
 
 @rule_of(*EXTREMES, "sum", "mean", "logsumexp", "all", "any", "argmax", "argmin", "linalg_vector_norm")
@@ -26,6 +27,12 @@ def _reduction(call: Call) -> Rule | None:
     if (is_extreme or call.name == "logsumexp") and call.first.dtype.is_floating_point:
         return Rule(call, {"self": range(ndim)}, results, coupled=reduced, idempotent=is_extreme)
     return Rule(call, {"self": whole_at(ndim, reduced)}, results)
+
+
+@rule_of(LARGEST_MAGNITUDE)
+def _largest_magnitude(call: Call) -> Rule:
+    dims = range(call.first.ndim)
+    return Rule(call, {"x": dims}, [dims], coupled=call["dim"], idempotent=True)
 
 
 @rule_of("_softmax", "_log_softmax", "_safe_softmax", "_softmax_backward_data", "_log_softmax_backward_data")

@@ -59,6 +59,7 @@ class Rule:
     copied: Collection[Factor] = ()  # cut along these, results that lack the factor are the same on every rank
     coupled: Collection[Factor] = ()  # cut along these, the local op communicates by itself
     idempotent: bool = False  # a coupled op may meet an index on several ranks, as a maximum may
+    rounds: bool = False  # it is linear only in parts of an operand, as rounded terms would not add up
     ignored: Collection[str] = ()  # only their type and device are read
     pinned: str | None = None  # the op must be cut as this operand already is
     blocks: Mapping[Any, Extent] = field(default_factory=dict)  # a rank must hold such a factor in blocks of this size

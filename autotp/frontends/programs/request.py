@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autotp.core.options import Offload, Options, Zero
+from autotp.core.options import Offload, Options, Precision, Zero
 
 _VARIABLE = "AUTOTP_RUN"
 RANK_COMMAND = [sys.executable, "-m", __package__]
@@ -38,6 +38,8 @@ class Request:
         options = dict(self.flags)
         if "dtype" in options:
             options["dtype"] = getattr(torch, options["dtype"])
+        if "float8" in options:
+            options["dtype"] = Precision(options["dtype"], float8=options.pop("float8"))
         if "group_size" in options:
             options["zero"] = Zero(options.get("zero", 0), group_size=options.pop("group_size"))
         places = [options.pop(name, None) for name in ("offload", "offload_parameters", "nvme_path")]

@@ -100,6 +100,21 @@ def make_quantized(layer: nn.Module, form: Format, with_values: bool = True) -> 
         vars(layer).pop(name, None)
 
 
+def unwrap_for_fsdp(model: nn.Module) -> None:
+    """torchao's ``enable_fsdp_float8_all_gather`` wraps a weight in FSDP2's hooks, which hide its memory from ZeRO.
+
+    The layer casts a plain weight to the same bytes. Each parameter stays the object that it is, for optimizers' sake.
+    """
+    for weight in model.parameters():
+        cls = type(weight)
+        if cls.__module__.startswith("torchao.") and cls.__name__ == "WeightWithDynamicFloat8CastTensor":
+            attributes = vars(weight)
+            plain = nn.Parameter(attributes["_tensor"].detach(), weight.requires_grad)
+            for name in ("_tensor", "_linear_mm_config", "_dtype", "_precomputed_scale", "_is_param"):
+                attributes.pop(name, None)
+            internals.swap_contents(weight, plain)
+
+
 def convert(model: nn.Module, with_values: bool = True) -> None:
     """Convert every quantized layer, or refuse the model before anything has changed."""
     found = []

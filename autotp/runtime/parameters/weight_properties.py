@@ -17,7 +17,7 @@ from autotp.core.layout import ExpertLayout, layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.passes.boundary import UNSHARD, decode, encode
 from autotp.runtime import devices
-from autotp.runtime.context import Context, cannot_pickle, context_of
+from autotp.runtime.context import Context, cannot_pickle, context_of, coordinator_of
 from autotp.runtime.experts.modules import HeldExperts
 from autotp.runtime.regions.arguments import pack, unpack
 from autotp.runtime.running import running
@@ -126,13 +126,20 @@ def _read_weight(module: Any, name: str) -> Tensor:
         piece = reads.shards[name]
 
     if not is_traced and name in reads.slots:
-        mark_as_weight(piece, reads.shards[name])
+        _hand_to_uncompiled_code(piece, reads.shards[name])
     if name not in reads.placements:
         return piece
     encoded = reads.placements[name]
     if is_traced:
         return UNSHARD(piece, encoded)
     return wrap_weight(piece, decode(encoded)[0], module._autotp.context)
+
+
+def _hand_to_uncompiled_code(copy: Tensor, parameter: Tensor) -> None:
+    coordinator = coordinator_of(parameter)
+    if coordinator and coordinator.rounded_gathers:
+        coordinator.rounded_gathers.make_exact(copy)
+    mark_as_weight(copy, parameter)
 
 
 def call_with_weight(module: Any, name: str, weight: Tensor, call: Callable[[], Any]) -> Any:
@@ -160,7 +167,7 @@ def weight_in_forward(parameter: Tensor) -> Tensor:
     if context.coordinator and (weight := context.coordinator.weight_of(parameter)):
         lent = context.coordinator.lender.slot_of(weight).tensor
         piece = context.coordinator.lender.borrow(weight) if lent is None else lent
-        mark_as_weight(piece, parameter)
+        _hand_to_uncompiled_code(piece, parameter)
     return wrap_weight(piece, layout.placement, context) if layout.placement.cut else piece
 
 

@@ -18,6 +18,8 @@ from autotp.passes.choices import agree_on_choices
 from autotp.passes.context import graphs as striped_graphs
 from autotp.passes.context.ops import BOUNDARIES, OVER_CP, UNSTRIPE, as_collective
 from autotp.passes.context.propagate import Striping
+from autotp.passes.float8 import kernels as float8_kernels
+from autotp.passes.float8.merging import merge_peaks_of_weights
 from autotp.passes.overlap import chunked, collectives
 from autotp.passes.overlap.chunking import mark_for_async_tp, pipeline, reduce_in_place
 from autotp.passes.overlap.narrow_products import merge_narrow_products
@@ -38,6 +40,7 @@ from autotp.runtime.tensors.split_tensor import SplitTensor, wrap
 from autotp.zero.lending import is_lending_node
 from autotp.zero.loss_scale.attached_losses import attaches_loss
 
+from .float8 import Float8Products
 from .graph_breaks import NotCapturable
 
 Compiled = Callable[..., Any]
@@ -68,16 +71,23 @@ def inspect_aten_graph(module: fx.GraphModule, inputs: Sequence[Any], look: Call
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], context: Context, *, inductor: bool, split_outputs: bool = True
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    context: Context,
+    *,
+    inductor: bool,
+    split_outputs: bool = True,
+    fuses: bool = False,
 ) -> Compiled:
     """Compile a graph of whole tensors for this rank.
 
-    With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``.
+    With ``split_outputs``, an output that is computed in pieces is returned as a ``SplitTensor``. Only a graph that
+    ``fuses``, and so is more than a lone layer, gets float8 products: alone, their casts would cost what they save.
     """
     _require_pure_pieces(module, inputs)
     if context.mesh.size > 1 or context.coordinator:
         _require_no_data_writes(module)
-    compiler = _Compiler(context, device_of(inputs), inductor)
+    compiler = _Compiler(context, device_of(inputs), inductor, fuses)
     try:
         return compiler.run(module, inputs, stop_at_split_outputs=split_outputs)
     except _Found as found:
@@ -151,8 +161,9 @@ def _require_no_data_writes(module: fx.GraphModule) -> None:
 class _Compiler:
     """Runs AOTAutograd with autotp's passes, and then Inductor if that is wanted."""
 
-    def __init__(self, context: Context, device: torch.device, inductor: bool) -> None:
+    def __init__(self, context: Context, device: torch.device, inductor: bool, fuses: bool) -> None:
         self.context = context
+        self.uses_float8 = fuses and context.options.precision.float8 is not None
         self.group = token_group(context, device)
         self.async_tp = uses_async_tp(context, device)
         self.inductor = self._start_inductor(device) if inductor else None
@@ -174,6 +185,7 @@ class _Compiler:
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], stop_at_split_outputs: bool) -> Compiled:
         """Compile, or with ``stop_at_split_outputs`` raise ``_Found`` if an output would have to be gathered."""
         weights = _lent_weights(module, inputs)
+        float8 = Float8Products(self.context.options.precision, _slot_positions(module), device_of(inputs))
         is_scaled = self.context.options.precision.dtype == torch.float16
         may_attach_loss = is_scaled and any(map(internals.applies_custom_function, _nodes_of(module)))
         if is_scaled and any(map(internals.registers_hook, _nodes_of(module))):
@@ -185,6 +197,8 @@ class _Compiler:
                     "an autograd function attaches a loss in backward, which float16 must scale",
                     "Return that loss from forward, or use bfloat16",
                 )
+            if self.uses_float8:
+                float8.rewrite(joint)
             joint = self._lower(self._stripe(joint, weights), stop_at_split_outputs)
             released = {index for index, value in enumerate(inputs) if getattr(value, "_autotp_released", False)}
             released_nodes = [node for index, node in internals.user_inputs(joint).items() if index in released]
@@ -197,16 +211,19 @@ class _Compiler:
             return divide_keeping(share, self.context.blocks, joint, lambda x: divide(x, joint_inputs, **kwargs))
 
         def inference(graph: fx.GraphModule, example: Sequence[Any]) -> Compiled:
+            if self.uses_float8:
+                float8.rewrite(graph)
             return self._generate(self._lower(self._stripe(graph, ()), stop_at_split_outputs), example, "inference")
 
         with internals.autograd_settings():
-            return internals.aot_autograd(
+            compiled = internals.aot_autograd(
                 partition_fn=partition,
                 fw_compiler=functools.partial(self._generate, stage="forward"),
                 bw_compiler=functools.partial(self._generate, stage="backward"),
                 inference_compiler=inference,
                 keep_inference_input_mutations=not torch.is_grad_enabled(),  # Inductor then writes a cache in place
             )(module, inputs)
+        return float8.reporting(compiled, inputs, self.context)
 
     def _stripe(self, module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
         """Rewrite a graph of all tokens into that of this rank's stripe. ``weights`` are positions of inputs."""
@@ -233,7 +250,9 @@ class _Compiler:
             why = slow_paths.NEEDS_WHOLE if has_rule else slow_paths.NO_RULE
             self.context.slow_paths.warn_of_gather(label_of(node), why, node)
         decompositions = self.inductor.decompositions() if self.inductor else {}
-        lowered = lower(module, propagation, self.group, {**decompositions, OVER_CP: as_collective})
+        lowered = lower(
+            module, propagation, self.group, {**decompositions, **float8_kernels.KERNELS, OVER_CP: as_collective}
+        )
         if self.async_tp:
             mark_for_async_tp(lowered.graph, self.group.size)
         return lowered
@@ -247,6 +266,9 @@ class _Compiler:
             merge_narrow_products(module)
         if stage == "backward":
             collectives.drop_unused(module)
+        if self.uses_float8:
+            merge_peaks_of_weights(module)
+        if stage == "backward":
             collectives.merge_small(module)
             pipeline(module, self.context.options.chunks or 1)  # weight gradients hide a whole all-reduce
             overlap(module)
@@ -265,14 +287,15 @@ class _Compiler:
         return internals.on_plain_tensors(compiled)
 
 
-def _lent_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
+def _slot_positions(module: fx.GraphModule) -> list[int]:
     """The positions of the inputs that are ZeRO's compute copies in every call, since they are read from its slots."""
-    pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
-    return {
-        index
-        for index, (node, value) in pairs
-        if "autotp_weights_slots" in node.name and is_lending_node(getattr(value, "grad_fn", None))
-    }
+    inputs = module.graph.find_nodes(op="placeholder")
+    return [index for index, node in enumerate(inputs) if "autotp_weights_slots" in node.name]
+
+
+def _lent_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
+    """Those of them whose gradients go to ZeRO."""
+    return {index for index in _slot_positions(module) if is_lending_node(getattr(inputs[index], "grad_fn", None))}
 
 
 def _split_outputs(module: fx.GraphModule, propagation: Propagation) -> dict[int, Placement]:

@@ -161,11 +161,12 @@ class Region:
         self.compilations += 1
         inductor = self.fuses and wants_inductor(self.context, inputs)
         slices = self.context.options.sequence_parallel and torch.is_grad_enabled()
+        compile_it = functools.partial(compile_graph, module, inputs, self.context, inductor=inductor, fuses=self.fuses)
         if not (slices or finish_compact) and self.context.mesh["cp"].size == 1:
-            return compile_graph(module, inputs, self.context, inductor=inductor)
+            return compile_it()
         finish_stripes = stripe_outputs(module, inputs, self.context)
         finish_slices = slice_output(module, self.context) if slices else list
-        compiled = compile_graph(module, inputs, self.context, inductor=inductor)
+        compiled = compile_it()
         return lambda *args: (finish_compact or list)(finish_stripes(finish_slices(compiled(*args)), args))
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any, index: Any) -> Any:

@@ -10,7 +10,7 @@ import autotp
 from autotp.core.mesh import local_device
 
 from .. import compare, zoo
-from .choices import OPTIONS, WITH_EXPERTS
+from .choices import FLOAT8, OPTIONS, WITH_EXPERTS
 
 BUCKETS = {
     None: {},
@@ -19,6 +19,7 @@ BUCKETS = {
     "reused": {"max_reuse_distance": 1e9},
 }
 DTYPES = {None: None, "bfloat16": torch.bfloat16, "float16": autotp.Precision(torch.float16, loss_scale=256.0)}
+DTYPES |= {recipe: autotp.Precision(torch.bfloat16, float8=recipe, float8_min_width=16) for recipe in FLOAT8}
 OFFLOADS = {None: None, "optimizer": "cpu", "parameters": autotp.Offload("cpu", parameters="cpu")}
 LONG_FORMS = {
     "zero": lambda case, model: autotp.Zero(case["zero"], group_size=case["group_size"], **BUCKETS[case["buckets"]]),

@@ -5,6 +5,7 @@ times is drawn that much more often.
 """
 
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "deepseek_v3")
+FLOAT8 = ("tensorwise", "rowwise")
 AXES = ("tp", "cp", "ep", "dp")
 
 # The fields of ``Options``. ``building.options_of`` passes each value on, or what ``LONG_FORMS`` makes of it.
@@ -13,7 +14,7 @@ OPTIONS = {
     "cp": [1, 2, 4],
     "ep": [1, 2, 4],
     "zero": [0, 1, 2, 3, 3],
-    "dtype": [None, None, None, None, "bfloat16", "float16"],
+    "dtype": [None, None, None, None, "bfloat16", "float16", *FLOAT8],
     "offload": [None, None, None, "optimizer", "parameters"],
     "plan": [None, None, None, "edited"],
     "example_inputs": [None, "a batch"],
@@ -67,6 +68,7 @@ RULES = [
     lambda mask, model: mask != "packed" or model != "t5",
     lambda offload, zero: offload != "parameters" or zero == 3,
     lambda inductor, entry: entry == "compile" or not inductor,
+    lambda dtype, entry: entry == "compile" or dtype not in FLOAT8,
 ]
 
 

@@ -19,8 +19,8 @@ from .choices import world_of
 
 STEPS = 3
 UNREAD_STEP = 1  # reading a gradient finishes it, so one step leaves that to the optimizer
-# The error's norm, as a share of the tensor's. In 16 bits the reference is still float32.
-TOLERANCES = {None: 1e-3, "float16": 0.03, "bfloat16": 0.15}
+# The error's norm, as a share of the tensor's. In 16 or 8 bits the reference is still float32.
+TOLERANCES = {None: 1e-3, "float16": 0.03, "bfloat16": 0.15, "tensorwise": 0.4, "rowwise": 0.4}
 FAILURES = ("wrong", "crashed", "hung")
 
 

@@ -1,0 +1,1 @@
+"""Gathering weights as float8, at stage 3."""
