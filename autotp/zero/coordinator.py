@@ -18,6 +18,7 @@ from .buffers import SharedBuffers
 from .float8.rounded_gathers import RoundedGathers
 from .forward_writes import ForwardWrites
 from .gathering import Gatherer
+from .gradients import Accumulator
 from .label_shares import LabelShares
 from .lending import Lender
 from .lockstep import Action, Lockstep
@@ -153,6 +154,10 @@ class Coordinator:
         self._begin_backward()
         self.lender.end_backward_use(unit)
         self.reducer.deposit(unit, grads)
+
+    def accumulator_for(self, weight: Weight) -> Accumulator | None:
+        """Where a product may add this weight's gradient by itself, if anywhere."""
+        return self.reducer.accumulator_for(weight) if self._phase is Phase.BACKWARD else None
 
     def _end_backward(self) -> None:
         self._phase = Phase.IDLE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,35 @@ from torch import Tensor
 from autotp.passes import torch_internals as internals
 
 from .weight import Weight
+
+
+class Accumulator(NamedTuple):
+    """A float32 sum to which a product may add a gradient, times ``factor``."""
+
+    total: Tensor
+    factor: float = 1.0
+    is_empty: bool = False  # it has just been made, and holds no values yet
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        total, kept = self.total, 0 if self.is_empty else 1
+        if left.dtype == total.dtype:
+            total.addmm_(left, right, beta=kept, alpha=self.factor)
+        else:
+            torch.addmm(total, left, right, out_dtype=total.dtype, beta=kept, alpha=self.factor, out=total)
+        torch.autograd.graph.increment_version(total)  # inside an op, a write is not counted
+
+
+def local_accumulator(weight: Weight, factor: float) -> Accumulator | None:
+    """The parameter's ``grad``, for a weight of which no other rank has a gradient."""
+    parameter = weight.parameter
+    grad = parameter.grad
+    if parameter.dtype != torch.float32:
+        return None
+    if grad is None:
+        weight.keep_gradient(_empty_gradient(weight))
+        return Accumulator(parameter.grad, factor, is_empty=True)
+    is_plain = grad.layout == torch.strided and grad.is_contiguous() and not grad.requires_grad  # a script may set it
+    return Accumulator(grad, factor) if is_plain else None
 
 
 def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:

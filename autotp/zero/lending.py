@@ -171,6 +171,16 @@ def is_lending_node(node: Any) -> bool:
     return hasattr(node, "lent_unit")
 
 
+def wanted_weight(copy: Tensor) -> Weight | None:
+    """The weight behind a compute copy, if the running backward will hand its gradient to ZeRO and to nothing else."""
+    node: Any = copy.grad_fn
+    if not is_lending_node(node) or internals.gradient_hooks(copy) or copy.retains_grad:
+        return None
+    parameters_node, _ = node.next_functions[copy.output_nr]
+    is_wanted = parameters_node is not None and internals.will_run_in_backward(parameters_node)
+    return node.lent_unit[copy.output_nr] if is_wanted and internals.will_run_in_backward(node) else None
+
+
 class _Lend(torch.autograd.Function):
     """Takes parameters and returns their compute copies. The gradients go to the reducer, which fills ``grad``."""
 

@@ -25,7 +25,7 @@ from autotp.passes import torch_internals as internals
 from . import collectives
 from .buffers import SharedBuffers
 from .forward_writes import ForwardWrites
-from .gradients import add_gradients, add_local_gradients
+from .gradients import Accumulator, add_gradients, add_local_gradients, local_accumulator
 from .label_shares import LabelShares
 from .lockstep import Action, Lockstep
 from .offload.host import Host
@@ -88,6 +88,7 @@ class Reducer:
         self._planned: list[Bucket] = []
         self._expected: Counter[Weight] = Counter()  # uses in forward whose gradient is still to come
         self._unsent: dict[Weight, Tensor] = {}  # gradients of whole pieces
+        self._summed: set[Weight] = set()  # those of them that are sums made here, which nothing else refers to
         self._targets: dict[Weight, _Target] | None = None  # while ``no_sync`` has held gradients back
 
         # Of the latest backward
@@ -143,9 +144,33 @@ class Reducer:
         for weight, grad in given.items():
             if weight in self._unsent:
                 grad = self._unsent[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
+                self._summed.add(weight)
+            else:
+                self._summed.discard(weight)
             self._unsent[weight] = grad
         while self._waiting and all(map(self._is_complete, self._waiting[0])):
             self._send_next()
+
+    @property
+    def keeps_whole_sums(self) -> bool:
+        """Whether this rank ever adds up gradients of whole pieces on its device, from one backward to the next."""
+        return not self._host and (self._mesh.dp_cp.size == 1 or self._zero.stage < 2)
+
+    def accumulator_for(self, weight: Weight) -> Accumulator | None:
+        """The sum that ``deposit`` would add to. The caller adds a gradient at once, and deposits ``None`` for it."""
+        accumulator = None
+        if _is_held_alone(weight):
+            accumulator = local_accumulator(weight, self._factor / self._mesh.dp_cp.size)
+        elif weight in self._unsent:  # a first gradient stays in 16 bits, since it may be the only one
+            if weight not in self._summed:
+                self._unsent[weight] = self._unsent[weight].to(
+                    torch.float32, memory_format=torch.contiguous_format, copy=True
+                )
+                self._summed.add(weight)
+            accumulator = Accumulator(self._unsent[weight])
+        if accumulator:
+            self._used.add(weight)
+        return accumulator
 
     def _is_complete(self, weight: Weight) -> bool:
         """An optional weight waits for the end of backward, which is the one moment that all ranks share for it."""

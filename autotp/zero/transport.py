@@ -178,14 +178,18 @@ class Reduce:
             widths = [_row_width(weights) for weights in self._by_type.values()]
             totals = self.wait().split_with_sizes(widths)
             for (dtype, weights), total in zip(self._by_type.items(), totals, strict=True):
-                mean = total.to(torch.promote_types(total.dtype, dtype), copy=len(totals) > 1)
-                if self._factor != 1:
-                    mean.mul_(self._factor)
-                mean = mean.to(dtype)
+                mean = self._scaled(total, torch.promote_types(total.dtype, dtype), copy=len(totals) > 1).to(dtype)
                 if host := weights[0].host:
                     host.download([mean], then=functools.partial(_hand_out, weights))
                 else:
                     _hand_out(weights, [mean])
+
+    def _scaled(self, total: Tensor, dtype: torch.dtype, copy: bool) -> Tensor:
+        if self._factor == 1:
+            return total.to(dtype, copy=copy)
+        if total.dtype == dtype and not copy:
+            return total.mul_(self._factor)
+        return total * total.new_full((1,), self._factor, dtype=dtype)  # its type widens the sum in the same pass
 
 
 def _row_width(weights: Iterable[Weight]) -> int:

@@ -55,6 +55,11 @@ def current_node_number() -> int:
     return next_node_number() - 1 if node is None else node._sequence_nr()
 
 
+def running_node() -> Any:
+    """The autograd node whose backward this thread is running."""
+    return _current_autograd_node()
+
+
 def saved_tensor_hooks() -> tuple[Any, Any]:
     """The innermost pack and unpack hooks that are in force, or two ``None``."""
     return _top_saved_tensors_default_hooks(False) or (None, None)

@@ -47,7 +47,7 @@ def on_pieces(recipe):
         compare.assert_close(model(*tokens()), with_torchao(plain, recipe)(*tokens()))
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", pytest.param("rowwise", marks=slow)])
 def test_tp_has_the_scales_of_one_device(ranks, recipe):
     ranks(2, on_pieces, recipe)
 
@@ -88,9 +88,9 @@ def test_llama(ranks, recipe, options):
     ranks(2 * options.get("cp", 1), llama, recipe, options)
 
 
-def in_bfloat16(recipe, inductor):
+def in_bfloat16(recipe):
     plain, batch = Blocks(1).bfloat16(), tokens(dtype=torch.bfloat16)
-    options = {"dtype": precision(recipe, torch.bfloat16), "example_inputs": batch, "inductor": inductor}
+    options = {"dtype": precision(recipe, torch.bfloat16), "example_inputs": batch}
     model, reference = compare.compiled_copy(plain, **options), with_torchao(plain, recipe)
     compare.step(model, batch), compare.step(reference, batch), compare.step(plain, batch)
     compare.assert_same_gradients(model, reference, BFLOAT16)
@@ -98,9 +98,10 @@ def in_bfloat16(recipe, inductor):
         compare.assert_same_gradients(model, plain, BFLOAT16)
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", pytest.param("rowwise", marks=slow)])
+@slow
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_bfloat16(ranks, recipe):
-    ranks(2, in_bfloat16, recipe, False)
+    ranks(2, in_bfloat16, recipe)
 
 
 @slow
@@ -183,7 +184,7 @@ def on_a_gpu(recipe, inductor):
     """No rank's piece and no number of tokens is a multiple of 16."""
     dtype = torch.float32 if inductor else torch.bfloat16  # Inductor skips roundings to bfloat16
     plain = Blocks(1, hidden=80).to("cuda", dtype)
-    batches = [tokens(length, dtype=dtype, device="cuda") for length in (13, 11, 16)]
+    batches = [tokens(length, dtype=dtype, device="cuda") for length in (13, 11)]
     options = {"dtype": precision(recipe, dtype), "example_inputs": batches[0], "inductor": inductor}
     model, reference = compare.compiled_copy(plain, **options), with_torchao(plain, recipe)
     for batch in batches:

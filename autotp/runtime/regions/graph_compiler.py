@@ -40,6 +40,7 @@ from autotp.runtime.tensors.split_tensor import SplitTensor, wrap
 from autotp.zero.lending import is_lending_node
 from autotp.zero.loss_scale.attached_losses import attaches_loss
 
+from .accumulating import AccumulatingProducts, around_backward
 from .float8 import Float8Products
 from .graph_breaks import NotCapturable
 
@@ -186,6 +187,7 @@ class _Compiler:
         """Compile, or with ``stop_at_split_outputs`` raise ``_Found`` if an output would have to be gathered."""
         weights = _lent_weights(module, inputs)
         float8 = Float8Products(self.context.options.precision, _slot_positions(module), device_of(inputs))
+        accumulating = AccumulatingProducts(self.context.coordinator, weights)
         is_scaled = self.context.options.precision.dtype == torch.float16
         may_attach_loss = is_scaled and any(map(internals.applies_custom_function, _nodes_of(module)))
         if is_scaled and any(map(internals.registers_hook, _nodes_of(module))):
@@ -200,6 +202,7 @@ class _Compiler:
             if self.uses_float8:
                 float8.rewrite(joint)
             joint = self._lower(self._stripe(joint, weights), stop_at_split_outputs)
+            accumulating.mark(joint)
             released = {index for index, value in enumerate(inputs) if getattr(value, "_autotp_released", False)}
             released_nodes = [node for index, node in internals.user_inputs(joint).items() if index in released]
             save_only_weights(joint.graph, released_nodes)
@@ -219,11 +222,11 @@ class _Compiler:
             compiled = internals.aot_autograd(
                 partition_fn=partition,
                 fw_compiler=functools.partial(self._generate, stage="forward"),
-                bw_compiler=functools.partial(self._generate, stage="backward"),
+                bw_compiler=functools.partial(self._generate, stage="backward", accumulating=accumulating),
                 inference_compiler=inference,
                 keep_inference_input_mutations=not torch.is_grad_enabled(),  # Inductor then writes a cache in place
             )(module, inputs)
-        return float8.reporting(compiled, inputs, self.context)
+        return float8.reporting(accumulating.around_forward(compiled), inputs, self.context)
 
     def _stripe(self, module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
         """Rewrite a graph of all tokens into that of this rank's stripe. ``weights`` are positions of inputs."""
@@ -257,7 +260,13 @@ class _Compiler:
             mark_for_async_tp(lowered.graph, self.group.size)
         return lowered
 
-    def _generate(self, module: fx.GraphModule, inputs: Sequence[Any], stage: str) -> Compiled:
+    def _generate(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        stage: str,
+        accumulating: AccumulatingProducts | None = None,
+    ) -> Compiled:
         """Schedule the collectives of a lowered forward, backward or inference graph, and make it callable."""
         if stage == "forward":
             internals.donate_no_buffers()
@@ -268,6 +277,7 @@ class _Compiler:
             collectives.drop_unused(module)
         if self.uses_float8:
             merge_peaks_of_weights(module)
+        accumulated = accumulating.rewrite(module) if accumulating else {}
         if stage == "backward":
             collectives.merge_small(module)
             pipeline(module, self.context.options.chunks or 1)  # weight gradients hide a whole all-reduce
@@ -284,7 +294,7 @@ class _Compiler:
             simplify_views(module)
             reduce_in_place(module)
             compiled = internals.boxed(module)
-        return internals.on_plain_tensors(compiled)
+        return internals.on_plain_tensors(around_backward(compiled, accumulated))
 
 
 def _slot_positions(module: fx.GraphModule) -> list[int]:
