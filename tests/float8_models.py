@@ -38,6 +38,8 @@ def with_torchao(model, recipe, **changes):
 
 
 class Blocks(nn.Module):
+    depth = None
+
     def __init__(self, count=2, hidden=96):
         super().__init__()
         self.blocks = nn.ModuleList(Gated(32, hidden) for _ in range(count))
@@ -47,7 +49,7 @@ class Blocks(nn.Module):
                 block.down.weight[-1, -1] *= 9
 
     def forward(self, x):
-        for block in self.blocks:
+        for block in self.blocks[: self.depth]:
             x = block(x)
         return x
 

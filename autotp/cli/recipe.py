@@ -73,6 +73,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.schedule not in (None, *_SCHEDULES):
             raise UsageError(f"--schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
+        if self.float8 and self.dtype != torch.bfloat16:
+            raise UsageError("--float8 computes the rest in bfloat16, so leave --dtype out")
         Precision(self.dtype, float8=self.float8)  # it checks itself, before any rank is started
         if self.lora:
             require_peft()

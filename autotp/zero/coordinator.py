@@ -119,6 +119,8 @@ class Coordinator:
             if not self._gatherer.keeps_all:
                 self._lockstep.end_forward(may_put_off_meeting=trains and has_exchanged)
             self.lender.end_forward(module)
+            if self.rounded_gathers:
+                self.rounded_gathers.end_forward(self.lender.uses)
             self.writes.end_forward()
 
     @contextlib.contextmanager
@@ -186,6 +188,8 @@ class Coordinator:
         self._outside_gradients = []
         self.lender.abandon()
         self.reducer.abandon()
+        if self.rounded_gathers:
+            self.rounded_gathers.abandon()
 
     # The optimizer step
 

@@ -58,6 +58,11 @@ class Lender:
     def slot_of(self, weight: Weight) -> Slot:
         return self._slots[weight]
 
+    @property
+    def uses(self) -> Sequence[Unit]:
+        """Those of the latest forward."""
+        return self._uses
+
     # Forward
 
     def begin_forward(self, module: nn.Module, is_root: bool, trains: bool) -> None:

@@ -48,7 +48,6 @@ def choose_products(
             if _is_product(user, takes_groups)
             and view in operands_of(user)
             and is_large_enough(view.meta["val"].shape, least_width)
-            and (gradients or not _decodes(user))
         }
         if not products:
             continue
@@ -57,6 +56,9 @@ def choose_products(
             chosen.update(term for term in _terms_of(gradients[position]) if _is_product(term, takes_groups))
         if all(user in products and not is_grouped(user) for _, user in uses):
             only_multiplied.add(position)
+    plain = [product for product in chosen if not is_grouped(product)]
+    if plain and not gradients and all(map(_decodes, plain)):
+        return Float8Choice([], set())
     return Float8Choice([node for node in module.graph.nodes if node in chosen], only_multiplied)
 
 

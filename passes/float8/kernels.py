@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -46,7 +49,8 @@ def _product(
     right = aligned(right, "kn", "kn", ALIGNMENT, by_column=True)
     left_factor, right_factor = left_scale.reciprocal(), right_scale.reciprocal()
     if not by_row:
-        result = aten._scaled_mm(left, right, left_factor, right_factor, None, None, dtype, fast_accumulation)
+        factors = left_factor.reshape(()), right_factor.reshape(())
+        result = aten._scaled_mm(left, right, *factors, None, None, dtype, fast_accumulation)
     elif fast_accumulation:  # this kernel gives only bfloat16
         factors = left_factor.contiguous(), padded(right_factor, 1, ALIGNMENT).contiguous()
         result = aten._scaled_mm(left, right, *factors, None, None, torch.bfloat16, True)
@@ -128,4 +132,4 @@ def _grouped_kernel(left: Tensor, right: Tensor, left_factor: Tensor, right_fact
     return aten._scaled_grouped_mm(left, right, *factors, ends, None, None, torch.bfloat16, True)
 
 
-KERNELS = {ABSMAX: _absmax, FLOAT8_MM: _product, FLOAT8_GROUPED_MM: _grouped_product}
+KERNELS: dict[Any, Callable[..., Tensor]] = {ABSMAX: _absmax, FLOAT8_MM: _product, FLOAT8_GROUPED_MM: _grouped_product}

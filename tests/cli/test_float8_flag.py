@@ -32,5 +32,5 @@ def test_the_other_commands(monkeypatch, command):
 
 
 def test_float16_is_refused_before_any_rank_starts(monkeypatch):
-    with pytest.raises(UsageError, match="float8 needs the compute type"):
+    with pytest.raises(UsageError, match="leave --dtype out"):
         job_of(monkeypatch, "train", "model", "--float8", "rowwise", "--dtype", "fp16")

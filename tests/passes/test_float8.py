@@ -67,6 +67,7 @@ def test_with_other_options_and_changing_lengths(ranks, recipe, name):
     ranks(2, equals_torchao, recipe, OTHER_OPTIONS[name], (16, 13, 11))
 
 
+@slow
 def test_cp_has_the_scales_of_one_device(ranks):
     ranks(2, equals_torchao, "rowwise", OTHER_OPTIONS["cp"], (13,))
 
@@ -170,7 +171,10 @@ def test_wrong_settings_are_refused(arguments, message):
 
 def test_check_allows_for_the_rounding_of_float8():
     result = autotp.check(Blocks(1), tokens(), dtype=precision("rowwise"), inductor=False)
-    assert result.ok and 0.01 < max(result.gradient_errors.values()) < result.tolerance < 0.3
+    error = max(result.gradient_errors.values())
+    assert result.ok and error > 0.01 and 2 * error < result.tolerance < 4 * error, (
+        "three times the error, as predicted"
+    )
 
 
 def test_an_older_gpu_is_refused(monkeypatch):
@@ -189,8 +193,8 @@ def on_a_gpu(recipe, inductor):
     model, reference = compare.compiled_copy(plain, **options), with_torchao(plain, recipe)
     for batch in batches:
         compare.step(model, batch), compare.step(reference, batch)
-        print("ERR", compare.assert_same_gradients(model, reference, ON_A_GPU))
-    assert len(compare.profiled(lambda: compare.step(model, batch), "aten::_scaled_mm$")) >= 7 or inductor
+        compare.assert_same_gradients(model, reference, ON_A_GPU)
+    assert len(compare.profiled(lambda: compare.step(model, batch), "aten::_scaled_mm$")) >= 7
 
 
 @pytest.mark.gpu
@@ -200,12 +204,9 @@ def test_the_kernels_of_a_gpu(ranks, recipe, inductor):
     ranks(2, on_a_gpu, recipe, inductor)
 
 
-def experts_on_a_gpu(by_expert, inductor):
-    if torch.cuda.get_device_capability()[0] == 9:  # other GPUs multiply experts in bfloat16
-        assert_experts_equal_torchaos(2, "cuda", by_expert, inductor)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("by_expert", "inductor"), [(False, False), (True, False), (False, True)])
 def test_the_grouped_kernel_of_a_gpu(ranks, by_expert, inductor):
-    ranks(2, experts_on_a_gpu, by_expert, inductor)
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("this GPU multiplies experts in bfloat16")
+    ranks(2, assert_experts_equal_torchaos, 2, "cuda", by_expert, inductor)

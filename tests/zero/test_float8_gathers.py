@@ -52,6 +52,9 @@ def equals_torchao_in_half_the_bytes():
     model, reference = compiled(plain), with_torchao(plain, "tensorwise").to(BF16)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     sent = []
+    model.depth = 1  # a block that first runs in a later step travels as float8 too
+    compare.step(model, own_batch(0))
+    model.depth = None
     for step in range(3):
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             theirs.detach().copy_(autotp.get_full_param(ours))
@@ -101,6 +104,7 @@ def other_uses():
         same_as_kept_weights(model, kept, step)
 
 
+@pytest.mark.slow
 def test_a_later_use_of_another_kind_gets_all_bits(ranks):
     ranks(2, other_uses)
 
@@ -131,6 +135,13 @@ def unchanged_by_rounding(tp, frozen, zero):
                 each.blocks[0].up.weight[0, 0] = 9.0 + step
     weights = require_context(model).coordinator._weights.values()
     assert sum(weight.scale is not None for weight in weights) == 6
+    if local_device().type == "cuda":
+        batch = own_batch(0)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            model(*batch).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.slow
@@ -173,5 +184,6 @@ def torchaos_own_gather(zero):
     assert compare.parameter_share(model, reference) == 0.5
 
 
+@pytest.mark.slow
 def test_torchaos_own_float8_gather(ranks):
     ranks(2, torchaos_own_gather, 3)

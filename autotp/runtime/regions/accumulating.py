@@ -35,7 +35,7 @@ def _accumulator_for(position: int) -> Accumulator | None:
     if call is None:
         return None
     weight = wanted_weight(call.copies[position])
-    return weight and call.coordinator.accumulator_for(weight)
+    return call.coordinator.accumulator_for(weight) if weight else None
 
 
 def _unaccumulated() -> dict[int, Tensor]:

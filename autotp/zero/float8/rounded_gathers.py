@@ -3,7 +3,7 @@
 A weight may if nothing but float8 products with tensorwise scales reads it. Its compute copy then holds the rounded
 values, from which those products find the same scale and the same bytes again. So the numbers do not change.
 
-The first training step shows how each weight is read, and the ranks agree on that when its backward ends. Should
+A block's first training step shows how its weights are read, and the ranks agree on that when backward ends. Should
 anything else read a rounded copy later, the weight is first gathered again with all its bits, and travels so from then.
 """
 
@@ -23,7 +23,7 @@ from ..gathering import Gatherer
 from ..lockstep import Action, Lockstep
 from ..references import lent_weight
 from ..transport import is_rounded
-from ..weight import Weight
+from ..weight import Unit, Weight
 
 
 class RoundedGathers:
@@ -32,7 +32,8 @@ class RoundedGathers:
         self._world = mesh.world
         self._gatherer = gatherer
         self._lockstep = lockstep
-        self._has_chosen = False
+        self._is_undecided = True
+        self._used: set[Unit] = set()  # in training. Where weights are released, all ranks use the same
         self._trains = False  # whether the latest forward does. Others gather all bits, so their uses do not count
         self._multiplied: set[Weight] = set()
         self._read_exactly: set[Weight] = set()
@@ -43,16 +44,16 @@ class RoundedGathers:
 
     def note_product(self, copy: Tensor) -> None:
         """A graph is about to read this compute copy, in float8 products alone."""
-        if self._trains and not self._has_chosen and (weight := lent_weight(copy)):
+        if self._trains and (weight := lent_weight(copy)):
             self._multiplied.add(weight)
 
     def make_exact(self, copy: Tensor) -> None:
         """Something else is about to read this compute copy."""
         weight = lent_weight(copy)
+        if weight and self._trains:
+            self._read_exactly.add(weight)
         if weight and is_rounded(copy):
             self._gatherer.gather_exactly(weight, copy)
-        elif weight and self._trains:
-            self._read_exactly.add(weight)
 
     @torch.no_grad()
     def begin_forward(self, trains: bool) -> None:
@@ -68,17 +69,35 @@ class RoundedGathers:
         self._scales.copy_(scale_for(peaks, PRECISE, power_of_two=False))
         self._gatherer.rounds = True
 
+    def end_forward(self, uses: Sequence[Unit]) -> None:
+        if self._trains and not self._used.issuperset(uses):
+            new = [unit for unit in set(uses) - self._used if not all(weight.is_optional for weight in unit)]
+            self._used.update(new)
+            self._is_undecided |= bool(new and self._chosen)  # with none chosen, the ranks may not be in lockstep
+
+    def abandon(self) -> None:
+        """The ranks have used different blocks."""
+        self._used.clear()
+        self._is_undecided = True
+
     def end_backward(self) -> None:
         """The ranks have just met."""
-        if self._has_chosen:
+        if not self._is_undecided:
             return
-        self._has_chosen = True
+        self._is_undecided = False
         uses = [[weight in self._multiplied, weight in self._read_exactly] for weight in self._weights]
         on_any_rank = self._world.max_over_ranks(torch.tensor(uses, dtype=torch.int32, device="cpu")).tolist()
-        self._chosen = [weight for weight, use in zip(self._weights, on_any_rank, strict=True) if use == [1, 0]]
-        if not self._chosen:
-            return
-        self._scales = torch.ones(len(self._chosen), 1, dtype=torch.float32, device=self._chosen[0].device)
+        chosen = [weight for weight, use in zip(self._weights, on_any_rank, strict=True) if use == [1, 0]]
+        if chosen != self._chosen:
+            self._choose(chosen)
+
+    def _choose(self, chosen: list[Weight]) -> None:
+        for weight in self._chosen:
+            weight.travel_rounded(None)
+        self._chosen = chosen
+        self._renewals = -1
+        self._gatherer.rounds = False  # until a forward has found the scales
+        self._scales = torch.ones(len(chosen), 1, dtype=torch.float32, device=self._weights[0].device)
         for weight, scale in zip(self._chosen, self._scales, strict=True):
             weight.travel_rounded(scale)
         self._lockstep.forget_scripts()
