@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import resource
@@ -20,6 +21,7 @@ Step = Callable[[], object]
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that a GPU's contains counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "MI300X": 1307}
+_LONG_ENOUGH = 0.01  # seconds
 
 
 def clock(device: torch.device) -> float:
@@ -67,7 +69,9 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
     listed = next((peak for name, peak in _PEAKS.items() if name in device_name(device)), None)
     if listed and dtype.itemsize == 2:
         return listed * 1e12, "by the data sheet"
-    size = 8192 if device.type == "cuda" else 1024
-    square = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
-    best = min(seconds_a_step(lambda: square @ square, 2, device) for _ in range(3))
+    for size in (256, 512, 1024, 2048, 4096, 8192):  # until a product takes long enough to fill the device
+        square = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
+        best = min(seconds_a_step(functools.partial(torch.mm, square, square), 2, device) for _ in range(3))
+        if best > _LONG_ENOUGH:
+            break
     return 2 * size**3 / best, "measured on a large product"

@@ -50,7 +50,7 @@ def distinct_tokens(batch):
 
 def multiplications(model, batch):
     """In the products of a step on this rank, without attention's."""
-    events = compare.profiled(lambda: compare.step(model, batch), r"aten::(add|_grouped_)?mm$|.*mm_fallback")
+    events = compare.profiled(lambda: compare.step(model, batch), r"aten::(add|_grouped_)?mm$")
     pairs = zip(events, [*events[1:], None], strict=True)
     return sum(compare.multiplications_in(a) for a, b in pairs if b is None or b.start_ns() >= a.end_ns())
 

@@ -70,7 +70,8 @@ def composes(name, options, change=None):
     regions = model._autotp.regions.values()
     assert max(region.compilations for region in regions) <= 3
     if not (change or options.get("recompute")):
-        assert 0.9 < share_of_needed(model, reference, batch_of("both", 3)) / dp < 1.2
+        share = share_of_needed(model, reference, batch_of("both", 20)) / dp
+        assert 0.9 < share < 1.15, share
 
 
 @pytest.mark.parametrize(

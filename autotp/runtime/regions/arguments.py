@@ -69,6 +69,9 @@ class _PackedTokens:
     def whole(self, local: Tensor) -> Tensor:
         indices = self.indices
         internals.assume(local.shape[1] == indices.kept.shape[0])
+        if indices.counts is not None:
+            for dim in range(2):
+                internals.assume(indices.counts.shape[dim] == indices.stands_for.shape[dim])
         padded = enter(local, indices.kept, indices.stands_for, indices.counts)
         return padded.flatten(0, 1) if self.is_flat else padded
 
