@@ -29,7 +29,7 @@ benchmark: .venv/installed
 
 # These use the torch, Triton, transformers, pytest and hypothesis that $(PYTHON) already has, and no network.
 # Each part takes under 9 minutes on an H100. With REHEARSE=1 they run on a CPU, at tiny sizes.
-GPU_PARTS := gpu-ranks gpu-peers gpu-axes gpu-float8 gpu-kernels
+GPU_PARTS := gpu-ranks gpu-peers gpu-axes gpu-data gpu-float8 gpu-kernels
 $(GPU_PARTS) gpu-build: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 $(GPU_PARTS): export PYTHONUNBUFFERED := 1
 $(GPU_PARTS): export HF_HUB_OFFLINE := 1
@@ -39,7 +39,9 @@ PEERS := --model tiny --tokens 64 autotp:tp=4 transformers:tp=4 dtensor:tp=4 flo
 CP := --model tiny --tokens 64 autotp:cp=4 ulysses:cp=4
 EP := --model tiny-mixture --tokens 64
 FLOAT8 := --model tiny --tokens 64
+DATA := --layers 1 --hidden 64 --mlp 128 --shrink 8 --rounds 3
 else
+DATA := --layers 8 --hidden 4096 --mlp 14336 --heads 32 --kv-heads 8 --vocab 32000 --shrink 1 --rounds 9
 CP := --model llama-8b-short --tokens 32768 autotp:cp=4 ulysses:cp=4 ring:cp=4
 EP := --model qwen3-30b-short
 endif
@@ -60,6 +62,9 @@ gpu-peers: gpu-build
 gpu-axes: gpu-build
 	status=0; $(PYTHON) benchmarks/one_rank.py $(CP) || status=1; \
 	$(PYTHON) benchmarks/one_rank.py $(EP) autotp:ep=8 transformers:ep=8 && exit $$status
+
+gpu-data: gpu-build
+	$(PYTHON) benchmarks/real_data.py --tp 1 $(DATA)
 
 gpu-float8: gpu-build
 	$(PYTHON) benchmarks/one_rank.py $(FLOAT8) autotp:zero=3:dp=64 $(addprefix autotp:zero=3:dp=64:float8=,tensorwise rowwise)

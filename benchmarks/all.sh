@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 rm -f build/architectures*.json build/awkward*.json build/[ce]p.json build/tp_cp*.json build/combinations*.jsonl
-rm -f build/gpu_architectures*.json
+rm -f build/gpu_architectures*.json build/compact_architectures*.json
 while read -r script; do
     echo "== $script"
     "${PYTHON:-python3}" benchmarks/$script </dev/null
@@ -12,6 +12,7 @@ host.py --rounds 60
 tensor_parallel.py --vocab 32000 --variants --rounds 11
 tensor_parallel.py --experts 8 --dtype float32 --rounds 7
 tensor_parallel.py --decode --dtype float32 --rounds 7
+real_data.py
 zero.py --rounds 11
 optimizers.py
 first_step.py
@@ -37,6 +38,7 @@ architectures.py --axis ep
 architectures.py
 architectures.py --awkward --uncompiled --tp 4
 architectures.py --axis tp_cp --uncompiled
+compact_architectures.py
 combinations.py
 combinations.py --inductor --count 30
 combinations.py --ranks 8 --count 10

@@ -1,9 +1,10 @@
 """What a step asks of the host, which is what a fast GPU waits for.
 
-python benchmarks/host.py [tp] [decode] [zero] [update]
+python benchmarks/host.py [tp] [padded] [decode] [zero] [update]
 
 A 32-layer Llama, so thin that its kernels cost nothing, runs on a CPU as one rank of torch's fake process group.
 `tp` and `decode` set autotp at tp=8 beside a model split by hand, and `zero` sets stage 3 beside FSDP2.
+`padded` is `tp` on a batch with padding and a shared prompt, under `compact_tokens`.
 `update` times what follows backward at tp=8: clipping, the optimizer's step and `zero_grad`.
 """
 
@@ -16,6 +17,7 @@ import peers
 import torch
 import torch.distributed as dist
 import transformers
+from testbed import real_batches
 
 import autotp
 from autotp.passes.torch_internals import join_fake_group
@@ -38,9 +40,9 @@ def llama(tp=1):
     return transformers.LlamaForCausalLM(config).train()
 
 
-def training(model):
+def training(model, batch=None):
     def step():
-        model(input_ids=IDS, labels=IDS).loss.backward()
+        model(**batch or {"input_ids": IDS, "labels": IDS}).loss.backward()
         model.zero_grad()
 
     return step
@@ -81,6 +83,14 @@ def tp(rounds):
     return race({"autotp": training(ours), "split by hand": training(theirs)}, rounds)
 
 
+def padded(rounds):
+    join(8)
+    batch = real_batches.batch_from([(5, [7, 1])], 32)
+    ours = autotp.compile(llama(), tp=8, inductor=False, compact_tokens=True)
+    theirs = peers.compile_blocks(peers.with_all_reduces(llama(8)), backend="aot_eager")
+    return race({"autotp": training(ours, batch), "split by hand": training(theirs, batch)}, rounds)
+
+
 def decode(rounds):
     join(8)
     options = {"min_new_tokens": 16, "max_new_tokens": 16, "use_cache": True, "suppress_tokens": list(range(8, 256))}
@@ -112,13 +122,13 @@ def update(rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["tp", "decode", "zero", "update"])
+    parser.add_argument("parts", nargs="*", default=["tp", "padded", "decode", "zero", "update"])
     parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     for part in arguments.parts:
-        results = {"tp": tp, "decode": decode, "zero": zero, "update": update}[part](arguments.rounds)
+        results = {"tp": tp, "padded": padded, "decode": decode, "zero": zero, "update": update}[part](arguments.rounds)
         harness.keep(f"host-{part}", results)
 
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import Replicate, parallel
 from torch.distributed.tensor.experimental import context_parallel
 from transformers.distributed import DistributedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 SPLIT_SIZES = ("intermediate_size", "moe_intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 
@@ -38,13 +39,38 @@ def with_dtensor_plan(model, device_type):
     return compile_blocks(model)
 
 
-def dtensor_step(model, ids):
+def dtensor_step(model, ids, mask=None, labels=None):
     """Forward and backward, with the loss on the vocabulary's pieces."""
-    labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+    labels = F.pad((ids if labels is None else labels)[:, 1:], (0, 1), value=-100)
     with parallel.loss_parallel():
-        loss = F.cross_entropy(model(ids).logits.flatten(0, 1).float(), labels.flatten())
+        loss = F.cross_entropy(model(ids, mask).logits.flatten(0, 1).float(), labels.flatten())
         loss.backward()
     return loss.full_tensor()
+
+
+def loss_on_distinct_tokens(model, batch):
+    """A plain Llama's loss. Only attention sees the rows, and the head sees only the positions that have a label."""
+    ids, is_real = batch["input_ids"], batch["attention_mask"].bool()
+    rows, length = ids.shape
+    is_alike = (ids[:, None] == ids[None]).cummin(-1).values
+    owners = is_alike.int().argmax(1) * length + torch.arange(length, device=ids.device)
+    kept, stands_for = owners.where(is_real, owners[is_real][0]).flatten().unique(return_inverse=True)
+    columns = torch.arange(length, device=ids.device)
+    mask = ((columns[:, None] >= columns) & is_real[:, None, None]) | (columns[:, None] == columns)
+    x = model.model.embed_tokens(ids.flatten()[kept])
+    angles = model.model.rotary_emb(x, columns[None])
+    for block in model.model.layers:
+        attention, normed = block.self_attn, block.input_layernorm(x)
+        query, key, value = (
+            layer(normed).index_select(0, stands_for).view(rows, length, -1, attention.head_dim).transpose(1, 2)
+            for layer in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        mixed = F.scaled_dot_product_attention(*apply_rotary_pos_emb(query, key, *angles), value, mask, enable_gqa=True)
+        x = x + attention.o_proj(mixed.transpose(1, 2).reshape(rows * length, -1).index_select(0, kept))
+        x = x + block.mlp(block.post_attention_layernorm(x))
+    has_label = batch["labels"][:, 1:] != -100
+    hidden = model.model.norm(x[stands_for.view(rows, length)[:, :-1][has_label]])
+    return F.cross_entropy(model.lm_head(hidden).float(), batch["labels"][:, 1:][has_label])
 
 
 def with_fsdp2(model, device_type):

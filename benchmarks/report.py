@@ -37,6 +37,9 @@ def headline():
     axes = [
         each.speedup("autotp", each.fastest(peer)) for each, peer in ((long, "DeepSpeed"), (sparse, "transformers"))
     ]
+    real = Results.read("real_data-steps-cpu").figures
+    means = {name: statistics.mean(figures["ms"]) for name, figures in real.items()}
+    gains = [means[f"{kind}: DTensor, compiled"] / means[f"{kind}: autotp"] for kind in ("sft", "dpo", "grpo")]
     claims = [
         f"At tp=2 and without Inductor, tiny versions of {ours['right']} of {total} causal language models get the "
         f"right loss and gradients. transformers' plans get {transformers['right']} right and DeepSpeed's "
@@ -44,6 +47,8 @@ def headline():
         f"{deepspeed['wrong']}.",
         f"Forward and backward of a small Llama at tp=2 are {tp.speedup('autotp', peer):.2f}x as fast as with the "
         f"fastest peer ({peer}), in {memory:.2f} of its activation memory.",
+        f"On padded batches for SFT, DPO and GRPO they are {min(gains):.1f}x to {max(gains):.1f}x as fast as with the "
+        "compiled DTensor plan.",
         f"Context parallelism is {axes[0]:.2f}x as fast as DeepSpeed's Ulysses with compiled blocks, and expert "
         f"parallelism {axes[1]:.2f}x as fast as transformers'.",
         f"The host's time for a step is {host[0]:.2f}x a hand-split model's at tp=8, and {host[1]:.2f}x FSDP2's at "

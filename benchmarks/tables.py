@@ -48,6 +48,27 @@ def axes(results):
     return markdown(["", "ms (quartiles)", "Against the fastest peer"], rows)
 
 
+def real_data(results):
+    """Rows differ in length, so each figure is the mean over the same batches."""
+    means = {name: statistics.mean(figures["ms"]) for name, figures in results.figures.items()}
+    kinds, names = (list(dict.fromkeys(each)) for each in zip(*(name.split(": ") for name in means), strict=True))
+    rows = [[f"{name}, ms", *(f"{means[f'{kind}: {name}']:,.0f}" for kind in kinds)] for name in names]
+    gains = [("autotp", name) for name in names[1:] if not name.startswith("one process")]
+    gains += [("one process, by hand", "one process")] * ("one process" in names)
+    for fast, slow in gains:
+        ratios = (means[f"{kind}: {slow}"] / means[f"{kind}: {fast}"] for kind in kinds)
+        rows.append([f"**{fast} against {slow}**", *(f"{ratio:.2f}x" for ratio in ratios)])
+    return markdown(["", *map(str.upper, kinds)], rows)
+
+
+def compact_architectures(results):
+    right = [figures for figures in results.figures.values() if "error" in figures]
+    near = sum(max(figures["both sides"], figures["right"]) <= 1.25 for figures in right)
+    unbuilt = sum("unbuilt" in figures for figures in results.figures.values())
+    heads = ["Causal language models", "Right", "Within 1.25x the needed arithmetic", "Fail without autotp"]
+    return markdown(heads, [[len(results.figures), len(right), near, unbuilt]])
+
+
 def lone_save(results):
     together = results.fastest("All ranks")
     rows = [[name, _time(results, name), f"{results.speedup(together, name):.2f}x"] for name in results.figures]

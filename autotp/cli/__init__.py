@@ -63,6 +63,11 @@ Schedule = Annotated[str | None, typer.Option(help="The rate after its warm-up: 
 Warmup = Annotated[int | None, typer.Option(min=0, help="Steps of warm-up. With --schedule, by default a tenth.")]
 Checkpointing = Annotated[bool, typer.Option(help="Compute each block again in backward, to save memory.")]
 Recompute = Annotated[str | None, typer.Option(help="Recompute activations in backward: all, or the share to keep.")]
+CompactTokens = Annotated[
+    bool | None, typer.Option(help="Skip padding and repeated prompts. By default, where autotp knows the loss.")
+]
+DataField = Annotated[str | None, typer.Option(help="The field to train on, or QUESTION,ANSWER.")]
+LossOn = Annotated[str, typer.Option(help="What counts in the loss of chats and pairs: answers or all.")]
 GroupSize = Annotated[int | None, typer.Option(min=1, help="Shard over this many dp ranks. By default, over all.")]
 Lora = Annotated[int | None, typer.Option(min=1, help="Train LoRA of this rank on all linear layers.")]
 FourBit = Annotated[bool, typer.Option("--4bit", help="With --lora, keep the frozen weights in NF4, as in QLoRA.")]
@@ -108,7 +113,7 @@ def train_command(
     nvme_path: NvmePath = None,
     config: ConfigFile = None,
     data: Annotated[Path | None, typer.Option(help="Text, JSON, CSV or Parquet. By default, a short sample.")] = None,
-    field: Annotated[str | None, typer.Option(help="The field to train on, or QUESTION,ANSWER.")] = None,
+    field: DataField = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 20,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step to this file.")] = None,
     batch_size: Annotated[
@@ -136,14 +141,13 @@ def train_command(
     warmup: Warmup = None,
     gradient_checkpointing: Checkpointing = False,
     recompute: Recompute = None,
+    compact_tokens: CompactTokens = None,
     group_size: GroupSize = None,
     cp: Cp = 1,
     ep: Ep = 1,
     lora: Lora = None,
     four_bit: FourBit = False,
-    loss_on: Annotated[
-        str, typer.Option(help="What counts in the loss of chats and pairs: answers or all.")
-    ] = "answers",
+    loss_on: LossOn = "answers",
     eval_data: Annotated[Path | None, typer.Option(help="A file to evaluate on.")] = None,
     held_out: Annotated[int, typer.Option(min=0, help="Evaluate on this many first documents of --data.")] = 0,
     eval_every: Annotated[
@@ -192,6 +196,7 @@ def run_command(
     async_tp: AsyncTp = None,
     lazy_logits: Annotated[bool, typer.Option(help="Take a script's own loss without making the logits.")] = False,
     recompute: Recompute = None,
+    compact_tokens: CompactTokens = None,
 ) -> None:
     """Run a training script as it is. Its Trainer, Accelerator or Lightning trainer becomes autotp's."""
     flags = {name: value for name, value in locals().items() if name not in ("program", "module", "dp")}
@@ -224,7 +229,9 @@ def bench_command(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Rows in a step, over all ranks. By default, one for each tp group.")
     ] = None,
-    seq_len: Length = 2048,
+    seq_len: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a row. By default, 2,048, or what --data needs.")
+    ] = None,
     lr: Rate = None,
     seed: Seed = 0,
     exact_rng: ExactRng = True,
@@ -238,17 +245,18 @@ def bench_command(
     warmup: Warmup = None,
     gradient_checkpointing: Checkpointing = False,
     recompute: Recompute = None,
+    compact_tokens: CompactTokens = None,
     group_size: GroupSize = None,
     cp: Cp = 1,
     ep: Ep = 1,
     lora: Lora = None,
     four_bit: FourBit = False,
-    data: Unused = None,
-    loss_on: Unused = None,
+    data: Annotated[Path | None, typer.Option(help="Time batches of this file, as train makes them.")] = None,
+    loss_on: LossOn = "answers",
     eval_data: Unused = None,
     held_out: Unused = None,
     eval_every: Unused = None,
-    field: Unused = None,
+    field: DataField = None,
     out: Unused = None,
     save_every: Unused = None,
     keep: Unused = None,
@@ -256,12 +264,12 @@ def bench_command(
     tensorboard: Unused = None,
     wandb: Unused = None,
 ) -> None:
-    """Measure how fast a model trains, and where a step goes. Only its config is read.
+    """Measure how fast a model trains, and where a step goes. Its weights are not read.
 
-    It takes the options of train. Those for data and checkpoints have no effect.
+    It takes the options of train. Those for evaluation and checkpoints have no effect.
     """
     recipe = _recipe(locals(), default_rows=1)
-    job = bench.Bench(model, recipe, seq_len, seed, one_rank, compare, trace, log)
+    job = bench.Bench(model, recipe, seq_len, seed, one_rank, compare, trace, log, data, field, loss_on)
     ranks_a_batch = recipe.ranks_a_batch(dp or 1)
     if one_rank:
         launch.run_one_rank(job, ranks_a_batch * (dp or recipe.default_dp()))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
+import statistics
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,7 @@ from autotp import api
 from autotp.checkpoint import files
 from autotp.checkpoint.initialising import initial_values
 from autotp.checkpoint.stored import Stored
-from autotp.core.errors import SlowPathWarning
+from autotp.core.errors import SlowPathWarning, UsageError
 from autotp.core.layout import Layout
 from autotp.core.mesh import everyone, shared_errors
 from autotp.frontends.deepspeed.config import Config
@@ -28,9 +30,11 @@ from autotp.planner.costs.pricing import Costs, cost_of
 from autotp.planner.costs.terms import Setting
 from autotp.runtime.context import require_context
 
-from . import launch, measuring, models, timeline
+from . import data, launch, measuring, models, steps, timeline
+from .packing import keeps_documents_apart
 from .recipe import Recipe
 
+_LENGTH = 2048
 _WARM_UP = 2  # steps after the first, in which the order of blocks is learnt and the allocator settles
 _PROFILED = 2
 _WORTH_IT = 0.98  # of the plain step's time. A smaller gain may be noise
@@ -49,14 +53,21 @@ class Result:
 class Bench:
     model: str
     recipe: Recipe
-    length: int
+    length: int | None
     seed: int
     one_rank: bool = False
     compare: bool = False
     trace: Path | None = None
     log: Path | None = None
+    data_file: Path | None = None
+    field: str | None = None
+    loss_on: str = "answers"
 
     def validate(self) -> None:
+        if self.loss_on not in ("answers", "all"):
+            raise UsageError(f"--loss-on must be answers or all, not {self.loss_on!r}")
+        if self.data_file and self.data_file.resolve() in [path.resolve() for path in (self.trace, self.log) if path]:
+            raise UsageError(f"--log or --trace would overwrite the file {self.data_file}")
         models.causal_class(finding.load_config(self.model))
         for path in (self.trace, self.log):
             if path and launch.is_first_rank():
@@ -71,27 +82,24 @@ class Bench:
             settings.precision = dataclasses.replace(settings.precision, skip_nonfinite=False)
         engine = self._make_engine(config, settings)
         self.recipe.require_rows(engine)
-        ids = self._batch(engine, config)
-        tokens = engine.train_batch_size() * ids.shape[1]
-
-        def step() -> None:
-            for _ in range(engine.gradient_accumulation_steps()):
-                engine.backward(engine(input_ids=ids, labels=ids).loss)
-                engine.step()
-
+        step, length, tokens = (self._on_real_rows if self.data_file else self._on_random_rows)(engine, config)
         where = api.topology(engine)
         dtype = str(settings.precision.dtype or torch.float32).removeprefix("torch.")
+        dtype += f" with {self.recipe.float8} float8" if self.recipe.float8 else ""
+        real = f", of which {tokens:,.0f} are real" if self.data_file else ""
         others = "".join(f", {name}={size}" for name, size in (("cp", where.cp), ("ep", where.ep)) if size > 1)
         launch.say(
             f"{self.model} at tp={where.tp}{others}, dp={where.dp}, stage {settings.zero.stage}, {dtype}: "
-            f"{engine.train_batch_size()} x {ids.shape[1]:,} tokens a step\n"
+            f"{engine.train_batch_size()} x {length:,} tokens a step{real}\n"
             f"{'Rank 0 alone' if self.one_rank else 'Each rank'} on {measuring.device_name(device)}, random weights\n"
         )
         result = self._measure(step, device)
         record = vars(result) | {"tokens_per_second": tokens / result.step_seconds}
-        record |= self._from_cost_model(config, settings, engine, ids.shape, result, device)
+        shape = torch.Size([engine.train_micro_batch_size_per_gpu(), length])
+        record |= self._from_cost_model(config, settings, engine, shape, result, device)
+        record["mfu"] *= tokens / (engine.train_batch_size() * length)
         record["milliseconds"] = self._breakdown(step, result, device)
-        launch.say(_report(record))
+        launch.say(_report(record, is_real=bool(self.data_file)))
         if self.compare:
             record["comparison"] = self._compare(engine, step, device)
         if self.log and launch.is_first_rank():
@@ -108,18 +116,45 @@ class Bench:
         model = self.recipe.adapt(model)
         return make_engine(model, settings, [weight for weight in model.parameters() if weight.requires_grad])[0]
 
-    def _batch(self, engine: Engine, config: Any) -> Tensor:
-        config = config.get_text_config()
-        where = api.topology(engine)
-        length = int(min(self.length, models.positions_of(config)))
-        vocabulary = config.vocab_size // (where.tp if self.one_rank else 1)  # alone, it can embed only its own tokens
-        generator = torch.Generator().manual_seed(self.seed + where.dp_rank)
-        ids = torch.randint(vocabulary, (engine.train_micro_batch_size_per_gpu(), length), generator=generator)
-        return ids.to(engine.device)
+    def _vocabulary(self, engine: Engine, config: Any) -> int:
+        """Alone, a rank can embed only its own tokens."""
+        return config.get_text_config().vocab_size // (api.topology(engine).tp if self.one_rank else 1)
+
+    def _on_random_rows(self, engine: Engine, config: Any) -> tuple[measuring.Step, int, float]:
+        """A step, the length of its rows, and its real tokens over all ranks."""
+        length = int(min(self.length or _LENGTH, models.positions_of(config.get_text_config())))
+        generator = torch.Generator().manual_seed(self.seed + api.topology(engine).dp_rank)
+        shape = engine.train_micro_batch_size_per_gpu(), length
+        ids = torch.randint(self._vocabulary(engine, config), shape, generator=generator).to(engine.device)
+
+        def step() -> None:
+            for _ in range(engine.gradient_accumulation_steps()):
+                engine.backward(engine(input_ids=ids, labels=ids).loss)
+                engine.step()
+
+        return step, length, engine.train_batch_size() * length
+
+    def _on_real_rows(self, engine: Engine, config: Any) -> tuple[measuring.Step, int, float]:
+        """The steps go round the file's first batches, so that the timed ones take each once."""
+        assert self.data_file is not None
+        with shared_errors():
+            tokenizer = models.load_tokenizer(self.model)
+        source = data.Source(self.data_file, self.field, tokenizer, self.loss_on == "answers")
+        survey, positions = data.require_text(source, mesh=everyone()), models.positions_of(config)
+        length = int(min(self.length or survey.default_length(positions), positions))
+        survey.require_enough(length)
+        stream = data.TokenStream(source, packs=self.one_rank or keeps_documents_apart(engine))
+        batches = [stream.take(engine.train_batch_size(), length) for _ in range(self.recipe.steps)]
+        words = self._vocabulary(engine, config)
+        turns = itertools.cycle(
+            [rows._replace(ids=rows.ids % words, labels=rows.labels.where(rows.labels < words, 0)) for rows in batches]
+        )
+        tokens = statistics.mean(int(rows.lengths.sum()) for rows in batches)
+        return lambda: steps.train_step(engine, next(turns)), length, tokens
 
     def _measure(self, step: measuring.Step, device: torch.device) -> Result:
         first = measuring.seconds_a_step(step, 1, device)
-        measuring.seconds_a_step(step, _WARM_UP, device)
+        measuring.seconds_a_step(step, max(_WARM_UP, self.recipe.steps if self.data_file else 0), device)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         seconds = measuring.seconds_a_step(step, self.recipe.steps, device)
@@ -221,11 +256,11 @@ def random_values(model: nn.Module, seed: int) -> dict[str, Stored]:
     return values
 
 
-def _report(record: dict[str, Any]) -> str:
+def _report(record: dict[str, Any], is_real: bool) -> str:
     step = 1000 * record["step_seconds"]
     rows = {
         "Step": f"{step:,.1f} ms",
-        "Tokens a second": f"{record['tokens_per_second']:,.0f} over all ranks",
+        "Tokens a second": f"{record['tokens_per_second']:,.0f}{' real ones' if is_real else ''} over all ranks",
         "MFU": f"{record['mfu']:.1%} of {record['peak_flops'] / 1e12:.3g} TFLOP/s, {record['peak_flops_source']}",
         "Peak memory": f"{record['memory_bytes'] / 2**30:.2f} GiB a rank",
         "First step": f"{record['first_step_seconds']:.1f} s",

@@ -15,7 +15,7 @@ from autotp.passes import torch_internals as internals
 def copy_structure(
     model: nn.Module,
     stand_in: Callable[[Tensor], Tensor],
-    class_of: Callable[[nn.Module], type] = type,
+    class_of: Callable[[nn.Module], Any] = type,
     attributes_of: Callable[[nn.Module], dict[str, Any]] = vars,
 ) -> nn.Module:
     """Copy the modules, with ``stand_in(tensor)`` in place of each tensor.

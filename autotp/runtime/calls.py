@@ -2,8 +2,8 @@
 
 A call passes through these functions in turn: ``_forward`` stands in for the module's own, ``_call`` tells calls from
 outside the model from nested ones, ``_run_outermost`` and ``_run_in_step`` do what is needed once a forward, ``_run``
-lends the weights, ``_run_parallel`` brings the tokens to their ranks, and ``_run_region`` chooses between a compiled
-graph and the module's own code.
+lends the weights, ``_run_parallel`` brings the tokens to their ranks, ``_run_region`` leaves out the
+positions that need not be computed, and ``_run_padded`` chooses between a compiled graph and the module's own code.
 """
 
 from __future__ import annotations
@@ -23,11 +23,12 @@ from autotp.core.host_copies import FollowOnHost, is_known_on_host
 from autotp.core.layout import layout_of, own_shard
 from autotp.passes import torch_internals as internals
 from autotp.zero.coordinator import Coordinator
-from autotp.zero.loss_scale.scaled_hooks import UnscaleForHooks, unscaling_for_hooks_on
+from autotp.zero.loss_scale.scaled_hooks import UnscaleForHooks
 
 from . import devices, out_of_memory
 from .choices import AgreeOnChoices
-from .compact.calls import first_tensor, on_compact, on_rows
+from .compact.calls import run_compact, run_held_experts
+from .compact.rows import on_rows
 from .experts.modules import AROUND, HeldExperts
 from .generation import kv_cache
 from .generation.kv_cache import cache_is_unwanted, mark_missing_cache
@@ -42,7 +43,6 @@ from .regions.graph_compiler import device_of
 from .regions.region import CaptureFailed, Region, kind_of, parts_of, with_own_code
 from .running import running
 from .striping import StripeSquares, call_on_stripe, lengths_of, with_all_tokens
-from .tensors.compaction import Compaction
 from .tensors.outputs import Postponed, leaving_for, release
 from .tensors.split_tensor import SplitTensor, map_tensors, unwrap, wrap
 
@@ -340,47 +340,10 @@ def _run_parallel(module: nn.Module, state: ModuleState, args: tuple[Any, ...], 
     # A checkpoint that runs this again would not know the lengths.
     with internals.temporarily(running, lengths=None, has_all_tokens=has_all_tokens):
         if state.experts:
-            return _run_held_experts(state.experts, run, args, kwargs)
+            return run_held_experts(state.experts, run, args, kwargs)
         if has_cache:
             args, kwargs = map_tensors(with_all_tokens, (args, kwargs), SplitTensor)
         return run(args, kwargs) if has_all_tokens else call_on_stripe(run, args, kwargs, state.context)
-
-
-def _run_held_experts(experts: HeldExperts, run: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    compaction = _compaction_for(experts.module, first_tensor(args, kwargs))
-
-    def around(call: Callable[..., Tensor], routed: tuple[Tensor, ...]) -> Tensor:
-        return on_compact(lambda rows, _: call(*rows), routed, {}, compaction) if compaction else call(*routed)
-
-    with internals.temporarily(running, compaction=None):
-        return experts(run, args, kwargs, around)
-
-
-def _compaction_for(module: nn.Module, first: Tensor | None) -> Compaction | None:
-    """That of the running forward, if this call's first tensor holds its tokens."""
-    compaction: Compaction | None = running.compaction
-    return compaction if compaction and module in compaction.takers and compaction.flatness(first) is not None else None
-
-
-def _run_compact(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    """``NotImplemented`` if the call needs all positions. Its parts may still do without."""
-    first = first_tensor(args, kwargs)
-    compaction = _compaction_for(module, first)
-    if compaction is None or isinstance(first, Postponed) or kv_cache.find_cache([*args, *kwargs.values()]) is not None:
-        return NotImplemented
-    if state.region and state.context.compiled and not state.routes_rows:
-        with contextlib.suppress(CaptureFailed), _unscaling_for_hooks(state, args, kwargs):
-            return state.region.on_compact(module, args, kwargs, first, compaction)
-    is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
-    if (is_linear or state.routes_rows) and not compaction.stripe:
-        with internals.temporarily(running, compaction=None):
-            return on_compact(functools.partial(_run_padded, module, state), args, kwargs, compaction)
-    return NotImplemented
-
-
-def _unscaling_for_hooks(state: ModuleState, *arguments: Any) -> contextlib.AbstractContextManager[Any]:
-    scaler = state.context.scaler
-    return unscaling_for_hooks_on(arguments, scaler) if scaler.scales else contextlib.nullcontext()
 
 
 def _run_region(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -390,8 +353,8 @@ def _run_region(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kw
         if logits is not None:
             running.has_logits = True
             return logits
-    if running.compaction and (outputs := _run_compact(module, state, args, kwargs)) is not NotImplemented:
-        return outputs
+    if running.compaction:
+        return run_compact(module, state, functools.partial(_run_padded, module, state), args, kwargs)
     return _run_padded(module, state, args, kwargs)
 
 
@@ -408,8 +371,7 @@ def _run_padded(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kw
         state.cache_layer = kv_cache.updated_layer(cache, before, state.cache_layer)
         return outputs
     try:
-        with _unscaling_for_hooks(state, args, kwargs):
-            return region(module, args, kwargs, cache, state.cache_layer)
+        return region(module, args, kwargs, cache, state.cache_layer)
     except CaptureFailed as failure:
         cause = str(failure)
     # The module cannot be one graph, so its own code runs, and its parts become regions.

@@ -167,7 +167,7 @@ class _Rewriting:
                 list(map(extent, padded.shape)), tokens
             ):
                 return None
-        made = self.graph.create_node(node.op, node.target, args, kwargs)  # type: ignore[arg-type]
+        made = self.graph.create_node(node.op, node.target, args, kwargs)
         made.meta = node.meta | {"example_value": value}
         return made
 
@@ -185,7 +185,7 @@ class _Rewriting:
             else:
                 values[index] = self._padded(node)
         output.args = (tuple(values),)
-        return leaving  # type: ignore[return-value]
+        return leaving
 
     # The forms of a value
 

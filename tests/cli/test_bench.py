@@ -1,12 +1,14 @@
 """``autotp bench``, and how it reads a profile."""
 
 import json
+import re
 
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from test_cli import autotp_command
+from testbed.models import make_tokenizer
 
 from autotp.cli import timeline
 
@@ -47,6 +49,15 @@ def test_compare_on_real_ranks(config, tmp_path):
     assert {"--chunks 1", "--chunks 2", "--sequence-parallel --chunks 4"} <= times.keys()
     assert f"Best options: {best}" in text and times[best] <= min(times.values()) / 0.98
     assert "--sequence-parallel --async-tp" in text and not any("async" in flags for flags in times)
+
+
+@pytest.mark.slow
+def test_real_batches_count_their_real_tokens(config, tmp_path):
+    make_tokenizer().save_pretrained(config)
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "abc", "completion": "defgh"}\n' * 9)
+    text, record = bench(config, tmp_path, "--data", tmp_path / "rows.jsonl", "--batch-size", 2)
+    real = int(re.search(r"of which (\d+) are real", text)[1])
+    assert 16 <= real < 32 and record["tokens_per_second"] == pytest.approx(real / record["step_seconds"])
 
 
 def test_a_trace_that_cannot_be_written_is_refused_at_once(config, tmp_path):

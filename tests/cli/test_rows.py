@@ -105,3 +105,11 @@ def test_documents_have_the_loss_that_they_have_alone(tmp_path, name, packs):
     assert keeps_documents_apart(engine) == packs
     rows = data.batches(source(tmp_path, [{"text": text} for text in texts]), None, 1, 32, packs)
     assert steps.evaluate(engine, rows) == pytest.approx(alone.item(), rel=1e-5)
+
+
+def test_rows_are_dealt_so_that_hands_have_about_equally_many_tokens():
+    lengths = torch.tensor([9, 8, 7, 6, 4, 3, 2, 1])
+    ids = torch.arange(8)[:, None]
+    hands = data.Rows(ids, ids, ids, lengths).dealt(2)
+    assert [hand.ids.flatten().tolist() for hand in hands] == [[0, 3, 4, 7], [1, 2, 5, 6]]
+    assert [int(hand.lengths.sum()) for hand in hands] == [20, 20]

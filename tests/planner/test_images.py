@@ -117,3 +117,22 @@ def test_a_denoiser_needs_no_example(name):
     plan = autotp.plan(model, 2)
     queries = [entry for key, entry in plan.items() if key.endswith("to_q.weight")]
     assert queries[0].placement.cut, queries[0].reason
+
+
+def with_padding_and_two_images():
+    """The rows begin with the same ids and have different images, so nothing is shared."""
+    reference, ids = vision_language(), torch.tensor([[3, 60, 60, 60, 60, *range(5, 40)]] * 2)
+    mask = (torch.arange(40) < torch.tensor([[40], [8]])).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where((mask == 1) & (ids != 60), -100)}
+    batch |= {"mm_token_type_ids": (ids == 60).int(), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
+    batch |= {"pixel_values": torch.randn(32, 24)}
+    model = compare.compiled_copy(reference, compact_tokens=True)
+    with warnings.catch_warnings(action="ignore", category=autotp.SlowPathWarning):
+        compare.assert_same_step(model, reference, batch)
+    rows = {event.shapes()[0][0] for event in compare.profiled(lambda: model(**batch), "aten::mm")}
+    assert 48 in rows and 80 not in rows
+
+
+@pytest.mark.slow
+def test_compact_tokens_beside_images(ranks):
+    ranks(2, with_padding_and_two_images)

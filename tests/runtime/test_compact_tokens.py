@@ -78,11 +78,11 @@ def composes(name, options, change=None):
     ("world", "name", "options", "change"),
     [
         (2, "llama", {"tp": 2}, None),
-        (2, "llama", {"cp": 2}, None),
         (2, "mixtral", {"ep": 2, "zero": 3}, None),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                (2, "llama", {"cp": 2}, None),
                 (2, "llama", {"tp": 2, "sequence_parallel": True}, None),
                 (2, "llama", {"tp": 2, "inductor": True}, None),
                 (2, "llama", {"tp": 2, "recompute": "all"}, None),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,6 @@ _OF_THE_LOSS = ("loss", "logps", "training_step")  # a method with one of these 
 _Trainer: Any = object  # the class that comes next in the subclass's order
 
 
-@functools.cache
 def _has_known_loss(trainer: type) -> bool:
     others = [base for base in trainer.__mro__ if not base.__module__.startswith(_KNOWN)]
     return not any(word in name for base in others for name in vars(base) for word in _OF_THE_LOSS)

@@ -1,59 +1,52 @@
-"""Give the computed tokens alone to a module that treats each by itself, where no pass does so."""
+"""Run a module's call on the positions that the running forward computes, if its tensors allow that."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from autotp.passes.compact.ops import Indices, from_rows, to_rows
-from autotp.runtime.tensors.compaction import Compact, Compaction, as_padded
-from autotp.runtime.tensors.split_tensor import own_part
+from autotp.passes import torch_internals as internals
+from autotp.runtime.experts.modules import HeldExperts, Run
+from autotp.runtime.generation.kv_cache import find_cache
+from autotp.runtime.module_state import ModuleState
+from autotp.runtime.regions.region import CaptureFailed
+from autotp.runtime.running import running
+from autotp.runtime.tensors.compaction import Compaction
+from autotp.runtime.tensors.outputs import Postponed
 
-Keywords = dict[str, Any]
-
-
-def first_tensor(args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-
-
-def _flatness(value: Any, indices: Indices) -> bool | None:
-    """Whether a tensor has the positions in its first dimension, or in its first two. ``None`` if in neither."""
-    if not isinstance(value, Tensor) or value.ndim < 2:
-        return None
-    batch, length = indices.stands_for.shape
-    if value.ndim > 2 and value.shape[0] == batch and value.shape[1] == length:
-        return False
-    return True if value.shape[0] == batch * length else None
+from .rows import Keywords, first_tensor, on_compact
 
 
-def on_rows(forward: Callable[..., Tensor], args: tuple[Any, ...], kwargs: Keywords, indices: Indices) -> Tensor:
-    """The call of a module of experts. Dynamo traces this, and the pass then takes out the way there and back."""
-    is_flat = _flatness(first_tensor(args, kwargs), indices)
-    if is_flat is None:
-        return forward(*args, **kwargs)
+def run_compact(module: nn.Module, state: ModuleState, run_padded: Run, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """A module that needs all positions gets them. Its parts may still do without."""
+    first = first_tensor(args, kwargs)
+    compaction = _compaction_for(module, first)
+    if compaction is None or isinstance(first, Postponed) or find_cache([*args, *kwargs.values()]) is not None:
+        return run_padded(args, kwargs)
+    if state.region and state.context.compiled and not (state.routes_rows or internals.under_dispatch_mode()):
+        with contextlib.suppress(CaptureFailed):
+            return state.region.on_compact(module, args, kwargs, first, compaction)
+    is_linear = type(module).forward is nn.Linear.forward and not state.own_forward
+    if compaction.stripe or not (is_linear or state.routes_rows):
+        return run_padded(args, kwargs)
+    with internals.temporarily(running, compaction=None):
+        return on_compact(run_padded, args, kwargs, compaction)
 
-    def rows(value: Any) -> Any:
-        flatness = _flatness(value, indices)
-        return value if flatness is None else to_rows(value, indices.kept, flatness)
 
-    result = forward(*[rows(value) for value in args], **{name: rows(value) for name, value in kwargs.items()})
-    padded = from_rows(result, indices.stands_for)
-    return padded.flatten(0, 1) if is_flat else padded
+def run_held_experts(experts: HeldExperts, run: Run, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    compaction = _compaction_for(experts.module, first_tensor(args, kwargs))
+
+    def around(call: Callable[..., Tensor], routed: tuple[Tensor, ...]) -> Tensor:
+        return on_compact(lambda rows, _: call(*rows), routed, {}, compaction) if compaction else call(*routed)
+
+    with internals.temporarily(running, compaction=None):
+        return experts(run, args, kwargs, around)
 
 
-@torch.compiler.disable
-def on_compact(run: Callable[..., Tensor], args: tuple[Any, ...], kwargs: Keywords, compaction: Compaction) -> Tensor:
-    """The same between graphs, where arguments and result may stay compact. It calls ``run(args, kwargs)``."""
-    is_flat = _flatness(first_tensor(args, kwargs), compaction.indices)
-    if is_flat is None:
-        return run(args, kwargs)
-
-    def rows(value: Any) -> Any:
-        flatness = _flatness(value, compaction.indices)
-        return value if flatness is None else own_part(value, Compact(compaction, flatness), compaction.context)[0]
-
-    result = run(tuple(map(rows, args)), {name: rows(value) for name, value in kwargs.items()})
-    return as_padded(result[None], Compact(compaction, is_flat))
+def _compaction_for(module: nn.Module, first: Tensor | None) -> Compaction | None:
+    """That of the running forward, if this call's first tensor holds its tokens."""
+    compaction: Compaction | None = running.compaction
+    return compaction if compaction and module in compaction.takers and compaction.flatness(first) is not None else None

@@ -94,7 +94,8 @@ class Compactor:
         self, module: nn.Module, batch: TokenBatch, host: HostBatch, is_real: numpy.ndarray, savings: Savings
     ) -> Trial | None:
         leads = bool((~is_real & ~trailing_padding(is_real)).any())
-        key = module, batch.form, leads, tuple(each.training for each in state_of(module).modules)
+        modes = tuple(each.training for each in state_of(module).modules), torch.is_grad_enabled()
+        key = module, batch.form, leads, modes  # without gradients, a trainer may also have turned its adapters off
         if key not in self._tried:
             inside = [each for region in self._regions for each in state_of(region).modules]
             own_forwards = {each: forward for each in inside if (forward := state_of(each).own_forward)}

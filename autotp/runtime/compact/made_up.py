@@ -116,7 +116,7 @@ def made_up_batch(batch: TokenBatch, host: HostBatch, length: int, leads: bool) 
         values = numpy.zeros_like(numbers)
         if name == batch.tokens:
             ids = host.values[name]
-            pads = ids[host.values[MASK] == 0] if MASK in host.values else ()
+            pads = ids[host.values[MASK] == 0] if MASK in host.values else ids[:0, 0]
             values = numpy.where(is_real, numbers % (ids.max() + 1), pads[0] if len(pads) else 0)
         elif name in LABELS:
             values = numpy.where(has_label, numbers % 2, IGNORED)
@@ -126,7 +126,9 @@ def made_up_batch(batch: TokenBatch, host: HostBatch, length: int, leads: bool) 
             values = (is_real.cumsum(1) - 1).clip(0) if MASK in host.values else values + columns
         return torch.from_numpy(values).to(given.dtype)
 
-    arguments = {name: x for name, x in batch.arguments.items() if x is None or isinstance(x, (bool, str))}
+    arguments: dict[str, Any] = {
+        name: x for name, x in batch.arguments.items() if x is None or isinstance(x, (bool, str))
+    }
     for name, x in batch.tensors.items():
         if name in batch.per_token or name == batch.tokens:
             arguments[name] = per_token(name, x)

@@ -28,9 +28,9 @@ from autotp.passes.compact.per_token import READ_THE_FIRST
 from autotp.planner.experts import find_experts
 
 from .batches import HostBatch, TokenBatch
-from .calls import first_tensor, on_rows
 from .made_up import ROWS, MadeUpModel, Outline, made_up_batch, with_own_forward
 from .positions import Positions, Savings
+from .rows import first_tensor, on_rows
 
 _LENGTHS = (67, 23)  # the second is for a model that has fewer positions than the first
 _TOLERANCE = 1e-4
@@ -73,7 +73,8 @@ class Trial:
         if self._plain is None or not self.takers:
             return False
         positions = Positions.of(self._is_real, self._given(), savings)
-        spoilt = self._run(Indices(*map(torch.from_numpy, positions.indices()), None))
+        kept, stands_for = map(torch.from_numpy, positions.indices())
+        spoilt = self._run(Indices(kept, stands_for, None))
         counts = torch.from_numpy(~positions.is_skipped).flatten()
         if spoilt is None or len(spoilt.notes) != len(self._plain.notes):
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -22,6 +23,7 @@ from autotp.runtime.generation import kv_cache
 from autotp.runtime.means.graphs import may_take_mean
 from autotp.runtime.regions.slices import slice_output
 from autotp.runtime.tensors.compaction import Compaction
+from autotp.zero.loss_scale.scaled_hooks import unscaling_for_hooks_on
 
 from . import graph_breaks
 from .arguments import expect_any_batch, pack, pack_cache_layer, pack_compact, unpack
@@ -191,8 +193,10 @@ class Region:
     def _call(self, module: nn.Module, args: Any, kwargs: Any, packed: Callable[[Any], Any], mode: Hashable) -> Any:
         if mode in self._failed_modes:
             raise CaptureFailed
+        scaler = self.context.scaler
+        unscaling = unscaling_for_hooks_on((args, kwargs), scaler) if scaler.scales else contextlib.nullcontext()
         try:
-            with internals.named_range(self._profiler_range), traceable_recording():
+            with internals.named_range(self._profiler_range), traceable_recording(), unscaling:
                 packed_kwargs = {name: packed(value) for name, value in kwargs.items()}
                 return self._run(module, tuple(map(packed, args)), packed_kwargs)
         except internals.CAPTURE_ERRORS as error:
