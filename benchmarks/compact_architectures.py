@@ -37,6 +37,10 @@ def survey(name):
         needed = {kind: real_batches.needed_multiplications(copy.deepcopy(reference), x) for kind, x in batches.items()}
     except Exception as error:
         return {"unbuilt": f"{type(error).__name__}: {error}"[:100]}
+    plain = copy.deepcopy(reference)
+    compare.step(plain, batches["both sides"])
+    if any(each.grad is not None and each.grad.isnan().any() for each in plain.parameters()):
+        batches["both sides"]["input_ids"].clamp_(min=1)  # it takes the root of the padding's embedding, which is zero
     model = compare.compiled_copy(reference, compact_tokens=True)
     wide, figures = copy.deepcopy(reference).double(), {"error": 0.0}
     for kind, batch in batches.items():
