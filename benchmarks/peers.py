@@ -25,7 +25,7 @@ def compile_blocks(model, **options):
     return model
 
 
-def with_dtensor_plan(model, device_type):
+def with_dtensor_plan(model, device_type, **compile_options):
     """torch's own tensor parallelism, with compiled blocks. Take its loss with ``dtensor_step``."""
     columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
     plan = {f"model.layers.*.{name}": parallel.ColwiseParallel() for name in columns}
@@ -36,7 +36,7 @@ def with_dtensor_plan(model, device_type):
     parallel.parallelize_module(model, mesh, plan, src_data_rank=None)
     # A compiled block cannot take a collective that is still pending, and the sum waits for it.
     model.model.embed_tokens.register_forward_hook(lambda module, args, output: output + 0)
-    return compile_blocks(model)
+    return compile_blocks(model, **compile_options)
 
 
 def dtensor_step(model, ids, mask=None, labels=None):

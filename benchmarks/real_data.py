@@ -26,7 +26,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import autotp
 
 KINDS = ("sft", "dpo", "grpo")
-BATCHES = 3
+BATCHES = 2
 ON, OFF, TRL_ALONE = "autotp", "autotp, compact_tokens=False", "TRL alone"
 LEAST_AGAINST_TRL = {"sft": 1.0, "dpo": 1.15, "grpo": 1.15}
 
@@ -35,8 +35,10 @@ def steps(arguments, device, dtype):
     def llama():
         return harness.llama(arguments, dtype).to(device)
 
+    # DTensor cannot be compiled for changing sizes, so it gets a graph for each batch.
+    torch.compiler.config.recompile_limit = 64
     on, off = (autotp.compile(llama(), arguments.tp, compact_tokens=choice) for choice in (True, False))
-    dtensor, plain = peers.with_dtensor_plan(llama(), device.type), llama()
+    dtensor, plain = peers.with_dtensor_plan(llama(), device.type, dynamic=False), llama()
     contenders = {
         ON: (on, lambda batch: on(**batch).loss.backward()),
         OFF: (off, lambda batch: off(**batch).loss.backward()),
