@@ -111,7 +111,7 @@ def give_compute_type(model: nn.Module, precision: Precision) -> None:
 def require_same_groups(model: nn.Module, options: Options, front_end: str) -> None:
     """A front end deals batches by its own options, so a model that comes compiled must have the same."""
     mesh = require_context(model).mesh
-    for axis in ("tp", "cp"):
+    for axis in ("tp", "cp", "pp"):
         if mesh[axis].size != getattr(options, axis):
             raise UsageError(f"the model has {axis}={mesh[axis].size}. Pass the same to {front_end}")
 

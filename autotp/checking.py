@@ -127,7 +127,7 @@ def check(
             in the 16-bit ``dtype`` against float32, or in float32 against float64.
         dtype, options: Passed to :func:`autotp.compile`.
 
-    Dropout is compared too where the masks can be those of one process: in float32, on a CPU, with dp=1.
+    Dropout is compared too where the masks can be those of one process: in float32, on a CPU, with dp=1 and pp=1.
     Elsewhere the check runs in eval mode.
     """
     device = device_of(list(model.parameters()))
@@ -135,7 +135,7 @@ def check(
     precision = replace(precision, loss_scale=precision.loss_scale or _LOSS_SCALE)
     mesh = arrange(device, **sizes_in(Options(tp, **options)))
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, as_arguments(inputs))
-    same_masks = device.type == "cpu" and mesh["dp"].size == 1 and not precision.is_mixed
+    same_masks = device.type == "cpu" and mesh["dp"].size == mesh["pp"].size == 1 and not precision.is_mixed
     plain = copy.deepcopy(model) if same_masks else copy.deepcopy(model).eval()
     for tensor in [*plain.parameters(), *plain.buffers(), *pytree.tree_leaves(arguments)]:
         if isinstance(tensor, Tensor):

@@ -70,10 +70,15 @@ class Clock(transformers.TrainerCallback):
         self.times.append(1000 * time.perf_counter())
 
 
+def as_text(ids):
+    """All words are equally long, or the special ones would be found inside others."""
+    return "".join(f"{number:06} " for number in ids[ids > 0].tolist())
+
+
 def tokenizer_of(vocabulary):
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(vocabulary)}, unk_token="0"))
+    words = Tokenizer(models.WordLevel({f"{number:06}": number for number in range(vocabulary)}, unk_token="000000"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="000000", eos_token="000001")
 
 
 def records_of(kind, arguments):
@@ -82,8 +87,7 @@ def records_of(kind, arguments):
     for number in range(BATCHES):
         batch = real_batches.batch(kind, number, arguments.vocab, arguments.shrink)
         for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
-            prompt, answer = (" ".join(map(str, x[x > 0].tolist())) + " " for x in (ids[labels < 0], labels))
-            found.setdefault(prompt, []).append(answer)
+            found.setdefault(as_text(ids[labels < 0]), []).append(as_text(labels))
     return found
 
 
@@ -91,7 +95,7 @@ def answer_from(records):
     """Stands for ``generate``, whose time is not in question here."""
 
     def generate(input_ids, **_):
-        prompts = [" ".join(map(str, row[row > 0].tolist())) + " " for row in input_ids]
+        prompts = list(map(as_text, input_ids))
         answers = [records[prompt][row % len(records[prompt])] for row, prompt in enumerate(prompts)]
         rows = [torch.tensor([*map(int, answer.split()), 1]) for answer in answers]
         return torch.cat([input_ids, torch.nn.utils.rnn.pad_sequence(rows, True).to(input_ids.device)], 1)

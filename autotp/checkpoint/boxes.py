@@ -122,7 +122,7 @@ def owned_boxes(layout: Layout, limit: float = MAX_ELEMENTS) -> Iterator[OwnedBo
     dim = layout.placement.dim
     tp_rank = layout.mesh["tp"].rank
     is_tp_replica = cut is None and tp_rank > 0
-    if layout.is_dp_replica or is_tp_replica:
+    if layout.is_replica or is_tp_replica:
         return
     owned_spans = owners(cut.over(layout.shape[dim]))[tp_rank] if cut else None
     for held, span in held_boxes(layout, limit):

@@ -48,6 +48,7 @@ class Manifest(pydantic.BaseModel):
     tp: pydantic.PositiveInt
     dp: pydantic.PositiveInt
     cp: pydantic.PositiveInt = 1
+    pp: pydantic.PositiveInt = 1
     run: str | None = None  # earlier releases recorded none
     files: list[ListedFile]  # one for each rank
 

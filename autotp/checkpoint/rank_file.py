@@ -47,6 +47,8 @@ class RankFile:
             self._index["tensors"][name] = [type_name, layout.shape if layout else tuple(local.shape)]
         if layout and self.rank == 0:
             self._index.setdefault("layouts", {})[name] = SavedLayout.of(layout)
+            if layout.holders[0]:
+                self._index.setdefault("pp_ranks", {})[name] = layout.holders[0]
         boxes = owned_boxes(layout) if layout else boxes_of_whole(local.shape)
         for number, owned in enumerate(boxes):
             key = f"{name}#{number}"
@@ -147,6 +149,7 @@ class _Reader:
         self._headers: dict[int, _Header] = {}
         self._tensors: dict[str, Stored] = {}
         self._ranks = range(len(self.manifest.files))
+        self._ranks_a_stage = len(self._ranks) // self.manifest.pp
 
     def check_files(self, mesh: Mesh | None) -> None:
         for rank in self._ranks[mesh.rank :: mesh.size] if mesh else self._ranks:
@@ -176,9 +179,10 @@ class _Reader:
         """Without the tensor's layout, which the first files of this format lack, any rank may have a part."""
         ranks: Iterable[int] = self._ranks if writer is None else [writer]
         if saved := self._header(0).index.get("layouts", {}).get(name):
-            how = shape, SavedLayout(*saved), self.manifest.tp, len(self._ranks)
+            how = shape, SavedLayout(*saved), self.manifest.tp, self._ranks_a_stage
+            first = self._header(0).index.get("pp_ranks", {}).get(name, 0) * self._ranks_a_stage
             with files.blaming("read", self.path):
-                ranks = sorted({rank for box in boxes for rank in ranks_with(box, *how)})
+                ranks = sorted({first + rank for box in boxes for rank in ranks_with(box, *how)})
         parts = [part for rank in ranks for part in self._header(rank).parts.get(name, ())]
         if sum((part & box).numel for part, _ in parts for box in boxes) != sum(box.numel for box in boxes):
             raise UsageError(f"{self.path} does not hold all of {name}: the ranks that saved it disagreed")
@@ -212,10 +216,10 @@ class _Reader:
         There, a tp group takes the random state of the first rank of the group that was in its place.
         """
         saved = self.manifest
-        is_same_mesh = (topology.tp, topology.cp, topology.dp) == (saved.tp, saved.cp, saved.dp)
+        is_same_mesh = all(getattr(topology, axis) == getattr(saved, axis) for axis in ("tp", "cp", "dp", "pp"))
         rank = topology.dp_rank % saved.dp * saved.cp * saved.tp
         if is_same_mesh:
-            rank += topology.cp_rank * topology.tp + topology.tp_rank
+            rank += topology.pp_rank * self._ranks_a_stage + topology.cp_rank * topology.tp + topology.tp_rank
         own = self._header(rank).index["values"] if is_same_mesh else {}
         return {
             "extra": self.value(rank if "extra" in own else 0, "extra"),
@@ -263,9 +267,9 @@ def read(path: Path, mesh: Mesh | None = None, checks_all: bool = True) -> Conte
     shared = reader.shared_values()
     first_names = shared.pop("weights")
     optimizer = shared.pop("optimizer")
-    cp = f", cp={manifest.cp}" if manifest.cp > 1 else ""
+    others = "".join(f", {axis}={size}" for axis, size in (("cp", manifest.cp), ("pp", manifest.pp)) if size > 1)
     contents = Contents(
-        kind=f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp}{cp} and dp={manifest.dp}",
+        kind=f"autotp checkpoint, format {manifest.version}, saved at tp={manifest.tp}{others} and dp={manifest.dp}",
         weights={name: reader.tensor(f"weights/{first}") for name, first in first_names.items()},
         values=shared,
         of_rank=reader.values_of_rank,

@@ -254,8 +254,7 @@ def _write_files(file: RankFile, destination: _Destination, data_folder: str, me
                 folder.ListedFile(name=_file_name(data_folder, rank), bytes=int(size), header_sha256=digest)
                 for rank, (size, digest) in enumerate(map(str.split, all_written))
             ]
-            topology = mesh.topology
-            fields = {"tp": topology.tp, "dp": topology.dp, "cp": topology.cp, "run": run.name_at(target)}
+            fields = mesh.sizes | {"run": run.name_at(target)}
             manifest = folder.Manifest.model_validate({"saved_at": time.time_ns(), "files": listed} | fields)
             if destination.is_taken():
                 raise UsageError(f"another run has saved {target} meanwhile. Give each run a folder of its own")

@@ -95,7 +95,7 @@ def _recipe(flags: dict[str, Any], default_rows: int) -> Recipe:
     own = {field.name: flags[field.name] for field in dataclasses.fields(Recipe) if field.name in flags}
     own["dtype"] = _dtype(flags["dtype"], flags["float8"])
     others = {name: flags[name] for name in OPTION_NAMES if name in flags and name not in own}
-    others["recompute"] = _share(flags["recompute"])
+    others |= {"recompute": _share(flags["recompute"]), "schedule": flags["pp_schedule"]}
     return Recipe(**own, default_rows=default_rows, other_options=others)
 
 
@@ -145,6 +145,9 @@ def train_command(
     group_size: GroupSize = None,
     cp: Cp = 1,
     ep: Ep = 1,
+    pp: Pp = 1,
+    micro_batches: MicroBatches = None,
+    pp_schedule: PpSchedule = None,
     lora: Lora = None,
     four_bit: FourBit = False,
     loss_on: LossOn = "answers",
@@ -180,6 +183,9 @@ def run_command(
     ] = None,
     cp: Cp = 1,
     ep: Ep = 1,
+    pp: Pp = 1,
+    micro_batches: MicroBatches = None,
+    pp_schedule: PpSchedule = None,
     zero: Stage = None,
     group_size: GroupSize = None,
     dtype: Annotated[str | None, typer.Option(help="The compute type. By default, the program's own.")] = None,
@@ -203,7 +209,7 @@ def run_command(
     flags |= {name: os.path.abspath(value) for name, value in flags.items() if isinstance(value, Path)}
     flags["tp"] = int(tp) if tp and tp.isdecimal() else tp
     flags["dtype"] = (dtype or float8) and str(_dtype(dtype, float8)).removeprefix("torch.")
-    flags["recompute"] = _share(recompute)
+    flags |= {"recompute": _share(recompute), "schedule": flags.pop("pp_schedule")}
     unchanged = vars(Options()) | {"tp": None, "zero": None}
     given = {name: value for name, value in flags.items() if value != unchanged.get(name)}
     running.run(Request(program, module, given), dp)
@@ -249,6 +255,9 @@ def bench_command(
     group_size: GroupSize = None,
     cp: Cp = 1,
     ep: Ep = 1,
+    pp: Pp = 1,
+    micro_batches: MicroBatches = None,
+    pp_schedule: PpSchedule = None,
     lora: Lora = None,
     four_bit: FourBit = False,
     data: Annotated[Path | None, typer.Option(help="Time batches of this file, as train makes them.")] = None,
@@ -319,7 +328,7 @@ def plan_command(
 def check_command(
     model: Model,
     tp: Annotated[
-        int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with --dp, --cp or --ep, 1.")
+        int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with another axis, 1.")
     ] = None,
     dp: Dp = None,
     zero: Stage = None,
@@ -332,16 +341,20 @@ def check_command(
     inductor: Inductor = None,
     cp: Cp = 1,
     ep: Ep = 1,
+    pp: Pp = 1,
+    micro_batches: MicroBatches = None,
+    pp_schedule: PpSchedule = None,
     group_size: GroupSize = None,
     recompute: Recompute = None,
 ) -> None:
     """Compare the loss and every gradient with one process. Exits with 1 on a mismatch."""
     if tp is None:
-        tp = 1 if dp or cp > 1 or ep > 1 else 2
+        tp = 1 if dp or max(cp, ep, pp) > 1 else 2
     options = {"cp": cp, "ep": ep, "zero": Zero(zero or 0, group_size=group_size), "recompute": _share(recompute)}
     precision = Precision(_dtype(dtype, float8), float8=float8)
     options |= {"dtype": precision, "plan": plan, "inductor": inductor, "tolerance": tolerance}
-    launch.run(check.Check(model, tp, options, batch_size, seq_len), tp * cp, dp, ep // math.gcd(ep, cp))
+    options |= {"pp": pp, "micro_batches": micro_batches, "schedule": pp_schedule}
+    launch.run(check.Check(model, tp, options, batch_size, seq_len), tp * cp * pp, dp, ep // math.gcd(ep, cp))
 
 
 @app.command("export")

@@ -36,7 +36,7 @@ class Check:
     def _batch(self, model: Any) -> dict[str, torch.Tensor]:
         """Random inputs. Labels are given to models that predict tokens; the others' outputs are weighted."""
         torch.manual_seed(0)
-        rows = self.rows * max(everyone().size // (self.tp * self.options["cp"]), 1)
+        rows = self.rows * max(everyone().size // (self.tp * self.options["cp"] * self.options["pp"]), 1)
         _, guessed = next(guess_inputs(model))
         batch = {}
         for name, example in guessed.items():

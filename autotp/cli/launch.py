@@ -40,7 +40,7 @@ class Job(Protocol):
 def run(job: Job, ranks_a_batch: int, dp: int | None, default_dp: int) -> None:
     processes = ranks_a_batch * (dp or default_dp)
     if "RANK" in os.environ and dp and processes != int(os.environ["WORLD_SIZE"]):
-        raise UsageError(f"tp, cp and dp={dp} need {processes} ranks, and {os.environ['WORLD_SIZE']} were started")
+        raise UsageError(f"tp, cp, pp and dp={dp} need {processes} ranks, and {os.environ['WORLD_SIZE']} were started")
     if "RANK" in os.environ or processes == 1:
         sys.exit(_run_rank(job))
     job.validate()

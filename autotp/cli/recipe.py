@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autotp.core.errors import UsageError
-from autotp.core.options import Options, Precision
+from autotp.core.options import SCHEDULES, Options, Precision
 from autotp.frontends.deepspeed.config import Config
 from autotp.frontends.deepspeed.engine import Engine
 from autotp.sharding.adding import replace_lora_on_parameters
@@ -71,6 +71,9 @@ class Recipe:
     other_options: dict[str, Any]
 
     def __post_init__(self) -> None:
+        if self.schedule in SCHEDULES:
+            raise UsageError(f"--schedule is the learning rate's. Pass --pp-schedule {self.schedule}")
+        Options(schedule=self.other_options["schedule"])
         if self.schedule not in (None, *_SCHEDULES):
             raise UsageError(f"--schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
         if self.float8 and self.dtype != torch.bfloat16:
@@ -96,7 +99,7 @@ class Recipe:
 
     def ranks_a_batch(self, dp: int) -> int:
         """How many ranks take the same batch."""
-        return self.settings(dp).tp * self.other_options["cp"]
+        return self.settings(dp).tp * self.other_options["cp"] * self.other_options["pp"]
 
     def default_dp(self) -> int:
         """The least dp that has room for ep."""

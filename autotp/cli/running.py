@@ -27,7 +27,7 @@ def run(request: Request, dp: int | None) -> NoReturn:
     request = replace(request, program=[_located(request), *request.program[1:]])
     with files.blaming("read", request.flags.get("example_inputs", "the options")):
         options = Options(**request.options)
-    group = options.cp * (1 if options.tp == "auto" else int(options.tp))
+    group = options.cp * options.pp * (1 if options.tp == "auto" else int(options.tp))
     environment = {**os.environ, **from_slurm(os.environ), **request.environment}
     command = RANK_COMMAND
     if "RANK" not in environment:
@@ -35,7 +35,7 @@ def run(request: Request, dp: int | None) -> NoReturn:
         command += [f"--nproc-per-node={group * (dp or _default_dp(options, group))}", *RANK_COMMAND[1:]]
     elif (world := int(environment["WORLD_SIZE"])) % group or (dp and world != group * dp):
         raise UsageError(
-            f"{world} ranks were started, and tp, cp and dp need {group * dp if dp else f'a multiple of {group}'}"
+            f"{world} ranks were started, and tp, cp, pp and dp need {group * dp if dp else f'a multiple of {group}'}"
         )
     os.execve(command[0], command, environment)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from autotp.frontends.deepspeed.engine import Engine
 from autotp.runtime.compact.choosing import knowing_the_loss
 from autotp.runtime.context import require_context
+from autotp.runtime.pipeline.micro_batches import GIVEN
 
 from .data import Rows
 
@@ -41,18 +42,28 @@ def evaluate(engine: Engine, batches: Iterable[Rows]) -> float:
 
 
 def _summed_losses(engine: Engine, batch: Rows) -> Iterator[Tensor]:
-    """One for each of this rank's micro-batches. Tokens are counted on the host."""
-    dp = require_context(engine).mesh["dp"]
+    """One for each of this rank's micro-batches, or under pp one for all. Tokens are counted on the host."""
+    context = require_context(engine)
+    dp = context.mesh["dp"]
+    own = batch.dealt(dp.size * engine.gradient_accumulation_steps())[dp.rank :: dp.size]
+    is_joined = context.pipeline is not None and len(own) > 1
+    if is_joined:
+        engine.set_gradient_accumulation_boundary(True)
+    for parts in [own] if is_joined else [[rows] for rows in own]:
+        counted = sum(rows.counted for rows in parts)
+        with knowing_the_loss():
+            inputs = [_inputs_of(engine, rows, counted > 0) for rows in parts]
+            output = engine(**{GIVEN: inputs} if is_joined else inputs[0], use_cache=False)
+        yield output.loss * counted
+
+
+def _inputs_of(engine: Engine, rows: Rows, has_labels: bool) -> dict[str, Tensor]:
     model: Any = engine.module
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    takes_positions = "position_ids" in inspect.signature(base.forward).parameters
-    for rows in batch.dealt(dp.size * engine.gradient_accumulation_steps())[dp.rank :: dp.size]:
-        inputs = {"input_ids": rows.ids, "labels": rows.labels if rows.counted else rows.ids}  # or its mean is NaN
-        if takes_positions and (rows.positions[:, 1:] == 0).any():  # transformers then keeps the documents apart
-            inputs["position_ids"] = rows.positions
-        with knowing_the_loss():
-            output = engine(**{name: tensor.to(engine.device) for name, tensor in inputs.items()}, use_cache=False)
-        yield output.loss * rows.counted
+    inputs = {"input_ids": rows.ids, "labels": rows.labels if has_labels else rows.ids}  # or its mean is NaN
+    if "position_ids" in inspect.signature(base.forward).parameters and (rows.positions[:, 1:] == 0).any():
+        inputs["position_ids"] = rows.positions  # transformers then keeps the documents apart
+    return {name: tensor.to(engine.device) for name, tensor in inputs.items()}
 
 
 def _over_dp(engine: Engine, total: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def different_batches(how: str | None, drew_alike: bool | None = None) -> UsageError:
     """``drew_alike`` is whether torch's generators were in the same state on all of them, if that is known."""
-    rows = "They must get the same rows, and so must those of a cp group, as autotp.sampler gives them"
+    rows = "They must get the same rows, and so must those of a cp group or a pipeline, as autotp.sampler gives them"
     causes = {
         None: rows,
         True: f"torch's generators agree, so the cause is the data. {rows}",
@@ -149,8 +149,8 @@ class BatchCheck:
         self._read(keep=_IN_FLIGHT - 1)
         with torch.inference_mode(False):
             mine = torch.stack([checksum(x) for x in batch.on_device.values()])
-            everyone = mine.new_empty(self.mesh.cp_tp.size, len(mine))
-            all_gather_flat(everyone.view(-1), mine, self.mesh.cp_tp.group)
+            everyone = mine.new_empty(self.mesh.same_batch.size, len(mine))
+            all_gather_flat(everyone.view(-1), mine, self.mesh.same_batch.group)
             differs = (everyone != mine).any()
             self._differed = differs if self._differed is None else self._differed | differs
         shapes = {name: x.shape for name, x in batch.on_device.items()}
@@ -167,7 +167,7 @@ class BatchCheck:
         if self._last_veto and self._last_veto.read():
             self.stop()
         veto = self._differed
-        if self.mesh.cp_tp.size > 1 and self.mesh["dp"].size > 1 and (veto is not None or device.type != "cpu"):
+        if self.mesh.same_batch.size > 1 and self.mesh["dp"].size > 1 and (veto is not None or device.type != "cpu"):
             veto = torch.zeros((), dtype=torch.int32, device=device) if veto is None else veto.int()
             veto = self.mesh["dp"].max_over_ranks(veto).bool()  # the gradients hold every group's batch
         self._last_veto = None if veto is None else Readback(veto)
@@ -192,12 +192,12 @@ class BatchCheck:
     def _difference(self, shapes: Mapping[str, torch.Size], rows: list[list[int]]) -> str | None:
         if rows.count(rows[0]) == len(rows):
             return None
-        first = self.mesh.rank - self.mesh.cp_tp.rank
+        ranks = self.mesh.lines("pp", "cp", "tp")[self.mesh["dp"].rank].tolist()
         other = next(index for index, row in enumerate(rows) if row != rows[0])
         pairs = zip(shapes, rows[0], rows[other], strict=True)
         name, *totals = next(pair for pair in pairs if pair[1] != pair[2])
         ours, theirs = (_describe(shapes[name], total) for total in totals)
-        return f"{name} is {ours} on rank {first} and {theirs} on rank {first + other}"
+        return f"{name} is {ours} on rank {ranks[0]} and {theirs} on rank {ranks[other]}"
 
     def _forget(self) -> None:
         """The error has been raised, and a script that catches it may go on."""

@@ -1,7 +1,8 @@
 """Which elements of a parameter a rank holds.
 
 tp cuts the whole tensor into *pieces*. From ZeRO stage 1 on, dp cuts each piece into *shards*: spans of its
-flattened elements. Where there are no shards, a rank's shard is its piece.
+flattened elements. Where there are no shards, a rank's shard is its piece. Under pp, the shard is empty on the ranks
+of the stages that do not use the parameter.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ class Layout:
     shards: int = 1
     is_vocabulary: bool = False
     is_optional: bool = False  # only some batches reach it, such as those with an image
+    stages: tuple[int, ...] = ()  # of a pipeline, that use it. Stage ``s`` runs on pp rank ``s % pp``. Empty: all
 
     def attach(self, parameter: Tensor) -> None:
         setattr(parameter, _ATTRIBUTE, self)
@@ -45,14 +47,25 @@ class Layout:
     def detach(parameter: Tensor) -> None:
         vars(parameter).pop(_ATTRIBUTE, None)
 
-    @property
+    @functools.cached_property
+    def holders(self) -> tuple[int, ...]:
+        """The pp ranks that hold it."""
+        pp = self.mesh["pp"].size
+        return tuple(sorted({stage % pp for stage in self.stages} or range(pp)))
+
+    @functools.cached_property
+    def is_elsewhere(self) -> bool:
+        return self.mesh["pp"].rank not in self.holders
+
+    @functools.cached_property
     def is_split(self) -> bool:
-        return self.placement.cut is not None or self.shards > 1
+        return self.placement.cut is not None or self.shards > 1 or len(self.holders) < self.mesh["pp"].size
 
     @property
-    def is_dp_replica(self) -> bool:
-        """Whether a lower rank of dp and cp holds the same shard."""
-        return self.mesh.dp_cp.rank >= self.shards
+    def is_replica(self) -> bool:
+        """Whether another rank of dp, cp or pp answers for this shard."""
+        layout = self.for_zero
+        return layout.mesh.dp_cp.rank >= layout.shards or self.mesh["pp"].rank != self.holders[0]
 
     @property
     def for_zero(self) -> Layout:
@@ -65,7 +78,7 @@ class Layout:
 
     @functools.cached_property
     def _division(self) -> tuple[object, ...]:
-        return self.shape, self.placement, self.shards, self.mesh.sizes if self.is_split else None
+        return self.shape, self.placement, self.shards, (self.mesh.sizes, self.holders) if self.is_split else None
 
     def indices(self, device: torch.device) -> Tensor:
         """Where this rank's piece lies in the dimension that is cut."""
@@ -92,7 +105,7 @@ class Layout:
     def span(self, dp_rank: int | None = None) -> slice:
         """Where a shard lies in the flattened piece."""
         index = (self.mesh.dp_cp.rank if dp_rank is None else dp_rank) % self.shards
-        elements = math.prod(self.piece_shape)
+        elements = 0 if self.is_elsewhere else math.prod(self.piece_shape)
         return slice(min(index * self.stride, elements), min((index + 1) * self.stride, elements))
 
     @functools.cached_property
@@ -112,13 +125,15 @@ class Layout:
 
     @functools.cached_property
     def local_shape(self) -> tuple[int, ...]:
-        if self.shards == 1:
+        if self.shards == 1 and not self.is_elsewhere:
             return self.piece_shape
         span = self.span()
         return ((span.stop - span.start) // math.prod(self._row), *self._row)
 
     def shard_of(self, piece: Tensor) -> Tensor:
-        return piece if self.shards == 1 else piece.reshape(-1)[self.span()].view(self.local_shape)
+        if self.shards == 1 and not self.is_elsewhere:
+            return piece
+        return piece.reshape(-1)[self.span()].view(self.local_shape)
 
     def local_of(self, whole: Tensor) -> Tensor:
         return self.shard_of(redistribute(whole, WHOLE, self.placement, self.mesh["tp"].for_passes))
@@ -130,6 +145,15 @@ class Layout:
 
     def piece_from(self, local: Tensor) -> Tensor:
         """Gather this rank's piece from the shards."""
+        pp = self.mesh["pp"]
+        if len(self.holders) == pp.size:
+            return self._piece_in_stage(local)
+        piece = local.new_empty(self.piece_shape) if self.is_elsewhere else self._piece_in_stage(local)
+        sent = piece.detach().clone(memory_format=torch.contiguous_format) if pp.rank in self.holders[1:] else piece
+        dist.broadcast(sent.contiguous(), group=pp.group_for(local), group_src=self.holders[0])
+        return piece
+
+    def _piece_in_stage(self, local: Tensor) -> Tensor:
         if self.shards == 1:
             return local
         padded = _gather_padded(local, self.stride, self.mesh.sharding)
@@ -139,7 +163,7 @@ class Layout:
         """The parts of a local tensor that this rank answers for. Over all ranks, they hold each element once."""
         cut, dim = self.placement.cut, self.placement.dim
         is_tp_replica = cut is None and self.mesh["tp"].rank > 0
-        if self.is_dp_replica or is_tp_replica:
+        if self.is_replica or is_tp_replica:
             return []
         if cut is None or cut.disjoint:
             return [local]
@@ -188,13 +212,9 @@ class ExpertLayout(Layout):
         shards = self.shards // self.mesh.ep.size
         return Layout(self.name, shape, placement, self.mesh.of_experts, shards, is_optional=self.is_optional)
 
-    @property
-    def is_dp_replica(self) -> bool:
-        return self.for_zero.is_dp_replica
-
     @functools.cached_property
     def _division(self) -> tuple[object, ...]:
-        return self.shape, self.placement, self.shards, self.mesh.sizes, self.mesh.ep.size
+        return self.shape, self.placement, self.shards, self.mesh.sizes, self.holders, self.mesh.ep.size
 
     @functools.cached_property
     def _row(self) -> tuple[int, ...]:
@@ -207,9 +227,9 @@ class ExpertLayout(Layout):
     def span(self, dp_rank: int | None = None) -> slice:
         before = self.own_experts.start * math.prod(self.piece_shape[1:])
         within = self.for_zero.span(dp_rank)
-        return slice(before + within.start, before + within.stop)
+        return slice(0, 0) if self.is_elsewhere else slice(before + within.start, before + within.stop)
 
-    def piece_from(self, local: Tensor) -> Tensor:
+    def _piece_in_stage(self, local: Tensor) -> Tensor:
         ep = self.mesh.ep
         counts = [len(experts_of(rank, ep.size, self.piece_shape[0])) for rank in range(ep.size)]
         elements = math.prod(self.piece_shape[1:])  # of one expert

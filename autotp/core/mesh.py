@@ -24,7 +24,7 @@ from .errors import UsageError
 from .options import Options, require_count
 from .ranks import agreement, ending, meeting, restarts, watchdog
 
-AXES = ("dp", "cp", "tp")  # outermost first, so that the ranks of a tp group are neighbours
+AXES = ("pp", "dp", "cp", "tp")  # outermost first: the more that ranks send each other, the nearer they are
 _ALWAYS_CONNECTED = ("dp", "tp")  # the ``DeviceMesh`` that users see has these even with one rank
 _MOST_CONNECTED = 8  # ranks of a gloo group that all connect to each other at once
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
@@ -44,6 +44,8 @@ class Topology:
     cp_rank: int = 0
     ep: int = 1
     ep_rank: int = 0
+    pp: int = 1
+    pp_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ class Mesh:
 
     axes: Mapping[str, Axis]
     dp_cp: Axis  # the ranks that compute with the same piece of each weight
-    cp_tp: Axis  # the ranks that take the same batch
+    cp_tp: Axis  # the ranks that compute the same layers on the same batch
+    same_batch: Axis  # those of all stages
     world: Axis  # all ranks. Its group for devices is torch's default one
     device_mesh: DeviceMesh | None = None
     # With ZeRO's ``group_size``, dp_cp is a grid itself: neighbours share one copy, and the copies lie across.
@@ -104,7 +107,8 @@ class Mesh:
     def of(ep: int = 1, **given: Axis) -> Mesh:
         """As ``seen_by``, for a rank whose place along each axis is known."""
         axes = {name: given.get(name, Axis()) for name in AXES}
-        mesh = Mesh(axes, _joined(axes["dp"], axes["cp"]), _joined(axes["cp"], axes["tp"]), _joined(*axes.values()))
+        cp_tp = _joined(axes["cp"], axes["tp"])
+        mesh = Mesh(axes, _joined(axes["dp"], axes["cp"]), cp_tp, _joined(axes["pp"], cp_tp), _joined(*axes.values()))
         if ep == 1:
             return mesh
         copy_number, ep_rank = divmod(mesh.dp_cp.rank, ep)
@@ -306,7 +310,25 @@ def _connect(mesh: Mesh, device: torch.device) -> Mesh:
     device_mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=tuple(sizes))
     dp_cp = _axis(mesh.lines("dp", "cp"), is_for_zero=True) if has_cp else axes["dp"]
     cp_tp = _axis(mesh.lines("cp", "tp")) if has_cp else axes["tp"]
-    return Mesh(axes, dp_cp, cp_tp, world, device_mesh)
+    same_batch = cp_tp
+    if mesh["pp"].size > 1:
+        same_batch = _axis(mesh.lines("pp", "cp", "tp")) if cp_tp.size > 1 else axes["pp"]
+    return Mesh(axes, dp_cp, cp_tp, same_batch, world, device_mesh)
+
+
+def among_stages(mesh: Mesh, pp_ranks: tuple[int, ...]) -> Axis:
+    """The ranks of a pipeline that have these places in it. Each other rank is alone. Every rank must call this."""
+    if len(pp_ranks) == mesh["pp"].size:
+        return mesh["pp"]
+
+    def connect() -> Axis:
+        members = mesh.lines("pp")[:, list(pp_ranks)].tolist()
+        lines = members + [[rank] for rank in sorted(set(range(mesh.size)).difference(*members))]
+        group = own_subgroup(lines, chosen_timeout(), _device_backend())
+        host_group = group if _carries_cpu() else own_subgroup(lines, chosen_timeout(), "gloo")
+        return Axis(group.size(), group.rank(), group, host_group)
+
+    return _made_once((mesh["pp"], pp_ranks), connect)
 
 
 def _connect_divisions(mesh: Mesh, group_size: int, ep: int) -> Mesh:
@@ -370,7 +392,7 @@ def _connect_hosts() -> Mesh:
     watchdog.start()
     host_group = dist.group.WORLD if _carries_cpu() else _host_group_of_all()
     world = Axis(dist.get_world_size(), dist.get_rank(), dist.group.WORLD, host_group)
-    return Mesh(dict.fromkeys(AXES, Axis()) | {"dp": world}, world, Axis(), world)
+    return Mesh(dict.fromkeys(AXES, Axis()) | {"dp": world}, world, Axis(), Axis(), world)
 
 
 def _host_group_of_all() -> dist.ProcessGroup:

@@ -13,6 +13,7 @@ from .errors import UsageError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _FLOAT8_RECIPES = ("tensorwise", "rowwise")
+SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,6 @@ class Precision:
         return self.dtype in (torch.bfloat16, torch.float16)
 
 
-_FLOAT8_RECIPES = ("tensorwise", "rowwise")
-
-
 @dataclass(frozen=True)
 class Offload:
     """What lives off the device, and where: ``"cpu"`` or ``"nvme"``."""
@@ -104,10 +102,14 @@ class Offload:
 @dataclass(frozen=True)
 class Options:
     """Args:
-    tp: How many ranks share each layer. ``tp * cp`` must divide the world size; the quotient is dp.
+    tp: How many ranks share each layer. ``tp * cp * pp`` must divide the world size; the quotient is dp.
         ``"auto"`` takes the one that the cost model expects to be fastest, among those that fit.
     cp: How many tp groups share each sequence. They take the same batch, and each computes a part of its tokens.
     ep: How many ranks divide the experts between them. It must divide ``dp * cp``.
+    pp: Over how many ranks the layers are divided, as stages of a pipeline. They take the same batch.
+    micro_batches: Under pp, into how many parts each call's rows are cut. By default ``4 * pp``, or one for each row.
+    schedule: The pipeline's order of work: ``"1f1b"``, ``"interleaved"`` or ``"zero-bubble"``. By default, the one
+        that is expected to be fastest with the other options.
     zero: What to shard over dp: 1 optimizer state, 2 also gradients, 3 also weights. Or a :class:`Zero`.
     dtype: The compute type; parameters become float32 masters. Or a :class:`Precision`.
     offload: ``"cpu"`` keeps masters and optimizer state in host memory. Or an :class:`Offload`.
@@ -131,6 +133,9 @@ class Options:
     _: KW_ONLY
     cp: int = 1
     ep: int = 1
+    pp: int = 1
+    micro_batches: int | None = None
+    schedule: str | None = None
     zero: int | Zero = 0
     dtype: torch.dtype | Precision | None = None
     offload: str | Offload | None = None
@@ -150,8 +155,12 @@ class Options:
             require_count("tp", self.tp)
         require_count("cp", self.cp)
         require_count("ep", self.ep)
-        if self.chunks is not None:
-            require_count("chunks", self.chunks)
+        require_count("pp", self.pp)
+        for name in ("chunks", "micro_batches"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        if self.schedule not in (None, *SCHEDULES):
+            raise UsageError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}")
         if not isinstance(self.compact_tokens, bool | None):
             raise UsageError(f"compact_tokens must be True, False or None, not {self.compact_tokens!r}")
         is_share = type(self.recompute) in (int, float) and 0 <= self.recompute <= 1  # type: ignore[operator]

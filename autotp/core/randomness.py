@@ -13,8 +13,8 @@ from .mesh import Mesh
 
 def take_first_ranks_random_state(mesh: Mesh) -> None:
     """Of torch, Python and NumPy. Every rank that takes the same batch must call this. The first does not wait."""
-    hosts = mesh.cp_tp.host_group
-    if mesh.cp_tp.size == 1 or hosts is None:
+    hosts = mesh.same_batch.host_group
+    if mesh.same_batch.size == 1 or hosts is None:
         return
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():
@@ -25,7 +25,7 @@ def take_first_ranks_random_state(mesh: Mesh) -> None:
     states = [torch.from_numpy(words.view(numpy.uint8)), *(generator.get_state() for generator in generators)]
     message = torch.cat(states)
     work = dist.broadcast(message, group=hosts, group_src=0, async_op=True)
-    if mesh.cp_tp.rank == 0 or work is None:
+    if mesh.same_batch.rank == 0 or work is None:
         return
     work.wait()
     first_words, *first_states = (part.clone() for part in message.split([len(state) for state in states]))

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autotp.passes.torch_internals.versions import private_parts_of, require
+from autotp.passes.torch_internals.versions import private_parts_of, require, unsupported
 
 from . import patches
 
@@ -115,6 +115,16 @@ def forget_deepspeed_config(arguments: Any) -> None:
     arguments.deepspeed = None
     arguments.deepspeed_plugin = None
     arguments.hf_deepspeed_config = None
+
+
+def collected_lists() -> list[list[Any]]:
+    """Those to which the running forward's hooks add hidden states, attentions and router logits."""
+    module = sys.modules.get(_CAPTURING)
+    if module is None:
+        return []
+    if not patches.check(f"{_CAPTURING}._active_collector"):
+        raise unsupported("transformers", "pp cannot find the outputs that it collects")
+    return [value for value in (module._active_collector.get() or {}).values() if isinstance(value, list)]
 
 
 @contextlib.contextmanager

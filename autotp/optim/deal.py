@@ -102,8 +102,8 @@ class Deal:
         return received
 
 
-class ExpertDeal:
-    """As ``Deal``, for weights whose experts ep divides. Each travels by itself, and passes through every rank."""
+class DealOneByOne:
+    """As ``Deal``, for weights that ep or pp gives to some ranks only. Each passes through every rank."""
 
     def __init__(self, layouts: Sequence[Layout], owners: Sequence[int]) -> None:
         self._layouts = layouts

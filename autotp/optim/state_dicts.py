@@ -90,6 +90,8 @@ def _place(optimizer: Optimizer, is_owned: bool) -> str:
         axes["dp"] = mesh.dp_cp
     if is_owned or any(layout.placement.cut for layout in layouts):
         axes["tp"] = mesh["tp"]
+    if mesh["pp"].size > 1:
+        axes["pp"] = mesh["pp"]
     if mesh.ep.size > 1:
         axes["ep"] = mesh.ep
     places = [f"{name} rank {axis.rank} of {axis.size}" for name, axis in axes.items()]

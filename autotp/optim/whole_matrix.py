@@ -24,7 +24,7 @@ from autotp.passes import torch_internals as internals
 from autotp.passes.zero import buckets
 from autotp.runtime.parameters.whole_parameter import standing_for
 
-from .deal import Deal, ExpertDeal
+from .deal import Deal, DealOneByOne
 from .owners import hand_to_owners, layout_in, size_of
 from .stand_in import StandIn
 from .state import LocalState, local_state, parameters_of, with_inner_ones
@@ -35,7 +35,7 @@ BUCKET_ELEMENTS = 2**24  # that an owner holds whole at a time, unless one tenso
 
 class _Bucket(NamedTuple):
     parameters: list[Tensor]
-    deal: Deal | ExpertDeal
+    deal: Deal | DealOneByOne
 
 
 @dataclass
@@ -126,7 +126,8 @@ def _plan_buckets(parameters: Sequence[Tensor], state: LocalState) -> list[_Buck
         for turns in itertools.zip_longest(*queues, fillvalue=[]):
             members = list(itertools.chain.from_iterable(turns))
             layouts = [layout_in(member) for member in members]
-            deal_class = ExpertDeal if isinstance(layouts[0], ExpertLayout) else Deal
+            is_dealt_evenly = not (isinstance(layouts[0], ExpertLayout) or layouts[0].mesh["pp"].size > 1)
+            deal_class = Deal if is_dealt_evenly else DealOneByOne
             deal = deal_class(layouts, [state.owners[member] for member in members])
             planned.append(_Bucket(members, deal))
     return planned

@@ -38,6 +38,7 @@ class StoredPlan(_Strict):
     tp: int = pydantic.Field(ge=1, le=4096)
     collectives: dict[str, int] | None = None
     counted_for: str = ""  # a digest of the entries, which tells whether the count still holds
+    cuts: list[str] | None = None
     parameters: dict[str, Parameter]
 
     @property
@@ -50,7 +51,7 @@ def _digest(parameters: dict[str, Parameter]) -> str:
     return hashlib.sha256(json.dumps(splits).encode()).hexdigest()[:16]
 
 
-def dump(model: str, tp: int, collectives: dict[str, int] | None, parameters: dict[str, Parameter]) -> str:
+def dump(model: str, tp: int, collectives: dict[str, int] | None, parameters: dict[str, Parameter], cuts: list[str] | None) -> str:
     """The text of a plan's file. It has one line for each parameter, for editing by hand."""
     header = {
         "format": "autotp-plan",
@@ -59,7 +60,7 @@ def dump(model: str, tp: int, collectives: dict[str, int] | None, parameters: di
         "tp": tp,
         "collectives": collectives,
         "counted_for": _digest(parameters),
-    }
+    } | ({} if cuts is None else {"cuts": cuts})
     fields = [f"  {_field(key, value)}" for key, value in header.items()]
     rows = [f"    {_field(name, entry.model_dump(exclude_defaults=True))}" for name, entry in parameters.items()]
     fields.append('  "parameters": {\n' + ",\n".join(rows) + "\n  }")

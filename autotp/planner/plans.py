@@ -79,6 +79,8 @@ class Plan(Mapping[str, Entry]):
     Any plan gives the right numbers; a poor one communicates more.
 
     ``plan["*.mlp.*"] = "replicated"`` overrides every entry that a name or a shell pattern matches.
+
+    ``plan.cuts`` may name the blocks with which the later stages of a pipeline begin. By default they go by cost.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class Plan(Mapping[str, Entry]):
         self.tp = tp
         self._entries = dict(entries)
         self._counter = counter
+        self.cuts: list[str] | None = None
 
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
@@ -150,7 +153,7 @@ class Plan(Mapping[str, Entry]):
 
     def to_json(self) -> str:
         stored = {name: _stored(entry) for name, entry in self.items()}
-        return plan_format.dump(self.model, self.tp, self.collectives, stored)
+        return plan_format.dump(self.model, self.tp, self.collectives, stored, self.cuts)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
@@ -161,7 +164,9 @@ class Plan(Mapping[str, Entry]):
             """The file's counts hold until it is edited, or the plan that was read from it."""
             return file.collectives if file.is_unedited and dict(plan) == entries else None
 
-        return Plan(file.model, file.tp, entries, stored_counts)
+        plan = Plan(file.model, file.tp, entries, stored_counts)
+        plan.cuts = file.cuts
+        return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan to a JSON file."""

@@ -8,7 +8,7 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from .example_inputs import Arguments, CannotGuessInputs, Inputs, as_arguments, 
 from .folding import Block, watch_blocks
 from .recording import Endless, Recorder, is_list_of_sizes
 
+Watcher = Callable[[nn.Module, Recorder], None]
 _MOST_ENDLESS_TRIES = 3
 
 
@@ -35,10 +36,12 @@ def trace(
     fold: bool = True,
     sizes: tuple[int, int] = (2, 8),
     dtype: torch.dtype | None = None,
+    watch: Watcher | None = None,
 ) -> Trace:
     """Trace a model, trying one way after another until its code runs through.
 
     ``sizes`` are the rows and tokens of guessed inputs. ``with_values`` allows a last try on the real weights.
+    ``watch`` gets the copy of the model that each try runs, and its recorder.
     """
     candidates = list(guess_inputs(model, *sizes)) if example_inputs is None else [as_arguments(example_inputs)]
     foldings = (True, False) if fold else (False,)
@@ -46,7 +49,7 @@ def trace(
     errors = []
     for (guess, device), arguments, folds in itertools.product(_attempts(model, with_values), candidates, foldings):
         try:
-            return Trace(model, arguments, guess, folds, dtype, device)
+            return Trace(model, arguments, guess, folds, dtype, device, watch)
         except Exception as error:  # whatever the model's own code raises
             errors.append(error)
         except Endless:
@@ -107,6 +110,7 @@ class Trace:
         fold: bool,
         dtype: torch.dtype | None,
         device: torch.device,
+        watch: Watcher | None = None,
     ) -> None:
         self.graph = fx.Graph()
         self.backward_graph = fx.Graph()
@@ -129,6 +133,8 @@ class Trace:
 
         arguments = internals.pytree.tree_map_only(Tensor, self._input_for, arguments)
         self.inputs = {recorder.node_of(tensor) for tensor in _tensors_in(arguments)}
+        if watch:
+            watch(copied, recorder)
         self._outputs = _tensors_in(self._run_forward(copied, arguments))
         self.graph.output([recorder.node_of(tensor) for tensor in self._outputs])
 

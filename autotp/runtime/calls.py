@@ -4,6 +4,7 @@ A call passes through these functions in turn: ``_forward`` stands in for the mo
 outside the model from nested ones, ``_run_outermost`` and ``_run_in_step`` do what is needed once a forward, ``_run``
 lends the weights, ``_run_parallel`` brings the tokens to their ranks, ``_run_region`` leaves out the
 positions that need not be computed, and ``_run_padded`` chooses between a compiled graph and the module's own code.
+Under pp, ``_run_in_step`` hands the call to the pipeline, which comes back through ``_run_on_stage``.
 """
 
 from __future__ import annotations
@@ -34,11 +35,13 @@ from .generation import kv_cache
 from .generation.kv_cache import cache_is_unwanted, mark_missing_cache
 from .hooks import marking_hooks
 from .loss.logits import Logits, postponed_logits
-from .means.following import FindMeans, means_of_forward
+from .means.following import FindMeans, LabelMeans, means_of_forward
 from .module_state import ModuleState, find_state, state_of
 from .parameters.gradients import first_order_only
 from .parameters.whole_tensor import WholeTensor, plain
 from .parameters.wrappers import transform_refused
+from .context import Context
+from .pipeline.stage import FollowStage, StageRun
 from .regions.graph_compiler import device_of
 from .regions.region import CaptureFailed, Region, kind_of, parts_of, with_own_code
 from .running import running
@@ -49,7 +52,7 @@ from .tensors.split_tensor import SplitTensor, map_tensors, unwrap, wrap
 Keywords = dict[str, Any]
 
 
-_MODES = (AgreeOnChoices, StripeSquares, FindMeans, UnscaleForHooks, FollowOnHost)  # the innermost first
+_MODES = (FollowStage, AgreeOnChoices, StripeSquares, FindMeans, UnscaleForHooks, FollowOnHost)  # the innermost first
 _entries: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
@@ -157,7 +160,7 @@ def _call(module: nn.Module, compile: bool, args: tuple[Any, ...], kwargs: Keywo
         state.context.plan_from_batch(state.context, args, kwargs)
         state = state_of(module)
     state.context.compiled |= compile
-    uncached = state.has_config and cache_is_unwanted(module, args, kwargs)
+    uncached = state.has_config and cache_is_unwanted(module, args, kwargs, bool(state.context.pipeline))
     if uncached:
         kwargs = kwargs | {"use_cache": False}
     if running.in_forward:
@@ -226,6 +229,8 @@ def _run_uncompiled(module: nn.Module, state: ModuleState, args: tuple[Any, ...]
             modes.enter_context(StripeSquares(running.lengths, context))
         if context.mesh["tp"].size > 1 and not context.on_own_experts:
             modes.enter_context(AgreeOnChoices(context.mesh["tp"], context.device))
+        if running.stage:
+            modes.enter_context(FollowStage())
         outputs = _original(module, args, kwargs)
     if running.means:
         running.means.weigh_results_of_functions()
@@ -261,16 +266,14 @@ def _run_in_step(
     context = state.context
     coordinator = context.coordinator
     context.device = context.history.device = device
-    batch = Batch()
-    if context.mesh.cp_tp.size > 1:
-        cache = kv_cache.find_cache([*args, *kwargs.values()])
-        batch = Batch.of(args, kwargs, cache=cache)
-        if cache is not None and context.mesh["tp"].size > 1:
-            kv_cache.split_static_layers(cache)
-        if cache is None and context.mesh["cp"].size > 1:
-            running.lengths = lengths_of(args, kwargs, context)
+    if context.pipeline:
+        assert coordinator is not None
+        on_stage, cast = functools.partial(_run_on_stage, module, state), functools.partial(_cast_inputs, coordinator)
+        with internals.temporarily(running, in_forward=False):  # it runs backwards too
+            return context.pipeline.call(module, on_stage, cast, (args, kwargs))
+    cache = _note_arguments(context, args, kwargs)
+    batch = Batch.of(args, kwargs, cache=cache) if context.mesh.cp_tp.size > 1 else Batch()
     running.compaction = context.compactor.choose(module, args, kwargs)
-    running.follows_on_host = any(map(is_known_on_host, kwargs.values()))
     run = functools.partial(_run, module, state)
     if context.replayer:
         run = functools.partial(context.replayer, run)
@@ -283,8 +286,7 @@ def _run_in_step(
             return release(outputs, context, leaving)
 
     first_node = internals.next_node_number()
-    if coordinator.precision.dtype:
-        args, kwargs = _cast_inputs(coordinator, args, kwargs)
+    args, kwargs = _cast_inputs(coordinator, args, kwargs)
     running.means = means_of_forward(coordinator.shares, args, kwargs)
     with context.in_step(device, batch), coordinator.forward(module, state.is_root, device):
         outputs = run(args, kwargs)
@@ -292,6 +294,35 @@ def _run_in_step(
     if torch.is_grad_enabled():
         outputs = map_tensors(functools.partial(_prepare_output, leaving), outputs, Tensor)
     return release(outputs, context, leaving)
+
+
+def _run_on_stage(
+    module: nn.Module, state: ModuleState, stage: StageRun, arguments: Any, compaction: Any, means: LabelMeans | None
+) -> Any:
+    """Run one stage's part of a call, on one micro-batch."""
+    context, (args, kwargs) = state.context, arguments
+    assert context.coordinator is not None
+    first_node = internals.next_node_number()
+    with _in_forward(state), context.coordinator.forward(module, state.is_root, stage.device):
+        _note_arguments(context, args, kwargs)
+        running.compaction, running.means = compaction, means
+        outputs = stage.forward(functools.partial(_run, module, state, args, kwargs))
+    if compaction:
+        context.compactor.note_forward(first_node, compaction)
+    return outputs
+
+
+def _note_arguments(context: Context, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """Returns the cache among them, if ranks share the batch."""
+    running.follows_on_host = any(map(is_known_on_host, kwargs.values()))
+    if context.mesh.cp_tp.size == 1:
+        return None
+    cache = kv_cache.find_cache([*args, *kwargs.values()])
+    if cache is not None and context.mesh["tp"].size > 1:
+        kv_cache.split_static_layers(cache)
+    if cache is None and context.mesh["cp"].size > 1:
+        running.lengths = lengths_of(args, kwargs, context)
+    return cache
 
 
 def _ordinary_input(tensor: Tensor) -> Tensor:
@@ -307,6 +338,8 @@ def _first_order_only(args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[An
 
 
 def _cast_inputs(coordinator: Coordinator, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
+    if not coordinator.precision.dtype:
+        return args, kwargs
     cast_args, cast_kwargs = map_tensors(coordinator.scaler.cast_input, (args, kwargs), Tensor)
     if "labels" in kwargs:  # regression targets keep their bits
         cast_kwargs = cast_kwargs | {"labels": kwargs["labels"]}
@@ -324,6 +357,8 @@ def _prepare_output(leaving: Callable[[Tensor], Tensor], output: Tensor) -> Tens
 
 
 def _run(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    if running.stage and module in running.stage.stages.layers:  # it was reached other than by a region's ``__call__``
+        return running.stage.call_layer(module, functools.partial(_run, module, state), args, kwargs)
     coordinator = state.context.coordinator
     if not (coordinator and state.unit):
         return _run_parallel(module, state, args, kwargs)

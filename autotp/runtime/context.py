@@ -54,6 +54,7 @@ class Context:
     plan_from_batch: Callable[..., None] | None = None  # takes this and the first forward's arguments
     compactor: Any = None  # decides which positions each forward computes
     compaction: Any = None  # what it has decided, while a region runs on compact tensors
+    pipeline: Any = None  # runs each call through the stages, under pp
     flex_attention: Callable[..., Any] | None = None  # compiled for this model, and so freed with it
     count: ClassVar[int] = 0  # of those that this process has made
 
@@ -92,15 +93,15 @@ class Context:
 
     @contextlib.contextmanager
     def in_step(self, device: torch.device, batch: Batch) -> Iterator[None]:
-        """Surround a forward: a tp x cp group checks that it has one batch, and takes its first rank's generators.
+        """Surround a forward: the ranks that take one batch check that, and take the first one's generators.
 
         Each dp rank gets a stream of its own. The group keeps the shared state afterwards, so ranks that go on to
         draw data or tokens draw the same.
         """
-        generators = _generators_of(device)
+        generators = generators_of(device)
         topology = self.mesh.topology
-        hosts = self.mesh.cp_tp.host_group
-        if self.mesh.cp_tp.size > 1 and hosts:
+        hosts = self.mesh.same_batch.host_group
+        if self.mesh.same_batch.size > 1 and hosts:
             drew_alike = _agree_on_batch_and_generators(batch, generators, hosts)
             self.batch_check.compare(batch, drew_alike)
         if topology.dp == 1:
@@ -122,18 +123,18 @@ def _agree_on_batch_and_generators(
 ) -> bool:
     """Compare the batch's description and take the first rank's generator states. Returns whether all had those."""
     digest = agreement.digest(batch.description)
-    states = _states_of(generators)
+    states = states_of(generators)
     with named_range("autotp::agree"):
         messages = agreement.gather_bytes(torch.cat([digest, *states]), group)
     drew_alike = agreement.are_equal(messages[:, len(digest) :])
     if not agreement.are_equal(messages[:, : len(digest)]):
         raise different_batches(agreement.difference(batch.description, group), drew_alike)
     first_states = messages[0][len(digest) :].split([len(state) for state in states])
-    _set_states(generators, [state.clone() for state in first_states])
+    set_states(generators, [state.clone() for state in first_states])
     return drew_alike
 
 
-def _generators_of(device: torch.device) -> list[torch.Generator]:
+def generators_of(device: torch.device) -> list[torch.Generator]:
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
@@ -143,25 +144,25 @@ def _generators_of(device: torch.device) -> list[torch.Generator]:
 @contextlib.contextmanager
 def own_random_stream(device: torch.device, rank: int) -> Iterator[None]:
     """Seed the generators for this rank of an axis. If nothing is drawn inside, they end where they were before."""
-    generators = _generators_of(device)
-    before = _states_of(generators)
+    generators = generators_of(device)
+    before = states_of(generators)
     seed = int(torch.randint(2**62, ()))
-    advanced = _states_of(generators)
+    advanced = states_of(generators)
     for generator in generators:
         generator.manual_seed(seed + rank)
-    seeded = _states_of(generators)
+    seeded = states_of(generators)
     try:
         yield
     finally:
-        drew_nothing = all(map(torch.equal, _states_of(generators), seeded))
-        _set_states(generators, before if drew_nothing else advanced)
+        drew_nothing = all(map(torch.equal, states_of(generators), seeded))
+        set_states(generators, before if drew_nothing else advanced)
 
 
-def _states_of(generators: Sequence[torch.Generator]) -> list[Tensor]:
+def states_of(generators: Sequence[torch.Generator]) -> list[Tensor]:
     return [generator.get_state() for generator in generators]
 
 
-def _set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> None:
+def set_states(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> None:
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(state)
 

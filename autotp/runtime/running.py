@@ -22,6 +22,7 @@ class Running(threading.local):
     compaction: Any = None  # its ``Compaction``, under ``compact_tokens``
     follows_on_host = False  # its batch has host copies
     known_loss: KnownLoss | None = None  # what a front end has said of the loss that this forward is for
+    stage: Any = None  # its ``StageRun``, under pp and while it is between the layers
     means: Any = None  # its ``LabelMeans``, under dp and in training
 
 

@@ -98,7 +98,8 @@ def fetch(memory: Memory, recipe: Recipe) -> Tensor:
     """Ask the nearest ranks that together have one copy, and join their shards on the host."""
     layout, mesh = memory.layout, memory.layout.mesh
     tp = mesh["tp"]
-    first = mesh.dp_cp.rank - mesh.dp_cp.rank % layout.shards
+    pp_rank = layout.holders[0] if layout.is_elsewhere else mesh["pp"].rank
+    first = pp_rank * mesh.dp_cp.size + mesh.dp_cp.rank - mesh.dp_cp.rank % layout.shards
     tp_ranks = range(tp.size) if layout.placement.cut else [tp.rank]
     holders = [[(first + shard) * tp.size + tp_rank for shard in range(layout.shards)] for tp_rank in tp_ranks]
     others = [rank for ranks in holders for rank in ranks if rank != mesh.rank]

@@ -29,6 +29,7 @@ from autotp.runtime.parameters.data_attribute import watch_data_attribute
 from autotp.runtime.parameters.gradients import zero_gradients
 from autotp.runtime.parameters.registration import watch_registrations
 from autotp.runtime.parameters.weight_properties import read_weights_whole
+from autotp.runtime.pipeline.calls import Pipeline
 from autotp.runtime.regions.float8 import warn_if_none_is_large_enough
 from autotp.runtime.regions.graph_compiler import device_of
 from autotp.runtime.regions.region import find_regions
@@ -36,6 +37,7 @@ from autotp.zero.building import make_coordinator, needs_coordinator, region_siz
 from autotp.zero.offload.host import Host
 
 from . import copying, originals, resizing
+from .stage_survey import layers_of
 
 
 def install(model: nn.Module, context: Context, host: Host | None, wrapped: originals.Wrapped | None = None) -> None:
@@ -63,6 +65,8 @@ def install(model: nn.Module, context: Context, host: Host | None, wrapped: orig
             vars(module)["resize_token_embeddings"] = functools.partial(resizing.resize, module, install)
     if type(model).zero_grad is nn.Module.zero_grad:
         vars(model)["zero_grad"] = types.MethodType(_zero_grad, model)
+    if mesh["pp"].size > 1:
+        context.pipeline = Pipeline(context, model, list(layers_of(model).values()))
     intercept_calls(model, regions, experts)
     replace_save_pretrained(model)
     adapters.adapt(model)

@@ -53,8 +53,10 @@ from autotp.zero.offload.host import Host
 
 from . import first_batch
 from .adding import replace_lora_on_parameters, watch_peft
+from .cutting import stages_as_before, stages_of_weights
 from .installing import install
 from .originals import uninstall
+from .stage_survey import uses_by_registration, uses_in_order
 
 
 def shard_model(
@@ -90,13 +92,15 @@ def shard_model(
         seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seed))
     plan, waits = _agreed_plan(model, options, mesh, may_wait)
+    stages, is_traced = _agreed_stages(model, options, mesh, plan, may_wait)
+    waits |= not is_traced
     with shared_errors():
         if options.precision.float8:
             require_float8(device)
         route_flex_attention()
         route_kernels(model)
         refuse_later_patch(model)
-        layouts = _lay_out(model, plan, mesh, zero)
+        layouts = _lay_out(model, plan, stages, mesh, zero)
         host = make_host(model, layouts, options, device)
     if sources:
         with shared_errors():
@@ -105,7 +109,7 @@ def shard_model(
         with shared_errors():
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
-    count_groups_as_processes(tp, options.cp, is_for_front_end=False)
+    count_groups_as_processes(tp, options.cp, options.pp, is_for_front_end=False)
     context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None)
     context.history = begin_history(context, mesh, desk_for(everyone()))
     install(model, context, host)
@@ -159,7 +163,10 @@ def _shard_again(
             _require_values(model, ())
         with shared_errors():
             plan = make_plan(outline, context)
-            layouts = _lay_out(outline, plan, mesh, options.zero_settings)
+            if make_plan is first_batch.plan_of_rank_0 and options.pp > 1:
+                uses_in_order(outline, options.example_inputs)  # for its refusals
+            stages = stages_as_before(model) if options.pp > 1 else {}
+            layouts = _lay_out(outline, plan, stages, mesh, options.zero_settings)
             if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay
                 for name, parameter in model.named_parameters():
                     if old := layout_of(parameter):
@@ -249,6 +256,24 @@ def _agreed_plan(
     return plan, waits
 
 
+def _agreed_stages(
+    model: nn.Module, options: Options, mesh: Mesh, plan: Plan, may_wait: bool
+) -> tuple[Mapping[str, tuple[int, ...]], bool]:
+    """The stages of each parameter under pp, and whether a trace has shown that the model can be cut."""
+    if options.pp == 1:
+        return {}, True
+    with shared_errors():
+        try:
+            uses, is_traced = uses_in_order(model, options.example_inputs), True
+        except CannotGuessInputs:
+            if not may_wait:
+                raise
+            uses, is_traced = uses_by_registration(model), False
+        stages = stages_of_weights(model, uses, options, plan.cuts)
+    mesh.require_same("the stage of a weight", stages)
+    return stages, is_traced
+
+
 def _plan_for(model: nn.Module, tp: int, options: Options, trusts_cache: bool) -> Plan:
     if options.plan is None and options.inductor is False:
         plan = derive_plan(model, tp, options.example_inputs, count_collectives=False)
@@ -268,21 +293,23 @@ def _for_ep(plan: Plan, model: nn.Module, options: Options) -> Plan:
     return Costs(model, options.precision.dtype, options.example_inputs).for_ep(plan, options.ep)
 
 
-def _lay_out(model: nn.Module, plan: Plan, mesh: Mesh, zero: Zero) -> dict[str, Layout]:
+def _lay_out(model: nn.Module, plan: Plan, stages: Mapping[str, tuple[int, ...]], mesh: Mesh, zero: Zero) -> dict[str, Layout]:
     layouts = {}
     optional = optional_weights(model) if zero.stage == 3 and mesh["dp"].size > 1 else set()
     experts = _experts_to_divide(model, mesh)
     are_dealt = all(_is_dealt(plan[name], mesh) for name in experts)
     for name, parameter in model.named_parameters():
         shards = mesh.sharding.size if zero.stage and is_lent(parameter) else 1
+        own_stages = stages.get(name, ()) if is_lent(parameter) else ()
         is_vocabulary = plan[name].style == "vocabulary"
         shape, placement = tuple(parameter.shape), plan[name].placement
-        layouts[name] = Layout(name, shape, placement, mesh, shards, is_vocabulary, name in optional)
+        layouts[name] = Layout(name, shape, placement, mesh, shards, is_vocabulary, name in optional, own_stages)
         if name in experts:
             assert mesh.of_experts is not None
             shards = mesh.ep.size * (mesh.of_experts.sharding.size if zero.stage else 1)
             is_by_width = placement.cut is not None and placement.cut.disjoint and placement.dim > 0
-            layouts[name] = ExpertLayout(name, shape, placement if is_by_width or are_dealt else WHOLE, mesh, shards)
+            placement = placement if is_by_width or are_dealt else WHOLE
+            layouts[name] = ExpertLayout(name, shape, placement, mesh, shards, stages=own_stages)
     return layouts
 
 

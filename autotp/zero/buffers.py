@@ -22,7 +22,7 @@ from autotp.passes import torch_internals as internals
 
 from .lockstep import Lockstep
 
-_MOST_UNWATCHED = 2**20  # elements up to which a saved buffer always travels: not every write shows in its version
+MOST_UNWATCHED = 2**20  # elements up to which a saved buffer always travels: not every write shows in its version
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class _BufferPlace:
         elif self.seen is not None:  # an unsaved buffer that forward replaces is a cache for this rank's batch
             self.was_written |= self.is_saved
         self.seen, self.version = tensor, version
-        is_wanted = self.was_written or (self.is_saved and tensor.numel() <= _MOST_UNWATCHED)
+        is_wanted = self.was_written or (self.is_saved and tensor.numel() <= MOST_UNWATCHED)
         return tuple(tensor.shape), tensor.dtype, tensor.device.type, is_wanted
 
 

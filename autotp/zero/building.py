@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -37,6 +38,8 @@ def make_host(model: nn.Module, layouts: Mapping[str, Layout], options: Options,
 
 def region_size_limit(zero: Zero, mesh: Mesh, host: Host | None) -> float | None:
     """The most elements that a region's weights may have. There is a limit only if memory is freed between regions."""
+    if mesh["pp"].size > 1:  # all of a stage's weights are held at once, and any stack can be cut
+        return math.inf
     shards_gradients = zero.stage > 1 and mesh.dp_cp.size > 1
     if shards_gradients or _offloads_parameters(host):
         return zero.max_live_parameters
@@ -45,7 +48,7 @@ def region_size_limit(zero: Zero, mesh: Mesh, host: Host | None) -> float | None
 
 def needs_coordinator(options: Options, mesh: Mesh, host: Host | None) -> bool:
     checks_use = not options.zero_settings.ignore_unused_parameters
-    return bool(mesh.dp_cp.size > 1 or options.precision.dtype or host or checks_use)
+    return bool(mesh.dp_cp.size > 1 or mesh["pp"].size > 1 or options.precision.dtype or host or checks_use)
 
 
 def make_coordinator(
@@ -59,7 +62,7 @@ def make_coordinator(
     weights = list(by_parameter.values())
     if zero.stage == 3:
         releasable = [weight for weight in weights if weight.layout.shards > 1 or _offloads_parameters(host)]
-        _keep_only_small_weights(releasable, zero)
+        _keep_only_small_weights([weight for weight in releasable if not weight.is_elsewhere], zero)
     for weight in weights:
         weight.settle()
     units = []

@@ -25,6 +25,7 @@ from .lockstep import Action, Lockstep
 from .loss_scale.scaling import Scaler
 from .offload.host import Host
 from .reduction import Reducer
+from .pipeline.sums import GradientSums
 from .updates import UpdateTracker
 from .verdict import Verdict
 from .weight import Unit, Weight, any_released, any_sharded
@@ -51,16 +52,19 @@ class Coordinator:
     ) -> None:
         self.precision = precision
         self.host = host
+        self.weights = weights
         self._weights = {id(weight.parameter): weight for weight in weights}
         self._releases = any_released(weights)
         self._shares_batch = mesh.cp_tp.size > 1
+        has_stages = mesh["pp"].size > 1
+        self.sums: GradientSums | None = None  # while a pipeline's micro-batches run
         self._phase = Phase.IDLE
         self._outside_gradients: list[tuple[Weight, Tensor]] = []
 
         self._lockstep = Lockstep(weights, mesh, checks=any_sharded(weights) and self._releases, abandon=self._abandon)
         self._gatherer = Gatherer(weights, units, zero, mesh, self._lockstep)
         self.rounded_gathers: RoundedGathers | None = None
-        if precision.float8 == "tensorwise" and zero.stage == 3 and any_sharded(weights) and not host:
+        if precision.float8 == "tensorwise" and zero.stage == 3 and any_sharded(weights) and not (host or has_stages):
             self.rounded_gathers = RoundedGathers(weights, mesh, self._gatherer, self._lockstep)
         self.writes = ForwardWrites(mesh)
         self.shares = LabelShares(weights, zero, mesh, self._lockstep, self._begin_backward)
@@ -99,7 +103,7 @@ class Coordinator:
         with contextlib.ExitStack() as stack:
             if self.precision.is_mixed:  # for activations that a float32 buffer has widened
                 stack.enter_context(torch.autocast(device.type, self.precision.dtype, cache_enabled=False))
-            if self._releases and trains:
+            if self._releases and trains and not self.sums:
                 stack.enter_context(self.lender.saving_references())
             if internals.recomputing():
                 yield
@@ -124,7 +128,7 @@ class Coordinator:
             self.writes.end_forward()
 
     @contextlib.contextmanager
-    def keeping_copies(self, spare_bytes: int) -> Iterator[bool]:
+    def keeping_copies(self, spare_bytes: int | None) -> Iterator[bool]:
         """Surround many forwards without gradients. Gives whether every compute copy stays ready for all of them."""
         with self._gatherer.keeping_all(spare_bytes):
             yield self.keeps_copies
@@ -132,6 +136,12 @@ class Coordinator:
     @property
     def keeps_copies(self) -> bool:
         return self._gatherer.keeps_all
+
+    @contextlib.contextmanager
+    def summing(self) -> Iterator[GradientSums]:
+        """Surround the micro-batches of a pipeline. Their gradients are only added up, until ``take_sum``."""
+        with self._gatherer.keeping_all(None), internals.temporarily(self, sums=(sums := GradientSums())):
+            yield sums
 
     def prepare_output(self, output: Tensor) -> Tensor:
         """Have an output announce backward, which it does outside any nested backward of a checkpoint."""
@@ -152,13 +162,21 @@ class Coordinator:
         self.reducer.begin_backward(factor=1 / self.scaler.scale, first_gradient=grad)
         internals.after_backward(self._end_backward)
 
+    def take_sum(self, weight: Weight, total: Tensor) -> None:
+        """In the script's backward: what a pipeline's micro-batches have added up to."""
+        self._take_gradients((weight,), [total])
+
     def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+        if self.sums:
+            return self.sums.add(unit, grads)
         self._begin_backward()
         self.lender.end_backward_use(unit)
         self.reducer.deposit(unit, grads)
 
     def accumulator_for(self, weight: Weight) -> Accumulator | None:
         """Where a product may add this weight's gradient by itself, if anywhere."""
+        if self.sums:
+            return self.sums.accumulator_for(weight)
         return self.reducer.accumulator_for(weight) if self._phase is Phase.BACKWARD else None
 
     def _end_backward(self) -> None:

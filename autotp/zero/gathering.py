@@ -123,10 +123,10 @@ class Gatherer:
     # Keeping every copy for many forwards
 
     @contextlib.contextmanager
-    def keeping_all(self, spare_bytes: int) -> Iterator[None]:
-        """Gather every weight once, if all ranks have room. Forwards inside then need no other dp rank."""
+    def keeping_all(self, spare_bytes: int | None) -> Iterator[None]:
+        """Gather every weight once, if all ranks have room or ``None`` is given. Forwards then need no other dp rank."""
         released = _released_weights(self._weights)
-        if self.keeps_all or (released and not self._all_have_room(released, spare_bytes)):
+        if self.keeps_all or (released and spare_bytes is not None and not self._all_have_room(released, spare_bytes)):
             yield
             return
         self.refresh()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from autotp.core.errors import UsageError
 from autotp.core.replicas import dense_gradient
 from autotp.passes import torch_internals as internals
 
@@ -108,6 +109,11 @@ class Lender:
 
     def borrow(self, weight: Weight) -> Tensor:
         """The compute copy of a weight that is read outside its region. It lives as long as the caller holds it."""
+        if weight.is_elsewhere:
+            raise UsageError(
+                f"a layer reads {weight.layout.name}, which pp has put on another stage. Pass example_inputs= that "
+                "make forward take this path"
+            )
         unit = (weight,)
         (copy,) = self._acquire(unit)
         self._release(unit)

@@ -29,6 +29,7 @@ from .gradients import Accumulator, add_gradients, add_local_gradients, local_ac
 from .label_shares import LabelShares
 from .lockstep import Action, Lockstep
 from .offload.host import Host
+from .pipeline.stages import AcrossStages
 from .transport import Reduce
 from .weight import Unit, Weight, bucket_limit, in_buckets
 
@@ -75,6 +76,7 @@ class Reducer:
         self._shares = shares
         self._buffers = buffers
         self._host = host
+        self.across_stages = AcrossStages(weights, mesh)
         self._limit = bucket_limit(zero.reduce_bucket_size, units)
         self._with_replicas = [weight for weight in weights if replicas.has_copies(weight.layout)]
         # The shards of pieces that overlap in part do not line up, so those agree before they are reduced.
@@ -154,7 +156,8 @@ class Reducer:
     @property
     def keeps_whole_sums(self) -> bool:
         """Whether this rank ever adds up gradients of whole pieces on its device, from one backward to the next."""
-        return not self._host and (self._mesh.dp_cp.size == 1 or self._zero.stage < 2)
+        is_local = self._mesh.dp_cp.size == 1 or self._zero.stage < 2
+        return self._mesh["pp"].size > 1 or (is_local and not self._host)
 
     def accumulator_for(self, weight: Weight) -> Accumulator | None:
         """The sum that ``deposit`` would add to. The caller adds a gradient at once, and deposits ``None`` for it."""
@@ -197,6 +200,7 @@ class Reducer:
             skipped = unused | self._overlapping
             parameters = [weight.parameter for weight in self._with_replicas if weight not in skipped]
             replicas.agree_on_gradients(parameters, self._mesh)
+        self.across_stages.agree(self._used, self._host)
         if not self._zero.ignore_unused_parameters:
             self._require_all_used()
 
@@ -232,7 +236,7 @@ class Reducer:
         self._mode = mode
         self._unsent = {weight: grad for weight, grad in self._unsent.items() if self._still_has_target(weight)}
         self._discard_running()
-        self._used = set(self._unsent)
+        self._used = set(self._unsent) | self.across_stages.with_empty_gradient()
         trained = [weight for weight in self._weights if weight.parameter.requires_grad or weight in self._unsent]
         self._had_no_grad = {weight for weight in trained if weight.parameter.grad is None}
         if trained != self._trained:
@@ -303,7 +307,7 @@ class Reducer:
             return self._precision.reduce_dtype
         own = self._precision.dtype or functools.reduce(torch.promote_types, (weight.dtype for weight in bucket))
         is_added_by_gloo = bucket[0].layout.shards == 1 and collectives.exchanges_directly(bucket[0].device)
-        is_accumulated = self._targets is not None
+        is_accumulated = self._targets is not None or self._mesh["pp"].size > 1
         if is_added_by_gloo or is_accumulated:
             return torch.promote_types(own, torch.float32)
         return own

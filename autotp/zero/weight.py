@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from autotp.core.layout import Layout
+from autotp.core.mesh import Mesh
 from autotp.passes import torch_internals as internals
+from autotp.passes.placement import WHOLE
 from autotp.passes.zero import buckets
 
 from .offload.host import Host
 
 _DATA: Any = Tensor.data
+_ALONE = Mesh.seen_by(0)
 
 
 @internals.allow_foreach
@@ -57,6 +60,9 @@ class Weight:
     def __init__(self, parameter: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
         """``dtype`` is the compute type, or ``None`` for the parameter's own."""
         self.parameter: Any = parameter
+        self.is_elsewhere = layout.is_elsewhere  # on another stage. Here it is an empty weight that no rank shares
+        if self.is_elsewhere:
+            layout = Layout(layout.name, layout.local_shape, WHOLE, _ALONE)
         self.layout = layout.for_zero
         self.numel = math.prod(self.layout.piece_shape)
         # What buckets are planned by. It is the same on all ranks of dp, even where their numbers of experts differ.

@@ -51,7 +51,7 @@ def step(model, batch):
     return loss.detach()
 
 
-class _Means(torch.overrides.TorchFunctionMode):
+class Means(torch.overrides.TorchFunctionMode):
     """Notes the autograd node of each mean cross-entropy of plain PyTorch, with its number of labels."""
 
     def __init__(self):
@@ -70,7 +70,7 @@ def accumulate(loss_of_batch, batches, factor=1):
     """The reference under dp: one process takes the ranks' batches, and every label weighs the same."""
     losses, means = [], []
     for batch in batches:
-        with _Means() as mode:
+        with Means() as mode:
             losses.append(loss_of_batch(batch))
         means.append(mode.found)
     for parts in zip(*means, strict=True):

@@ -14,4 +14,5 @@ with private_parts_of("torch"):
     from .modules import *
     from .ops import *
     from .optimizers import *
+    from .schedules import *
     from .tensors import *

@@ -31,7 +31,7 @@ from .versions import require
 
 Class = TypeVar("Class", bound=type[Tensor])
 NO_TORCH_FUNCTION: Any = _disabled_torch_function_impl  # for a subclass that works at the level of ATen ops
-require(Tensor, "_version _make_wrapper_subclass _is_view _backward_hooks _post_accumulate_grad_hooks")
+require(Tensor, "_version _base _make_wrapper_subclass _is_view _backward_hooks _post_accumulate_grad_hooks")
 _FOREACH_CHOOSERS = ("torch.optim.optimizer", "torch.utils._foreach_utils")  # each has a list of classes
 
 
@@ -41,7 +41,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def wrapper_tensor(
-    cls: type, shape: Sequence[int], strides: Sequence[int], offset: int, like: Tensor, dtype: torch.dtype | None = None
+    cls: type, shape: Sequence[int], strides: Sequence[int] | None, offset: int | None, like: Tensor, dtype: torch.dtype | None = None
 ) -> Any:
     """A tensor of class ``cls`` that has a shape and no elements."""
     return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype or like.dtype, device=like.device)
@@ -59,6 +59,11 @@ def has_plain_storage(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this is a view."""
+    return tensor._base
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:

@@ -15,12 +15,12 @@ from . import accelerate_state
 from .over_dp import OVER_DP, groups, with_collectives_over_dp
 
 
-def count_groups_as_processes(tp: int, cp: int, is_for_front_end: bool = True) -> None:
+def count_groups_as_processes(tp: int, cp: int, pp: int, is_for_front_end: bool = True) -> None:
     """A front end has dealt the batches, so its groups stand when the script compiles a further model."""
     if groups.is_fixed and not is_for_front_end:
         return
-    groups.tp, groups.cp, groups.is_fixed = tp, cp, is_for_front_end
-    if tp * cp > 1:
+    groups.tp, groups.cp, groups.pp, groups.is_fixed = tp, cp, pp, is_for_front_end
+    if tp * cp * pp > 1:
         _watch_imports()
 
 

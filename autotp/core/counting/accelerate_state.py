@@ -24,7 +24,8 @@ class _InGroups:
             return self
         if self._name not in vars(state):
             raise AttributeError(self._name)
-        return max(vars(state)[self._name] // groups.size, self._name == "num_processes")
+        value = vars(state)[self._name]
+        return max(value // groups.size, 1) if self._name == "num_processes" else groups.number_of(value)
 
     def __set__(self, state: Any, value: int) -> None:
         vars(state)[self._name] = value
@@ -42,7 +43,7 @@ def count_groups() -> None:
 
 
 def _on_one_rank(stock: property) -> property:
-    return property(lambda state: stock.__get__(state) and vars(state)["process_index"] % groups.size == 0)
+    return property(lambda state: stock.__get__(state) and groups.is_first(vars(state)["process_index"]))
 
 
 def _with_several_ranks(stock: property) -> property:
@@ -65,9 +66,9 @@ def _counting_ranks(stock: property) -> property:
 
 @contextlib.contextmanager
 def counting_ranks() -> Iterator[None]:
-    before = groups.tp, groups.cp
-    groups.tp = groups.cp = 1
+    before = groups.tp, groups.cp, groups.pp
+    groups.tp = groups.cp = groups.pp = 1
     try:
         yield
     finally:
-        groups.tp, groups.cp = before
+        groups.tp, groups.cp, groups.pp = before

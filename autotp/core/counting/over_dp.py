@@ -23,17 +23,28 @@ from autotp.passes.torch_internals import all_gather_flat
 class _Groups:
     tp: int = 1
     cp: int = 1
+    pp: int = 1
     is_fixed: bool = False
 
     @property
     def size(self) -> int:
         """1 unless the present process group can be divided so."""
-        size = self.tp * self.cp
+        size = self.tp * self.cp * self.pp
         return size if dist.is_initialized() and dist.get_world_size() % size == 0 else 1
 
     @property
     def mesh(self) -> Mesh:
-        return arrange(local_device(), tp=self.tp, cp=self.cp)
+        return arrange(local_device(), tp=self.tp, cp=self.cp, pp=self.pp)
+
+    def number_of(self, rank: int) -> int:
+        """That of a rank's group."""
+        return rank if self.size == 1 else rank // (self.tp * self.cp) % (dist.get_world_size() // self.size)
+
+    def first_rank(self, number: int) -> int:
+        return number if self.size == 1 else number * self.tp * self.cp
+
+    def is_first(self, rank: int) -> bool:
+        return rank == self.first_rank(self.number_of(rank))
 
 
 groups = _Groups()
@@ -45,7 +56,7 @@ def _is_left_alone(group: Any) -> bool:
 
 def _of_first_rank(tensor: Tensor) -> Tensor:
     first = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.broadcast(first, group=groups.mesh.cp_tp.group_for(first), group_src=0)
+    dist.broadcast(first, group=groups.mesh.same_batch.group_for(first), group_src=0)
     return first
 
 
@@ -86,7 +97,7 @@ class _OverDp:
         return dist.get_world_size(group) // (1 if _is_left_alone(group) else groups.size)
 
     def get_rank(self, group: Any = None) -> int:
-        return dist.get_rank(group) // (1 if _is_left_alone(group) else groups.size)
+        return dist.get_rank(group) if _is_left_alone(group) else groups.number_of(dist.get_rank())
 
     def all_gather(self, results: list[Tensor], tensor: Tensor, group: Any = None) -> None:
         if not _is_left_alone(group):
@@ -111,14 +122,14 @@ class _OverDp:
             dist.all_gather_object(results, given, group)
             return
         of_all = [None] * dist.get_world_size()
-        dist.all_gather_object(of_all, None if dist.get_rank() % groups.size else given)
-        results[:] = of_all[:: groups.size]
+        dist.all_gather_object(of_all, given if groups.is_first(dist.get_rank()) else None)
+        results[:] = of_all[: len(of_all) // groups.pp : groups.first_rank(1)]
 
     def broadcast(self, tensor: Tensor, src: int) -> None:
-        dist.broadcast(tensor, src * groups.size)
+        dist.broadcast(tensor, groups.first_rank(src))
 
     def broadcast_object_list(self, objects: list[Any], src: int) -> None:
-        dist.broadcast_object_list(objects, src * groups.size)
+        dist.broadcast_object_list(objects, groups.first_rank(src))
 
 
 OVER_DP = _OverDp()

@@ -32,7 +32,7 @@ class GroupedAccelerator(accelerate.Accelerator):
 
     def use_mesh(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        count_groups_as_processes(mesh["tp"].size, mesh["cp"].size)
+        count_groups_as_processes(mesh["tp"].size, mesh["cp"].size, mesh["pp"].size)
 
     def leave_precision_and_batches_to_autotp(self) -> None:
         self.scaler, self.native_amp = None, False

@@ -29,7 +29,7 @@ _SMALL = 0.25  # of a GPU's memory. A model up to that size goes where ``device_
 def take_over(options: dict[str, Any]) -> None:
     settings = Options(**options)
     if settings.tp != "auto":
-        count_groups_as_processes(int(settings.tp), settings.cp)
+        count_groups_as_processes(int(settings.tp), settings.cp, settings.pp)
     if not torch.cuda.device_count():
         after_import("accelerate", lambda: patches.wrap("accelerate.PartialState.__init__", _on_cpus))
     after_import("transformers.trainer", functools.partial(_take_over_trainers, options))

@@ -27,7 +27,7 @@ class Grouped(_DDPStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        count_groups_as_processes(self.mesh["tp"].size, self.mesh["cp"].size)
+        count_groups_as_processes(self.mesh["tp"].size, self.mesh["cp"].size, self.mesh["pp"].size)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from . import arguments, sentence_transformers_support, trl_support
 from .known_loss import WithKnownLoss
 from .last_batch import WithoutRepeatedRows
 from .loss_scale import with_one_devices_loss
+from .micro_batches import AccumulatingInPipeline
 
 Base = TypeVar("Base", bound=type)
 FOLDER = "autotp"  # inside each checkpoint-N
@@ -54,7 +55,7 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     if tp is not None:
         options["tp"] = tp
     sentence_transformers_support.install(base)
-    bases = (*trl_support.install(base), Parallel, WithKnownLoss, WithoutRepeatedRows, *with_one_devices_loss(base))
+    bases = (*trl_support.install(base), Parallel, AccumulatingInPipeline, WithKnownLoss, WithoutRepeatedRows, *with_one_devices_loss(base))
     return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 
@@ -159,7 +160,7 @@ class Parallel(_Trainer):
         TrainerAccelerator.adopt(self.accelerator, self._compiled_model)
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // require_context(self.model).mesh.cp_tp.size
+        return super().get_total_train_batch_size(args) // require_context(self.model).mesh.same_batch.size
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

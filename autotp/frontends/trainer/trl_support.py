@@ -45,7 +45,7 @@ def serve_vllm(trainer: Any) -> None:
 
 def count_prompts_by_groups(args: Any, mesh: Mesh) -> None:
     """The configs of GRPO and RLOO have multiplied by the world size, where only dp ranks see different prompts."""
-    if mesh.cp_tp.size == 1 or not getattr(args, "generation_batch_size", None):
+    if mesh.same_batch.size == 1 or not getattr(args, "generation_batch_size", None):
         return
     size = args.per_device_train_batch_size * mesh["dp"].size * args.steps_per_generation
     if size % args.num_generations:

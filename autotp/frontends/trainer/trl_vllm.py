@@ -29,7 +29,7 @@ Weights = Iterator[tuple[str, Tensor]]
 
 def send_whole_weights(generation: Any, mesh: Mesh) -> None:
     """For trl's ``VLLMGeneration``. The wrappers leave one whose model is not autotp's as it is."""
-    if generation.mode == "colocate" and mesh.cp_tp.size > 1:
+    if generation.mode == "colocate" and mesh.same_batch.size > 1:
         raise UsageError('with tp or cp > 1, vLLM cannot run in the same processes. Set vllm_mode="server"')
     if getattr(generation, "lora_sync", False):  # trl saves the adapter, which needs no help
         return

@@ -32,7 +32,7 @@ def _generate(model: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
     def generate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return type(model).generate(model, *args, **kwargs)
 
-    with context.coordinator.keeping_copies(_spare_bytes()) as keeps:
+    with context.coordinator.keeping_copies(None if context.pipeline else _spare_bytes()) as keeps:
         if (not keeps or context.mesh.ep.size > 1) and context.mesh["dp"].size > 1:
             # ``Seq2SeqTrainer`` and others pass False, since they know only of DeepSpeed and FSDP.
             kwargs = kwargs | {"synced_gpus": True}

@@ -24,7 +24,7 @@ class NoCache:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or name in ("to", "detach", "dtype"):  # probes of libraries that walk outputs
             raise AttributeError(name)
-        raise UsageError("autotp builds no key-value cache in training unless you pass use_cache=True")
+        raise UsageError("autotp builds no key-value cache in training or under pp, unless you pass use_cache=True")
 
     def __repr__(self) -> str:
         return "NoCache(pass use_cache=True to get one in training)"
@@ -131,10 +131,10 @@ def updated_layer(cache: Any, before: dict[int, Any], known: int | None) -> int 
     return changed[0] if len(changed) == 1 else None
 
 
-def cache_is_unwanted(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this training call would build a cache only because the config says so."""
+def cache_is_unwanted(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_pipeline: bool) -> bool:
+    """Whether this call, in training or through a pipeline, would build a cache only because the config says so."""
     config: Any = getattr(module, "config", None)
-    if not (module.training and torch.is_grad_enabled() and hasattr(config, "get_text_config")):
+    if not ((is_pipeline or (module.training and torch.is_grad_enabled())) and hasattr(config, "get_text_config")):
         return False
     if kwargs.get("use_cache") is not None or find_cache([*args, *kwargs.values()]) is not None:
         return False

@@ -10,7 +10,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -35,14 +35,19 @@ class _Trail:
     row_means: frozenset[Mean] = frozenset()  # the means over single rows that went into it
 
 
+class Weighs(Protocol):
+    def weighed(self, loss: Tensor, mean: Mean) -> Tensor: ...
+
+
 class LabelMeans:
     """What one forward has computed towards its means."""
 
-    def __init__(self, shares: LabelShares, args: Any, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, shares: Weighs, args: Any, kwargs: Mapping[str, Any]) -> None:
         self._shares = shares
         self._is_given_count = kwargs.get("num_items_in_batch") is not None  # so the script chooses the divisor
         self._trails = WeakIdKeyDictionary()
         self._counts = WeakIdKeyDictionary()  # sums without a gradient, each with its value before any guard against 0
+        self._sums = WeakIdKeyDictionary()  # losses that were summed, and multiples and sums of those
         self._row_means: list[Mean] = []
         # Means that were taken with gradients off. ``None`` stands for what was computed from one.
         self._unweighed: dict[int, tuple[Tensor, Mean | None]] = {}
@@ -51,10 +56,18 @@ class LabelMeans:
             if not tensor.requires_grad:
                 self._trails[tensor] = _Trail()
 
+    @property
+    def unweighed(self) -> list[Mean]:
+        """The means that were taken with gradients off."""
+        return [mean for _, mean in self._unweighed.values() if mean]
+
+    def is_sum(self, loss: Any) -> bool:
+        return loss in self._sums
+
     def must_see(self, name: str, args: Any) -> bool:
         if name in _ALWAYS_WATCHED or self._unweighed:
             return True
-        return any(isinstance(each, Tensor) and (each in self._trails or each in self._counts) for each in args)
+        return any(isinstance(each, Tensor) and (each in self._trails or each in self._counts or each in self._sums) for each in args)
 
     @torch.compiler.disable(reason="under dp, backward weighs a mean over labels, so it must be taken between graphs")
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -97,6 +110,9 @@ class LabelMeans:
             count = operands[0].numel()
             if _is_over_labels_or_rows(trail, count):
                 return self._weighed(result, result, count, "mean", trail)
+        keeps_sum = name in calls.KEEP_COUNTS and operands and all(each in self._sums for each in operands)
+        if (name == "sum" or keeps_sum) and calls.is_scalar_loss(result):
+            self._sums[result] = True
         if calls.is_scalar_constant(result):
             self._follow_count(result, name, counts)
             if any(id(each) in self._unweighed for each in operands):
@@ -125,6 +141,8 @@ class LabelMeans:
             classes = args[0].shape[min(args[0].ndim - 1, 1)] if name in calls.OVER_CLASSES else 0
             return self._weighed(result, result, calls.count_of(name, args, kwargs), f"{name} {classes}", trail)
         self._trails[result] = trail
+        if calls.is_scalar_loss(result):
+            self._sums[result] = True
         return result
 
     def _follow_count(self, result: Tensor, name: str, counts: list[Tensor]) -> None:

@@ -113,6 +113,8 @@ def _read_weight(module: Any, name: str) -> Tensor:
         return internals.parameter_table(module)[name]
 
     reads = module._autotp.weights
+    if not is_traced and running.stage and name in reads.slots:
+        return weight_in_forward(reads.shards[name])
     if reads.experts is not None and not reads.experts.is_readable:
         return _unreadable(reads.shards[name])
     if name in reads.stand_ins:
@@ -165,6 +167,8 @@ def weight_in_forward(parameter: Tensor) -> Tensor:
         return _unreadable(parameter)
     piece = parameter
     if context.coordinator and (weight := context.coordinator.weight_of(parameter)):
+        if running.stage:
+            return running.stage.read_weight(parameter, weight.dtype, weight_in_forward)
         lent = context.coordinator.lender.slot_of(weight).tensor
         piece = context.coordinator.lender.borrow(weight) if lent is None else lent
         _hand_to_uncompiled_code(piece, parameter)

@@ -30,8 +30,12 @@ class _LentToCall(NamedTuple):
     copies: dict[int, Tensor]  # by their position among the graph's inputs
 
 
+def lent_to_running_call() -> _LentToCall | None:
+    return getattr(internals.running_node(), "lent_to_call", None)
+
+
 def _accumulator_for(position: int) -> Accumulator | None:
-    call: _LentToCall | None = getattr(internals.running_node(), "lent_to_call", None)
+    call = lent_to_running_call()
     if call is None:
         return None
     weight = wanted_weight(call.copies[position])
@@ -65,25 +69,28 @@ class AccumulatingProducts:
         self._coordinator = coordinator
         self._weights = weights if coordinator and coordinator.reducer.keeps_whole_sums else ()
         self._marked: list[int] = []
+        self._positions: dict[int, int] = {}  # behind each output of backward that has been rewritten
 
     def mark(self, joint: fx.GraphModule) -> None:
         """Say which products of a lowered graph are gradients. The partitioner keeps the marks."""
         self._marked = []
         for position, gradient in internals.input_gradients(joint).items():
-            found = _product_behind(gradient) if position in self._weights else None
-            if found and _can_accumulate(gradient.meta["val"]):
-                product, _ = found
+            if position in self._weights and (product := self._product_to_mark(gradient)):
                 product.meta["gradient_of"] = position
                 self._marked.append(position)
 
-    def rewrite(self, backward: fx.GraphModule) -> dict[int, int]:
-        """Replace the marked products that other passes have left. Returns the position behind each such output."""
+    def _product_to_mark(self, gradient: fx.Node) -> fx.Node | None:
+        found = product_behind(gradient)
+        return found[0] if found and can_accumulate(gradient.meta["val"]) else None
+
+    def rewrite(self, backward: fx.GraphModule) -> None:
+        """Replace the marked products that other passes have left."""
         graph = backward.graph
         output = graph.output_node()
         values: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-        positions = {}
+        self._positions = positions = {}
         for index, value in enumerate(values):
-            found = _product_behind(value) if isinstance(value, fx.Node) and values.count(value) == 1 else None
+            found = product_behind(value) if isinstance(value, fx.Node) and values.count(value) == 1 else None
             if found and "gradient_of" in found[0].meta:
                 product, is_transposed = found
                 positions[index] = product.meta["gradient_of"]
@@ -92,7 +99,6 @@ class AccumulatingProducts:
             output.args = (tuple(values),)
             graph.eliminate_dead_code()
             backward.recompile()
-        return positions
 
     def around_forward(self, compiled: Compiled) -> Compiled:
         """Give each call's autograd node the compute copies of that call."""
@@ -108,21 +114,21 @@ class AccumulatingProducts:
 
         return run
 
+    def around_backward(self, compiled: Compiled) -> Compiled:
+        """Put the gradients that were not accumulated in their places among the outputs."""
+        positions = self._positions
+        if not positions:
+            return compiled
 
-def around_backward(compiled: Compiled, positions: dict[int, int]) -> Compiled:
-    """Put the gradients that were not accumulated in their places among the outputs."""
-    if not positions:
-        return compiled
+        def run(inputs: list[Any]) -> Any:
+            gradients = _unaccumulated()
+            gradients.clear()  # of a backward that raised
+            results = list(compiled(inputs))
+            for index, position in positions.items():
+                results[index] = gradients.pop(position, None)
+            return results
 
-    def run(inputs: list[Any]) -> Any:
-        gradients = _unaccumulated()
-        gradients.clear()  # of a backward that raised
-        results = list(compiled(inputs))
-        for index, position in positions.items():
-            results[index] = gradients.pop(position, None)
-        return results
-
-    return run
+        return run
 
 
 def _node_behind(results: Sequence[Any], copy: Tensor) -> Any:
@@ -135,14 +141,14 @@ def _node_behind(results: Sequence[Any], copy: Tensor) -> Any:
     return None
 
 
-def _can_accumulate(gradient: Tensor) -> bool:
+def can_accumulate(gradient: Tensor) -> bool:
     """Only a GPU has a product that widens its result."""
     widens = gradient.is_cuda and gradient.dtype in (torch.bfloat16, torch.float16)
     size = gradient.numel()
     return (widens or gradient.dtype == torch.float32) and isinstance(size, int) and size >= LEAST_ELEMENTS
 
 
-def _product_behind(gradient: fx.Node) -> tuple[fx.Node, bool] | None:
+def product_behind(gradient: fx.Node) -> tuple[fx.Node, bool] | None:
     """The product that is this gradient and nothing else, and whether it is transposed."""
     if len(gradient.users) != 1:
         return None
@@ -151,7 +157,7 @@ def _product_behind(gradient: fx.Node) -> tuple[fx.Node, bool] | None:
     transposes = gradient.target is aten.t.default or (
         gradient.target is aten.permute.default and gradient.args[1] == [1, 0]
     )
-    found = _product_behind(gradient.all_input_nodes[0]) if transposes else None
+    found = product_behind(gradient.all_input_nodes[0]) if transposes else None
     return found and (found[0], not found[1])
 
 

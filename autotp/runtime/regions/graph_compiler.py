@@ -40,9 +40,10 @@ from autotp.runtime.tensors.split_tensor import SplitTensor, wrap
 from autotp.zero.lending import is_lending_node
 from autotp.zero.loss_scale.attached_losses import attaches_loss
 
-from .accumulating import AccumulatingProducts, around_backward
+from .accumulating import AccumulatingProducts
 from .float8 import Float8Products
 from .graph_breaks import NotCapturable
+from .weight_half import DeferredProducts
 
 Compiled = Callable[..., Any]
 _CANNOT_RECOMPUTE = (
@@ -187,16 +188,17 @@ class _Compiler:
         """Compile, or with ``stop_at_split_outputs`` raise ``_Found`` if an output would have to be gathered."""
         weights = _lent_weights(module, inputs)
         float8 = Float8Products(self.context.options.precision, _slot_positions(module), device_of(inputs))
-        accumulating = AccumulatingProducts(self.context.coordinator, weights)
+        defers = self.context.pipeline and self.context.pipeline.schedule == "zero-bubble"
+        accumulating = (DeferredProducts if defers else AccumulatingProducts)(self.context.coordinator, weights)
         is_scaled = self.context.options.precision.dtype == torch.float16
-        may_attach_loss = is_scaled and any(map(internals.applies_custom_function, _nodes_of(module)))
+        may_attach_loss = (is_scaled or self.context.pipeline) and any(map(internals.applies_custom_function, _nodes_of(module)))
         if is_scaled and any(map(internals.registers_hook, _nodes_of(module))):
             raise NotCapturable("a hook on a tensor would see float16's loss scale", "Remove it, or use bfloat16")
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
             if may_attach_loss and attaches_loss(joint):
                 raise NotCapturable(
-                    "an autograd function attaches a loss in backward, which float16 must scale",
+                    "an autograd function attaches a loss in backward, which float16 and pp must scale",
                     "Return that loss from forward, or use bfloat16",
                 )
             if self.uses_float8:
@@ -277,7 +279,8 @@ class _Compiler:
             collectives.drop_unused(module)
         if self.uses_float8:
             merge_peaks_of_weights(module)
-        accumulated = accumulating.rewrite(module) if accumulating else {}
+        if accumulating:
+            accumulating.rewrite(module)
         if stage == "backward":
             collectives.merge_small(module)
             pipeline(module, self.context.options.chunks or 1)  # weight gradients hide a whole all-reduce
@@ -294,7 +297,7 @@ class _Compiler:
             simplify_views(module)
             reduce_in_place(module)
             compiled = internals.boxed(module)
-        return internals.on_plain_tensors(around_backward(compiled, accumulated))
+        return internals.on_plain_tensors(accumulating.around_backward(compiled) if accumulating else compiled)
 
 
 def _slot_positions(module: fx.GraphModule) -> list[int]:

@@ -157,7 +157,7 @@ class Region:
 
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         coordinator = self.context.coordinator
-        if coordinator and coordinator.shares.is_on and may_take_mean(module):
+        if coordinator and (coordinator.shares.is_on or self.context.pipeline) and may_take_mean(module):
             raise graph_breaks.MeantToBreak  # backward must stop at the mean, to learn the other ranks' counts
         finish_compact = compact_outputs(module, self.context)
         self.compilations += 1

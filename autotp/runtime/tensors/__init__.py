@@ -16,6 +16,7 @@ Inside a forward:
 Results of a forward that the script may never read:
 
 - ``Postponed`` (``outputs.py``) is their common base. Any op first calls ``read`` and then runs on what that gives.
+  A pipeline uses it as it is, also for the handles that stand for results inside a forward.
 - ``Deferred`` (``outputs.py``) is a split output that is gathered at its first use.
 - ``Logits`` (``loss/logits.py``) is the output of a head. A loss is taken from it without computing it in full.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,23 @@ _GATHERED_LOGITS = (
 class Postponed(Tensor):
     """A tensor whose values are found only when they are needed. It then stands for what ``read`` gives."""
 
+    source: Callable[[], Tensor]
+
+    @staticmethod
+    def standing_for(source: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Postponed:
+        on: Any = SimpleNamespace(device=device)
+        tensor = internals.wrapper_tensor(Postponed, shape, None, None, on, dtype)
+        tensor.source = source
+        return tensor
+
     def read(self) -> Tensor:
-        raise NotImplementedError
+        return self.source()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Run an op that torch's C++ code calls."""
+        args, kwargs = internals.pytree.tree_map_only(Postponed, lambda tensor: tensor.read(), (args, kwargs or {}))
+        return op(*args, **kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,7 +67,7 @@ class Postponed(Tensor):
         return self.read().numpy(force=force)
 
     def tolist(self) -> Any:
-        return self.read().tolist()
+        return Tensor.tolist(self)
 
     def data_ptr(self) -> int:
         return self.read().data_ptr()

@@ -143,9 +143,12 @@ class _FollowCalls(TorchFunctionMode):
 
 
 class AttachedLosses:
-    """Finds the custom autograd functions of a forward, and scales the gradients that they make up."""
+    """Finds the custom autograd functions of a forward, and scales the gradients that they make up.
 
-    def __init__(self, scale: Callable[[], float]) -> None:
+    Without a ``scale`` it refuses them. That is for a pipeline, which learns its gradients' factor only afterwards.
+    """
+
+    def __init__(self, scale: Callable[[], float] | None) -> None:
         self._scale = scale
         self._is_ordinary: dict[Hashable, bool] = {}  # by function, and the inputs that need gradients
         self._plain_shapes: set[int] = set()  # the numbers of nodes of forwards that have only ordinary functions
@@ -190,6 +193,11 @@ class AttachedLosses:
             self._is_ordinary.setdefault(kind, True)
             return result
         self._is_ordinary[kind] = False
+        if self._scale is None:
+            raise UsageError(
+                f"the backward of {kind[0].__name__} adds a loss of its own, which pp cannot weigh. "
+                "Return that loss from forward"
+            )
         if _Origin.MIXED in origins:
             raise _refused(kind[0], "adds a term of its own to the gradient that it is given")
         if _Origin.SAVED in origins and _Origin.SCALED not in origins:  # a kernel may have written to it, or not

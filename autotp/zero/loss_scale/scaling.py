@@ -112,9 +112,13 @@ class Scaler:
         if self.scales:
             self._attached.watch(outputs, first_node)
 
-    def begin_backward(self) -> None:
+    def before_scaling(self) -> None:
+        """Bring ``scale`` up to date."""
         if self._is_dynamic:
             self.catch_up()
+
+    def begin_backward(self) -> None:
+        self.before_scaling()
         if self._paths:
             self._paths.require_scaled()
 

@@ -1,0 +1,1 @@
+"""What ZeRO does for a pipeline: it adds up the micro-batches, and keeps the stages agreed."""
