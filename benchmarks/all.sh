@@ -2,7 +2,7 @@
 # Takes every CPU figure, then writes the tables. Nothing else should run meanwhile.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-rm -f build/architectures*.json build/awkward*.json build/[ce]p.json build/tp_cp*.json build/combinations*.jsonl
+rm -f build/architectures*.json build/awkward*.json build/[ce]p.json build/pp*.json build/tp_cp*.json build/combinations*.jsonl
 rm -f build/gpu_architectures*.json build/compact_architectures*.json
 while read -r script; do
     echo "== $script"
@@ -38,6 +38,8 @@ architectures.py --axis ep
 architectures.py
 architectures.py --awkward --uncompiled --tp 4
 architectures.py --axis tp_cp --uncompiled
+architectures.py --axis pp --uncompiled
+pipeline.py
 compact_architectures.py
 combinations.py
 combinations.py --inductor --count 30

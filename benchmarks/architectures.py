@@ -1,6 +1,6 @@
 """Check tiny versions of transformers' architectures against one process, and report each rank's share.
 
-python benchmarks/architectures.py [--tp 2 | --axis cp | --axis ep | --axis tp_cp] [--awkward] [--uncompiled] [NAME ...]
+python benchmarks/architectures.py [--tp 2 | --axis cp|ep|pp|tp_cp] [--awkward] [--uncompiled] [NAME ...]
 
 Results are noted in build/ as they come, and a sweep goes on where the last one stopped. Named models run again.
 zoo-peers.tsv holds what the peers did with the same models at tp=2.
@@ -20,13 +20,13 @@ import tables
 import torch
 import transformers
 from survey_progress import Progress
-from testbed import axes, compare, zoo
+from testbed import axes, compare, pipelines, zoo
 from testbed.ranks import Ranks
 
 import autotp
 
 AWKWARD = {"heads": 12, "kv_heads": 6, "vocab": 263}
-SURVEYS = {"cp": axes.survey_stripes, "ep": axes.survey_experts, "tp_cp": axes.survey_both_axes}
+SURVEYS = {"cp": axes.survey_stripes, "ep": axes.survey_experts, "tp_cp": axes.survey_both_axes, "pp": pipelines.survey}
 
 
 def survey(task, name, sizes, compiled, axis):
@@ -69,7 +69,7 @@ def check(ranks, model, arguments):
         print(str(error)[-2500:], file=sys.stderr)
         ranks.close()
         return {"failed": str(error).strip().splitlines()[-1][:200]}
-    worst = [key for key in ("error", "parameters", "work", "activations", "experts") if key in by_rank[0]]
+    worst = [key for key in ("error", "parameters", "work", "activations", "experts", "blocks") if key in by_rank[0]]
     return by_rank[0] | {key: max(figures[key] for figures in by_rank) for key in worst}
 
 

@@ -259,7 +259,8 @@ def axis_cell(figures):
     if "error" not in figures:
         return "fails" if "failed" in figures else ""
     gathers = ", gathered" if figures.get("weights_gathered") else ""
-    return f"right {figures.get('activations') or figures.get('experts') or figures['parameters']:.2f}{gathers}"
+    share = next(figures[key] for key in ("activations", "experts", "blocks", "parameters") if key in figures)
+    return f"right {share:.2f}{gathers}"
 
 
 def cp(results):
@@ -283,6 +284,12 @@ def ep(results):
     divided = sum(figures["experts"] <= 0.55 and not figures["weights_gathered"] for figures in right)
     heads = ["Mixtures of experts", "Right at ep=2", "With at most 0.55 of the experts, and none gathered"]
     return markdown(heads, [[len(mixtures), len(right), divided]])
+
+
+def pp(results):
+    shares = [figures["blocks"] for figures in results.figures.values() if "error" in figures]
+    counts = [len(results.figures), len(shares), sum(share <= 0.6 for share in shares)]
+    return markdown(["Models", "Right at pp=2", "With at most 0.6 of the blocks' weights on a rank"], [counts])
 
 
 def _of_causal_models(results):

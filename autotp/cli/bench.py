@@ -29,6 +29,7 @@ from autotp.planner.costs.cluster import Cluster
 from autotp.planner.costs.pricing import Costs, cost_of
 from autotp.planner.costs.terms import Setting
 from autotp.runtime.context import require_context
+from autotp.runtime.pipeline.micro_batches import GIVEN
 
 from . import data, launch, measuring, models, steps, timeline
 from .packing import keeps_documents_apart
@@ -66,6 +67,8 @@ class Bench:
     def validate(self) -> None:
         if self.loss_on not in ("answers", "all"):
             raise UsageError(f"--loss-on must be answers or all, not {self.loss_on!r}")
+        if self.one_rank and self.recipe.other_options["pp"] > 1:
+            raise UsageError("--one-rank cannot stand for a pipeline, whose stages wait for each other. Leave --pp out")
         if self.data_file and self.data_file.resolve() in [path.resolve() for path in (self.trace, self.log) if path]:
             raise UsageError(f"--log or --trace would overwrite the file {self.data_file}")
         models.causal_class(finding.load_config(self.model))
@@ -87,7 +90,7 @@ class Bench:
         dtype = str(settings.precision.dtype or torch.float32).removeprefix("torch.")
         dtype += f" with {self.recipe.float8} float8" if self.recipe.float8 else ""
         real = f", of which {tokens:,.0f} are real" if self.data_file else ""
-        others = "".join(f", {name}={size}" for name, size in (("cp", where.cp), ("ep", where.ep)) if size > 1)
+        others = "".join(f", {name}={size}" for name, size in (("cp", where.cp), ("ep", where.ep), ("pp", where.pp)) if size > 1)
         launch.say(
             f"{self.model} at tp={where.tp}{others}, dp={where.dp}, stage {settings.zero.stage}, {dtype}: "
             f"{engine.train_batch_size()} x {length:,} tokens a step{real}\n"
@@ -127,9 +130,14 @@ class Bench:
         shape = engine.train_micro_batch_size_per_gpu(), length
         ids = torch.randint(self._vocabulary(engine, config), shape, generator=generator).to(engine.device)
 
+        calls = [{"input_ids": ids, "labels": ids}] * engine.gradient_accumulation_steps()
+        if api.topology(engine).pp > 1 and len(calls) > 1:
+            calls = [{GIVEN: calls}]  # type: ignore[dict-item]
+            engine.set_gradient_accumulation_boundary(True)
+
         def step() -> None:
-            for _ in range(engine.gradient_accumulation_steps()):
-                engine.backward(engine(input_ids=ids, labels=ids).loss)
+            for inputs in calls:
+                engine.backward(engine(**inputs).loss)
                 engine.step()
 
         return step, length, engine.train_batch_size() * length
@@ -169,7 +177,7 @@ class Bench:
         forwards = engine.gradient_accumulation_steps()
         stage = settings.zero.stage
         costs = Costs(finding.empty_model(config, models.causal_class(config)).train(), settings.precision.dtype)
-        flops = costs.profile(1).at(*shape).flops * forwards / (where.tp * where.cp)
+        flops = costs.profile(1).at(*shape).flops * forwards / (where.tp * where.cp * where.pp)
         peak, source = measuring.peak_flops(device, settings.precision.dtype or torch.float32)
         record = {"mfu": flops / result.step_seconds / peak, "peak_flops": peak, "peak_flops_source": source}
         if self.one_rank:

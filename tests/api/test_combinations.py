@@ -35,7 +35,7 @@ def test_a_failure_shrinks_to_the_choices_that_cause_it():
     case = next(filter(fails, Space(8, ep=4, cp=1).combinations(seed=0)))
     least = unusual(shrink(case, fails))
     assert least.keys() == {"ep", "dp", "model", "mask", "zero", "seed"}
-    assert [least.get(axis, 1) for axis in AXES] == [1, 1, 2, 2]
+    assert [least.get(axis, 1) for axis in AXES] == [1, 1, 2, 2, 1]
 
 
 def assert_right(case, ranks):

@@ -166,6 +166,16 @@ def test_train_gives_one_curve_under_cp_and_ep(mixture, tmp_path):
 
 
 @pytest.mark.slow
+def test_train_check_and_bench_take_pp(mixture, tmp_path):
+    alone = losses(mixture, tmp_path / "1.jsonl", "--accumulate", 2)
+    flags = ["--pp", 2, "--pp-schedule", "1f1b"]
+    assert losses(mixture, tmp_path / "2.jsonl", *flags, "--accumulate", 2) == pytest.approx(alone, rel=1e-4)
+    for command, words in (("check", "OK"), ("bench", "pp=2")):
+        result = autotp_command(command, mixture, *flags, "--batch-size", 2, "--seq-len", 16, "--no-inductor")
+        assert result.returncode == 0 and words in result.stdout, result.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "bench"])
 def test_check_and_bench_take_cp_and_ep(mixture, command):
     extra = ["--one-rank", "--steps", 1] if command == "bench" else []

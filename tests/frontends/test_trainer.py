@@ -145,3 +145,26 @@ def test_sft_trainer_on_a_compiled_model(ranks, tmp_path):
 def test_liger_is_refused(tmp_path):
     with pytest.raises(autotp.UsageError, match=r"use_liger_kernel.*already fuses"):
         make(tmp_path, options={}, use_liger_kernel=True)
+
+
+def in_pipeline(folder, dp, options, resume=None, **changes):
+    with as_under_torchrun():
+        trainer = make(folder, dp, options | {"inductor": False}, **changes)
+        trainer.model._autotp.context.compiled, calls = False, []
+        trainer.model.register_forward_pre_hook(lambda _, __, x: calls.append(x.get("micro_batches")), with_kwargs=True)
+        return history(trainer, resume), [len(each) for each in calls if each]
+
+
+def test_trainer_under_pp_accumulates_in_the_pipeline_and_resumes_on_other_stages(ranks, tmp_path, plain):
+    logs, micro_batches = ranks(4, in_pipeline, tmp_path, 1, {"pp": 2, "tp": 2})[-1]
+    assert_same_history(logs, plain[2])
+    assert micro_batches == [1, 1, 2, 2, 2]
+    resumed, _ = ranks(4, in_pipeline, tmp_path / "on", 2, {"pp": 2, "zero": 3}, tmp_path / "checkpoint-3")[0]
+    assert_same_history(resumed, plain[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sft", ["full", "lora"])
+def test_sft_trainer_under_pp(ranks, tmp_path, sft):
+    expected = history(make(tmp_path / "plain", sft=sft))
+    assert_same_history(ranks(2, in_pipeline, tmp_path, 1, {"pp": 2}, sft=sft)[0][0], expected)

@@ -29,7 +29,9 @@ CASES = {
     "two teachers": ("Distillation", {"two_teachers": True}),
 }
 QUICK = [("DPO, synced", "tp"), ("DPO, trained adapter", "tp"), ("GRPO", "tp"), ("two teachers", "stage 3")]
+QUICK += [("DPO", "pp")]
 MORE = [("Distillation", "offload"), ("two teachers", "stage 0"), ("two teachers", "both")]
+MORE += [(case, "pp") for case in ("DPO", "DPO, LoRA", "Reward", "GRPO", "Distillation")]
 
 
 @pytest.mark.parametrize(
@@ -47,8 +49,8 @@ MORE = [("Distillation", "offload"), ("two teachers", "stage 0"), ("two teachers
     ],
 )
 def test_a_trainer_follows_one_process(ranks, tmp_path, case, setting):
-    (name, changes), (world, options) = CASES[case], SETTINGS[setting]
-    dp = world // options.get("tp", options.get("cp", 1))
+    (name, changes), (world, options) = CASES[case], (SETTINGS | {"pp": (2, {"pp": 2})})[setting]
+    dp = world // math.prod(options.get(axis, 1) for axis in ("tp", "cp", "pp"))
     expected = run(name, tmp_path, **copy.deepcopy(changes))
     results = ranks(world, on_ranks, name, tmp_path, dp, options, **changes)
     assert len(expected[0]) == 5

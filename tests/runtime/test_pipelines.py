@@ -371,3 +371,23 @@ def _resumes(folder, kind, first, second):
 )
 def test_a_checkpoint_opens_on_other_stages_and_one_rank_saves_the_model(ranks, tmp_path, kind, first, second):
     ranks(2, _resumes, tmp_path, kind, first, second)
+
+
+def _on_a_gpu(schedule):
+    reference = pipelines.build("llama")
+    model = _cut(reference, compiled=schedule == "zero-bubble", schedule=schedule, dtype=torch.bfloat16)
+    pipelines.assert_same_training(model, reference, tolerance=0.1)
+    batch = {name: x for name, x in pipelines.batch_of(0).items() if name != "attention_mask"}
+    batch["attention_mask"] = torch.ones(1, 1, 12, 12, dtype=torch.bool, device=batch["labels"].device).tril()
+    model(**batch).loss.backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(**batch).loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble"])
+def test_each_schedule_on_a_gpu_where_messages_have_no_tags_and_the_host_reads_nothing(ranks, schedule):
+    ranks(2, _on_a_gpu, schedule)

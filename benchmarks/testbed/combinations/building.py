@@ -10,7 +10,7 @@ import autotp
 from autotp.core.mesh import local_device
 
 from .. import compare, zoo
-from .choices import FLOAT8, OPTIONS, WITH_EXPERTS
+from .choices import CAN_BE_DEEPER, FLOAT8, OPTIONS, WITH_EXPERTS
 
 BUCKETS = {
     None: {},
@@ -59,6 +59,8 @@ def _config_of(case):
     changes |= {"output_router_logits": True, "router_aux_loss_coef": 0.3, "initializer_range": 0.08}
     if case["dtype"]:  # a rounding could tip a router's choice or a ReLU, and no tolerance would cover that
         changes |= {"num_experts_per_tok": case["experts"], "dense_act_fn": "gelu"}
+    if case["pp"] > 1 and name in CAN_BE_DEEPER and name != "t5":
+        changes["num_hidden_layers"] = 4
     if name == "gemma3_text":
         config.sliding_window, config.final_logit_softcapping = 4, 5.0
     if task_of(case) == "causal-lm":

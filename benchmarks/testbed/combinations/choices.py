@@ -6,13 +6,17 @@ times is drawn that much more often.
 
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "deepseek_v3")
 FLOAT8 = ("tensorwise", "rowwise")
-AXES = ("tp", "cp", "ep", "dp")
+CAN_BE_DEEPER = ("llama", "gpt_bigcode", "mixtral", "bert", "t5")  # under pp these have four blocks
+AXES = ("tp", "cp", "ep", "dp", "pp")
 
 # The fields of ``Options``. ``building.options_of`` passes each value on, or what ``LONG_FORMS`` makes of it.
 OPTIONS = {
     "tp": [1, 2, 4],
     "cp": [1, 2, 4],
     "ep": [1, 2, 4],
+    "pp": [1, 1, 2],
+    "micro_batches": [None, 1, 2],
+    "schedule": [None, "1f1b", "interleaved", "zero-bubble"],
     "zero": [0, 1, 2, 3, 3],
     "dtype": [None, None, None, None, "bfloat16", "float16", *FLOAT8],
     "offload": [None, None, None, "optimizer", "parameters"],
@@ -65,6 +69,7 @@ PLAINEST = {name: values[0] for name, values in CHOICES.items()} | {"seed": 0}
 RULES = [
     lambda ep, dp, cp: dp * cp % ep == 0,
     lambda ep, model: ep == 1 or model in WITH_EXPERTS,
+    lambda pp, schedule, model: pp == 1 or schedule != "interleaved" or model in CAN_BE_DEEPER,
     lambda mask, model: mask != "packed" or model != "t5",
     lambda offload, zero: offload != "parameters" or zero == 3,
     lambda inductor, entry: entry == "compile" or not inductor,
@@ -73,7 +78,7 @@ RULES = [
 
 
 def world_of(combination):
-    return combination["tp"] * combination["cp"] * combination["dp"]
+    return combination["tp"] * combination["cp"] * combination["dp"] * combination["pp"]
 
 
 def unusual(combination):

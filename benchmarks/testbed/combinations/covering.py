@@ -13,7 +13,7 @@ class Space:
 
     def __init__(self, world, **fixed):
         self.choices = CHOICES | {name: [value] for name, value in fixed.items()}
-        rules = [*RULES, lambda tp, cp, dp: tp * cp * dp == world]
+        rules = [*RULES, lambda tp, cp, dp, pp: tp * cp * dp * pp == world]
         self._rules = [(names_in(rule), rule) for rule in rules]
         self._ruled = list(dict.fromkeys(name for names, _ in self._rules for name in names))
         self._can_complete = functools.cache(self._search)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import time
 import warnings
 
@@ -15,7 +16,7 @@ import autotp
 
 from ..compare import accumulate
 from .building import batch_of, freeze, model_of, options_of, task_of
-from .choices import world_of
+from .choices import WITH_EXPERTS, world_of
 
 STEPS = 3
 UNREAD_STEP = 1  # reading a gradient finishes it, so one step leaves that to the optimizer
@@ -47,7 +48,7 @@ def _compare(case):
 
 
 def _judge(case):
-    own = dist.get_rank() // (case["tp"] * case["cp"])
+    own = dist.get_rank() // (case["tp"] * case["cp"]) % case["dp"]
     try:
         expected = _train(model_of(case), case, [own, *(rank for rank in range(case["dp"]) if rank != own)])
     except Exception as error:
@@ -97,7 +98,7 @@ def _train(model, case, dp_ranks, is_parallel=False):
                     loss = _loss(model, case, *batches)
                     (loss / micro_batches).backward()
             else:
-                *_, loss = accumulate(functools.partial(_loss, model, case), batches, 1 / micro_batches)
+                *_, loss = accumulate(functools.partial(_reference_loss, model, case), batches, 1 / micro_batches)
             note("loss", f"step {step}.{micro}", loss)
         for name, parameter in parameters.items() if step != UNREAD_STEP else ():
             grad = read_grad(parameter)
@@ -111,6 +112,18 @@ def _train(model, case, dp_ranks, is_parallel=False):
     for name, parameter in parameters.items():
         note("change", name, read_weight(parameter).cpu() - seen["weight"][name])
     return seen
+
+
+def _reference_loss(model, case, batch):
+    """A router's loss is taken over each micro-batch of a pipeline by itself."""
+    if case["pp"] == 1 or case["model"] not in WITH_EXPERTS or case["loss"] != "the model's":
+        return _loss(model, case, batch)
+    rows, total = case["rows"], 0
+    count = min(case["micro_batches"] or rows, rows)
+    for start, stop in itertools.pairwise(rows * number // count for number in range(count + 1)):
+        part, share = {name: x[start:stop] if torch.is_tensor(x) else x for name, x in batch.items()}, (stop - start) / rows
+        total += share * _loss(model, case, part | {"num_items_in_batch": batch["num_items_in_batch"] * share})
+    return total
 
 
 def _loss(model, case, batch):
