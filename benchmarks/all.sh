@@ -31,6 +31,8 @@ contract.py
 trainer.py curve
 trainer.py soak
 cost_model.py --simulated
+cost_model.py --stages
+cost_model.py --published
 cost_model.py --float32 --hidden 512 --mlp 1408 --heads 8 --kv-heads 4
 pretrained.py
 architectures.py --axis cp
@@ -39,7 +41,9 @@ architectures.py
 architectures.py --awkward --uncompiled --tp 4
 architectures.py --axis tp_cp --uncompiled
 architectures.py --axis pp --uncompiled
-pipeline.py
+pipeline.py steps
+pipeline.py host
+pipeline.py idle
 compact_architectures.py
 combinations.py
 combinations.py --inductor --count 30

@@ -1,12 +1,14 @@
 """Predicted beside measured memory and traffic, and planning and compiling for clusters that are only simulated.
 
-python benchmarks/cost_model.py [--simulated]
+python benchmarks/cost_model.py [--simulated | --stages | --published]
 
 A step is two micro-batches and an AdamW update. Memory is the peak of resident tensors, on Linux.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import math
 import os
 import time
@@ -16,17 +18,19 @@ import harness
 import torch
 import torch.distributed as dist
 import transformers
-from testbed import compare
+from testbed import compare, published
 from testbed.ranks import Ranks
 
 import autotp
 from autotp import api
 from autotp.cli.recipe import with_lora
+from autotp.core.mesh import Mesh
 from autotp.core.options import OPTION_NAMES, Options
 from autotp.passes.torch_internals import join_fake_group
 from autotp.planner.costs import choosing
 from autotp.planner.costs.cluster import Cluster
 from autotp.planner.costs.pricing import Costs
+from autotp.runtime.pipeline.links import Link, Message
 
 # The formulas were adjusted to the first list, and not to the second. Left out: one rank, stage 0, 2 x 256 tokens.
 FITTED = [
@@ -112,7 +116,7 @@ def simulate(devices, length, rows, sizes):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     cluster = Cluster(devices, 80 * 10**9)
-    ranked = choosing.candidates(Costs(model, torch.bfloat16), cluster, choosing.Workload(1, length, rows))
+    ranked = choosing.candidates(Costs(model, torch.bfloat16), cluster, choosing.Workload(1, length, rows, {"pp": 1}))
     best = choosing.fitting(ranked, cluster)[0]
     planned = time.perf_counter()
     join_fake_group(devices)
@@ -126,13 +130,96 @@ def simulate(devices, length, rows, sizes):
     stepped = time.perf_counter()
     dist.destroy_process_group()
     return {
-        "Setting": choosing.as_arguments(best.setting)
-        + (", checkpointing" if best.setting.recompute == "blocks" else ""),
+        "Setting": described(best.setting),
         "GB a rank": best.cost.memory / 1e9,
         "Seconds to choose": planned - start,
         "To compile and step": stepped - planned,
         "Graphs": sum(region.compilations for region in model._autotp.regions.values()),
     }
+
+
+def described(setting):
+    return choosing.as_arguments(setting) + (", checkpointing" if setting.recompute == "blocks" else "")
+
+
+class MadeUpLink(Link):
+    """A stage gets what the one before has sent, and made-up gradients for what it sends itself."""
+
+    class Done(BaseException):
+        """The stage has run its schedule, and waits for the last one's outputs."""
+
+    def __init__(self, arriving, sent, pp, device):
+        super().__init__(pp, torch.device("cpu"))  # meta has neither autocast nor random numbers
+        self.arriving, self.sent = arriving, sent
+
+    def send(self, peer, header, tensors):
+        if peer > self.pp.rank:
+            self.sent.append(Message(header, list(tensors), []))
+
+    def receive(self, peer):
+        if peer < self.pp.rank:
+            return self.arriving.pop(0)
+        (_, parts), tensors = self.sent[-1].header, self.sent[-1].tensors
+        gradients = {part[0]: torch.empty_like(x) for part, x in zip(parts, tensors, strict=True) if part[2]}
+        return Message([list(gradients), []], list(gradients.values()), [])
+
+    def broadcast(self, *_):
+        raise self.Done
+
+
+def hearing_rank_0(texts):
+    """A fake group sends nothing. Rank 0 notes what it would, such as the plan, and later ranks read that."""
+    earlier = iter(list(texts))
+
+    def first_text(mesh, text):
+        if mesh.rank == 0:
+            texts.append(text)
+        return (0, text) if (text := text or next(earlier, "")) else None
+
+    return mock.patch.multiple(Mesh, first_text=first_text, take_from_first=mock.DEFAULT)
+
+
+def simulate_stages(name):
+    """Choose a pipeline, and take two micro-batches forwards and backwards on one rank of each stage in turn."""
+    start, known = time.perf_counter(), published.PUBLISHED[name]
+    pipelines = [each for each in published.fitting(name) if each.setting.pp > 1]
+    best = next(filter(known.has_axes, pipelines), pipelines[0])
+    planned, pp, sent, graphs = time.perf_counter(), best.setting.pp, [], 0
+    options = choosing.with_setting(Options(inductor=False), best.setting)
+    texts = []
+    for stage in range(pp):
+        model = published.empty_model(name).bfloat16()
+        join_fake_group(known.devices, rank=stage * known.devices // pp)
+        if best.setting.recompute == "blocks":
+            model.gradient_checkpointing_enable()
+        with mock.patch("autotp.sharding.shards.initial_values", return_value={}), hearing_rank_0(texts):
+            api.compile_with(model, dataclasses.replace(options, pp=pp, schedule="1f1b"))
+        arriving, sent = sent, []
+        link = mock.patch("autotp.runtime.pipeline.calls.Link", functools.partial(MadeUpLink, arriving, sent))
+        with without_values(), link, contextlib.suppress(MadeUpLink.Done):
+            ids = torch.ones(2, known.length, dtype=torch.long, device="meta")
+            model(input_ids=ids, labels=ids, use_cache=False)
+        graphs = max(graphs, sum(region.compilations for region in model._autotp.regions.values()))
+        dist.destroy_process_group()
+        torch.compiler.reset()
+    return {
+        "Setting": described(best.setting),
+        "GB a rank": best.cost.memory / 1e9,
+        "Seconds to choose": planned - start,
+        "To compile and step": (time.perf_counter() - planned) / pp,
+        "Graphs": graphs,
+    }
+
+
+def beside_published(name):
+    known, fitting = published.PUBLISHED[name], published.fitting(name)
+    figures = {"Chosen": described(fitting[0].setting), "Its speed": fitting[0].tokens_a_second / known.devices}
+    if known.axes:
+        figures["Published"] = ", ".join(f"{axis}={size}" for axis, size in known.axes.items())
+        figures["Published speed"] = known.tokens_a_second
+        if same := next(filter(known.has_axes, fitting), None):
+            figures["Predicted for those axes, if they fit"] = same.tokens_a_second / known.devices
+    return {name: choosing.two_digits(x) if isinstance(x, float) else x for name, x in figures.items()}
 
 
 def without_values():
@@ -151,6 +238,8 @@ def without_values():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulated", action="store_true")
+    parser.add_argument("--stages", action="store_true")
+    parser.add_argument("--published", action="store_true")
     parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--float32", dest="dtype", action="store_const", const=None, default=torch.bfloat16)
     parser.add_argument("--only", type=int, nargs="*", help="the numbers of some settings, whose results are not kept")
@@ -159,6 +248,11 @@ def main():
     if arguments.simulated:
         names = {name: f"{name}, {job[0]} devices, {job[1]:,} tokens" for name, job in JOBS.items()}
         harness.keep("simulated", {names[name]: simulate(*job) for name, job in JOBS.items()})
+        return
+    if arguments.stages or arguments.published:
+        names = ("Llama-3.1 405B", "DeepSeek-V3") if arguments.stages else published.PUBLISHED
+        label, run = ("simulated-stages", simulate_stages) if arguments.stages else ("published", beside_published)
+        harness.keep(label, {f"{name}, {published.PUBLISHED[name].devices} devices": run(name) for name in names})
         return
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that resident memory follows the tensors
     ranks, figures = Ranks(timeout=900), {}

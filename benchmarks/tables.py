@@ -159,6 +159,11 @@ def simulated(results):
     return _plain(results, "Shape of", formats | {"Graphs": "d"})
 
 
+def published(results):
+    formats = {"Chosen": "s", "Its speed": ",.0f", "Published": "s", "Published speed": ",d"}
+    return _plain(results, "", formats | {"Predicted for those axes, if they fit": ",.0f"})
+
+
 def pretrained(results):
     errors = dict.fromkeys(["autotp against float32", "autotp against float64", "PyTorch against float64"], ".1e")
     return _plain(results, "Model", errors | {"Parameters": ".3f", "Matrix work": ".3f"})
@@ -290,6 +295,27 @@ def pp(results):
     shares = [figures["blocks"] for figures in results.figures.values() if "error" in figures]
     counts = [len(results.figures), len(shares), sum(share <= 0.6 for share in shares)]
     return markdown(["Models", "Right at pp=2", "With at most 0.6 of the blocks' weights on a rank"], [counts])
+
+
+def pipeline_steps(results):
+    rows = []
+    for name in dict.fromkeys(key.partition(", ")[2] for key in results.figures):
+        ours, peer = f"autotp, {name}", f"by hand, {name}"
+        best = results.fastest(*(key for key in results.figures if key.startswith("by hand")))
+        ratios = (f"{results.speedup(ours, each):.2f}x" for each in (peer, best))
+        rows.append([name, _time(results, ours), _time(results, peer), *ratios])
+    return markdown(["", "autotp, ms", "By hand, ms", "Against the same schedule", "Against the fastest by hand"], rows)
+
+
+def pipeline_host(results):
+    ours, peer = (figures["µs a block"] for figures in results.figures.values())
+    return markdown(
+        ["autotp, µs a block", "By hand", "Ratio"], [[f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.2f}x"]]
+    )
+
+
+def pipeline_idle(results):
+    return _plain(results, "At pp=4 with 16 micro-batches", {"Idle, simulated": ".1%"})
 
 
 def _of_causal_models(results):

@@ -304,8 +304,9 @@ def plan_command(
     html: Annotated[Path | None, typer.Option(help="Draw a block and the memory on a web page.")] = None,
     cp: Annotated[int | None, typer.Option(min=1, help="Try only this cp.")] = None,
     ep: Annotated[int | None, typer.Option(min=1, help="Try only this ep.")] = None,
+    pp: Annotated[int | None, typer.Option(min=1, help="Try only this pp.")] = None,
     global_batch: Annotated[
-        int | None, typer.Option(min=1, help="Rows in a step. By default, one micro-batch on each dp rank.")
+        int | None, typer.Option(min=1, help="Rows in a step. By default, one micro-batch on each dp rank, or 4 x pp.")
     ] = None,
     lora: Lora = None,
     devices_a_host: Annotated[int, typer.Option(min=1, help="Devices that share fast links.")] = 8,
@@ -316,10 +317,10 @@ def plan_command(
     """Show how a model would be split, and what would fit. Only its config is read."""
     if devices is None:
         tp = tp or 2
-    fixed = {name: size for name, size in (("tp", tp), ("cp", cp), ("ep", ep)) if size}
+    fixed = {name: size for name, size in (("tp", tp), ("cp", cp), ("ep", ep), ("pp", pp)) if size}
     texts = {"--memory": memory, "--link": link, "--network": network}
     capacity, within, between = (plans.parse_bytes(flag, text) for flag, text in texts.items())
-    count = devices or (tp or 1) * math.lcm(cp or 1, ep or 1)
+    count = devices or (tp or 1) * (pp or 1) * math.lcm(cp or 1, ep or 1)
     cluster = Cluster(count, capacity, devices_a_host, tflops * 1e12, within, between)
     request = plans.PlanRequest(
         model, _dtype(dtype), lora, Workload(batch_size, seq, global_batch, fixed), cluster, memory
@@ -330,9 +331,7 @@ def plan_command(
 @app.command("check")
 def check_command(
     model: Model,
-    tp: Annotated[
-        int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with another axis, 1.")
-    ] = None,
+    tp: Annotated[int | None, typer.Option(min=1, help="Ranks that share a layer: 2, or with another axis, 1.")] = None,
     dp: Dp = None,
     zero: Stage = None,
     dtype: Dtype = None,

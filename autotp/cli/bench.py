@@ -90,7 +90,9 @@ class Bench:
         dtype = str(settings.precision.dtype or torch.float32).removeprefix("torch.")
         dtype += f" with {self.recipe.float8} float8" if self.recipe.float8 else ""
         real = f", of which {tokens:,.0f} are real" if self.data_file else ""
-        others = "".join(f", {name}={size}" for name, size in (("cp", where.cp), ("ep", where.ep), ("pp", where.pp)) if size > 1)
+        others = "".join(
+            f", {name}={size}" for name, size in (("cp", where.cp), ("ep", where.ep), ("pp", where.pp)) if size > 1
+        )
         launch.say(
             f"{self.model} at tp={where.tp}{others}, dp={where.dp}, stage {settings.zero.stage}, {dtype}: "
             f"{engine.train_batch_size()} x {length:,} tokens a step{real}\n"
@@ -182,9 +184,11 @@ class Bench:
         record = {"mfu": flops / result.step_seconds / peak, "peak_flops": peak, "peak_flops_source": source}
         if self.one_rank:
             profile = costs.profile(where.tp).at(*shape)
-            setting = Setting(where.tp, where.dp, stage, where.cp, where.ep, settings.zero.group_size)
+            setting = Setting(
+                where.tp, where.dp, stage, where.cp, where.ep, settings.zero.group_size, micro_batches=forwards
+            )
             cluster = Cluster(everyone().size, memory=0)
-            seconds = cluster.communication_seconds(profile, setting, cost_of(profile, setting), forwards)
+            seconds = cluster.communication_seconds(profile, setting, cost_of(profile, setting))
             record["estimated_communication_seconds"] = seconds
         return record
 

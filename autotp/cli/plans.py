@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from . import page
 from .recipe import empty_with_lora, require_peft
 
 _SHOWN = 10
+_TIE = 0.05
 _ADVISED_RANK = 16
 
 
@@ -85,7 +87,7 @@ def _show_settings(costs: Costs, request: PlanRequest, html: Path | None) -> tup
     if fitting:
         shown = _best_of_each_mesh(fitting)
         caption += ". Predicted, fastest first"
-        conclusion = _call(shown[0], request)
+        conclusion = [*_ties(shown), *_call(shown[0], request)]
     else:
         shown = _best_of_each_mesh(sorted(ranked, key=lambda each: each.cost.memory))[:3]
         caption += f". Nothing fits in {HEADROOM:.0%} of that"
@@ -102,10 +104,11 @@ def _show_settings(costs: Costs, request: PlanRequest, html: Path | None) -> tup
 
 
 def _require_possible(costs: Costs, job: Workload, cluster: Cluster) -> None:
-    tp, cp, ep = (job.fixed.get(axis, 1) for axis in ("tp", "cp", "ep"))
-    for name, size in (("cp", cp), ("ep", ep)):
-        if cluster.devices % (tp * size):
-            asked = f"--tp {tp}" if size == 1 else f"--tp {tp} x --{name} {size}"
+    tp, ep = (job.fixed.get(axis, 1) for axis in ("tp", "ep"))
+    for within_dp in ("cp", "ep"):
+        sizes = {axis: job.fixed[axis] for axis in ("tp", within_dp, "pp") if axis in job.fixed}
+        if cluster.devices % math.prod(sizes.values()):
+            asked = " x ".join(f"--{axis} {size}" for axis, size in sizes.items())
             raise UsageError(f"{asked} does not divide --devices {cluster.devices}")
     if ep > max(costs.profile(tp).experts, 1):
         raise UsageError(f"--ep {ep} is more than the model's {costs.profile(tp).experts} experts")
@@ -115,28 +118,42 @@ def _best_of_each_mesh(ranked: list[Candidate]) -> list[Candidate]:
     """Settings that differ only in a detail would fill the table."""
     best: dict[Any, Candidate] = {}
     for each in ranked:
-        best.setdefault((each.setting.tp, each.setting.cp, each.setting.ep, each.setting.stage), each)
+        best.setdefault((each.setting.tp, each.setting.cp, each.setting.pp, each.setting.ep, each.setting.stage), each)
     return list(best.values())[:_SHOWN]
 
 
 def _row(candidate: Candidate) -> dict[str, str]:
     """By column. Memory is in GB a rank."""
     setting, cost = candidate.setting, candidate.cost
-    row = {name: str(getattr(setting, name)) for name in ("tp", "cp", "dp", "ep")}
+    row = {name: str(getattr(setting, name)) for name in ("tp", "cp", "pp", "dp", "ep")}
     row["zero"] = f"{setting.stage} in {setting.group_size}s" if setting.group_size else str(setting.stage)
     row["sequence"] = "yes" if setting.sequence_parallel else "no"
     row["recompute"] = str(setting.recompute or "no")
     row["offload"] = f"{cost.offloaded / 1e9:,.1f}" if setting.offload else "no"
     row |= {kind: f"{getattr(cost, kind) / 1e9:,.1f}" for kind in advice.KINDS}
-    return row | {"GB a rank": f"{cost.memory / 1e9:,.1f}", "tokens/s": f"{candidate.tokens_a_second:,.0f}"}
+    return row | {
+        "GB a rank": f"{cost.memory / 1e9:,.1f}",
+        "tokens/s": f"{choosing.two_digits(candidate.tokens_a_second):,.0f}",
+    }
+
+
+def _ties(shown: list[Candidate]) -> list[str]:
+    speeds = [each.tokens_a_second for each in shown]
+    ties = max(place for place, speed in enumerate(speeds, 1) if speed >= (1 - _TIE) * speeds[0])
+    return [f"# The first {ties} tie, within {_TIE:.0%}. `autotp bench` can tell them apart."] if ties > 1 else []
 
 
 def _call(best: Candidate, request: PlanRequest) -> list[str]:
     setting = best.setting
-    lines = ["model.gradient_checkpointing_enable()"] if setting.recompute == "blocks" else []
-    lines.append(f"autotp.compile(model, {choosing.as_arguments(setting)}, dtype={request.dtype})")
-    if best.micro_batches > 1:
-        lines.append(f"# {best.micro_batches} micro-batches in a step, on each of {setting.dp} dp ranks")
+    lines = [
+        f"model = autotp.from_pretrained({request.model!r}, {choosing.as_arguments(setting)}, dtype={request.dtype})"
+    ]
+    if setting.recompute == "blocks":
+        lines.append("model.gradient_checkpointing_enable()")
+    if setting.pp > 1:
+        lines.append(f"# {setting.micro_batches * request.job.rows} rows in a call, on each of {setting.dp} dp ranks")
+    elif setting.micro_batches > 1:
+        lines.append(f"# {setting.micro_batches} micro-batches in a step, on each of {setting.dp} dp ranks")
     return lines
 
 

@@ -13,6 +13,7 @@ from .errors import UsageError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _FLOAT8_RECIPES = ("tensorwise", "rowwise")
+MICRO_BATCHES_A_RANK = 4  # of a pipeline, by default
 SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
 
 

@@ -277,6 +277,11 @@ PATCHES = (
         "Plain attention stands in for FlexAttention, on any device",
     ),
     Patch(
+        {"torch.nn.functional.scaled_dot_product_attention": Has()},
+        "While autotp predicts costs",
+        "On a CPU, attention with narrow values then keeps what it would on a GPU",
+    ),
+    Patch(
         {"torch.distributed.distributed_c10d._world": Has("group_count")},
         "While autotp makes its process groups",
         "A rank makes only its own groups, and must count the others, since torch names a group by the count",

@@ -51,7 +51,9 @@ def _digest(parameters: dict[str, Parameter]) -> str:
     return hashlib.sha256(json.dumps(splits).encode()).hexdigest()[:16]
 
 
-def dump(model: str, tp: int, collectives: dict[str, int] | None, parameters: dict[str, Parameter], cuts: list[str] | None) -> str:
+def dump(
+    model: str, tp: int, collectives: dict[str, int] | None, parameters: dict[str, Parameter], cuts: list[str] | None
+) -> str:
     """The text of a plan's file. It has one line for each parameter, for editing by hand."""
     header = {
         "format": "autotp-plan",

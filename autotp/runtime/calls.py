@@ -30,6 +30,7 @@ from . import devices, out_of_memory
 from .choices import AgreeOnChoices
 from .compact.calls import run_compact, run_held_experts
 from .compact.rows import on_rows
+from .context import Context
 from .experts.modules import AROUND, HeldExperts
 from .generation import kv_cache
 from .generation.kv_cache import cache_is_unwanted, mark_missing_cache
@@ -40,7 +41,6 @@ from .module_state import ModuleState, find_state, state_of
 from .parameters.gradients import first_order_only
 from .parameters.whole_tensor import WholeTensor, plain
 from .parameters.wrappers import transform_refused
-from .context import Context
 from .pipeline.stage import FollowStage, StageRun
 from .regions.graph_compiler import device_of
 from .regions.region import CaptureFailed, Region, kind_of, parts_of, with_own_code

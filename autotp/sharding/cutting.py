@@ -60,7 +60,8 @@ def _use_of_towers(model: nn.Module, uses: list[Use], towers: set[str], used: se
 
 def _named_starts(cuts: Sequence[str], first_calls: dict[str, int], options: Options) -> list[int]:
     if unknown := [name for name in cuts if name not in first_calls]:
-        raise UsageError(f"plan.cuts names {unknown[0]}, which is no layer that forward calls. Try {[*first_calls][0]}")
+        example = next(iter(first_calls))
+        raise UsageError(f"plan.cuts names {unknown[0]}, which is no layer that forward calls, such as {example}")
     starts = [first_calls[name] for name in cuts]
     if starts != sorted(set(starts)):
         raise UsageError("plan.cuts must name different layers, in the order in which forward calls them")
@@ -76,7 +77,9 @@ def _best_starts(model: nn.Module, uses: list[Use], first_calls: dict[str, int],
     in_stacks = {name for name in first_calls if isinstance(model.get_submodule(name.rpartition(".")[0]), stacks)}
     blocks, pp = sorted(first_calls[name] for name in in_stacks - {""}), options.pp
     has_enough = len(blocks) >= _STAGES_A_RANK * pp
-    stages = pp * _STAGES_A_RANK if options.schedule == "interleaved" or (has_enough and options.schedule != "1f1b") else pp
+    stages = (
+        pp * _STAGES_A_RANK if options.schedule == "interleaved" or (has_enough and options.schedule != "1f1b") else pp
+    )
     if len(blocks) < stages - 1:
         raise UsageError(
             f"pp cannot cut {type(model).__name__} into {stages} stages: forward calls {len(blocks)} blocks in an "
@@ -94,7 +97,11 @@ def balanced_starts(costs: Sequence[float], allowed: Sequence[int], parts: int) 
         ends = allowed if part < parts - 1 else [len(costs)]
         best = {
             end: min(
-                ((total + (before[end] - before[start]) ** 2, [*cuts, end]) for start, (total, cuts) in best.items() if start < end),
+                (
+                    (total + (before[end] - before[start]) ** 2, [*cuts, end])
+                    for start, (total, cuts) in best.items()
+                    if start < end
+                ),
                 default=(math.inf, []),
             )
             for end in ends

@@ -293,7 +293,9 @@ def _for_ep(plan: Plan, model: nn.Module, options: Options) -> Plan:
     return Costs(model, options.precision.dtype, options.example_inputs).for_ep(plan, options.ep)
 
 
-def _lay_out(model: nn.Module, plan: Plan, stages: Mapping[str, tuple[int, ...]], mesh: Mesh, zero: Zero) -> dict[str, Layout]:
+def _lay_out(
+    model: nn.Module, plan: Plan, stages: Mapping[str, tuple[int, ...]], mesh: Mesh, zero: Zero
+) -> dict[str, Layout]:
     layouts = {}
     optional = optional_weights(model) if zero.stage == 3 and mesh["dp"].size > 1 else set()
     experts = _experts_to_divide(model, mesh)

@@ -24,11 +24,11 @@ from .lending import Lender
 from .lockstep import Action, Lockstep
 from .loss_scale.scaling import Scaler
 from .offload.host import Host
-from .reduction import Reducer
 from .pipeline.sums import GradientSums
+from .reduction import Reducer
 from .updates import UpdateTracker
 from .verdict import Verdict
-from .weight import Unit, Weight, any_released, any_sharded
+from .weight import Unit, Weight, any_released, any_sharded, in_buckets
 
 
 class Phase(enum.Enum):
@@ -139,7 +139,7 @@ class Coordinator:
 
     @contextlib.contextmanager
     def summing(self) -> Iterator[GradientSums]:
-        """Surround the micro-batches of a pipeline. Their gradients are only added up, until ``take_sum``."""
+        """Surround the micro-batches of a pipeline. Their gradients are only added up, until ``take_sums``."""
         with self._gatherer.keeping_all(None), internals.temporarily(self, sums=(sums := GradientSums())):
             yield sums
 
@@ -162,9 +162,11 @@ class Coordinator:
         self.reducer.begin_backward(factor=1 / self.scaler.scale, first_gradient=grad)
         internals.after_backward(self._end_backward)
 
-    def take_sum(self, weight: Weight, total: Tensor) -> None:
-        """In the script's backward: what a pipeline's micro-batches have added up to."""
-        self._take_gradients((weight,), [total])
+    def take_sums(self, totals: dict[Weight, Tensor], wanted: Sequence[Weight]) -> None:
+        """In the script's backward: what a pipeline's micro-batches have added up to. It empties ``totals``."""
+        for bucket in reversed(in_buckets([weight for weight in wanted if weight in totals], self.reducer.limit)):
+            self._begin_backward()
+            self.reducer.deposit(tuple(bucket), [totals.pop(weight) for weight in bucket], may_keep=True)
 
     def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
         if self.sums:

@@ -124,7 +124,7 @@ class Gatherer:
 
     @contextlib.contextmanager
     def keeping_all(self, spare_bytes: int | None) -> Iterator[None]:
-        """Gather every weight once, if all ranks have room or ``None`` is given. Forwards then need no other dp rank."""
+        """Gather every weight once, if all ranks have room or ``None`` is given. Forwards then need no dp group."""
         released = _released_weights(self._weights)
         if self.keeps_all or (released and spare_bytes is not None and not self._all_have_room(released, spare_bytes)):
             yield

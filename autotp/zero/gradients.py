@@ -58,7 +58,7 @@ def add_gradients(weights: Sequence[Weight], grads: Sequence[Tensor]) -> None:
         internals.add_each_(totals, additions)
 
 
-def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
+def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float, may_keep: bool = False) -> None:
     """Add gradients of the compute copies, times ``factor``, to the parameters' ``grad``. No other rank has any."""
     in_place = [weight for weight in grads if weight.parameter.grad is not None and not weight.host]
     if in_place:
@@ -67,14 +67,20 @@ def add_local_gradients(grads: Mapping[Weight, Tensor], factor: float) -> None:
     others = [weight for weight in grads if weight.parameter.grad is None or weight.host]
     if not others:
         return
-    widened = [_empty_gradient(weight) for weight in others]
-    internals.copy_all(widened, [grads[weight] for weight in others])
+    widened = [grads[weight] for weight in others]
+    if not (may_keep and all(_is_like_parameter(grads[weight], weight) for weight in others)):
+        widened, given = [_empty_gradient(weight) for weight in others], widened
+        internals.copy_all(widened, given)
     if factor != 1:
         internals.multiply_each_(widened, factor)
     if host := others[0].host:
         host.download(widened, then=functools.partial(add_gradients, others))
     else:
         add_gradients(others, widened)
+
+
+def _is_like_parameter(grad: Tensor, weight: Weight) -> bool:
+    return grad.dtype == weight.parameter.dtype and grad.shape == weight.parameter.shape and grad.is_contiguous()
 
 
 def _empty_gradient(weight: Weight) -> Tensor:

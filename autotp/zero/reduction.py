@@ -77,7 +77,7 @@ class Reducer:
         self._buffers = buffers
         self._host = host
         self.across_stages = AcrossStages(weights, mesh)
-        self._limit = bucket_limit(zero.reduce_bucket_size, units)
+        self.limit = bucket_limit(zero.reduce_bucket_size, units)
         self._with_replicas = [weight for weight in weights if replicas.has_copies(weight.layout)]
         # The shards of pieces that overlap in part do not line up, so those agree before they are reduced.
         self._overlapping = {
@@ -136,13 +136,13 @@ class Reducer:
         self._shares.begin_backward(first_gradient, is_held=self._mode is _Mode.HOLDING)
 
     @torch.no_grad()
-    def deposit(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
-        """Take the gradients of one use, and send the buckets that they complete."""
+    def deposit(self, unit: Unit, grads: Sequence[Tensor | None], may_keep: bool = False) -> None:
+        """Take the gradients of one use, and send the buckets that they complete. ``may_keep`` saves a copy."""
         self._expected.subtract(unit)
         given = {weight: grad for weight, grad in zip(unit, grads, strict=True) if grad is not None}
         self._used.update(given)
         alone = {weight: given.pop(weight) for weight in list(given) if _is_held_alone(weight)}
-        add_local_gradients(alone, self._factor / self._mesh.dp_cp.size)
+        add_local_gradients(alone, self._factor / self._mesh.dp_cp.size, may_keep)
         for weight, grad in given.items():
             if weight in self._unsent:
                 grad = self._unsent[weight].to(torch.promote_types(grad.dtype, torch.float32)) + grad
@@ -242,8 +242,8 @@ class Reducer:
         if trained != self._trained:
             self._trained = trained
             sent = [weight for weight in trained if not _is_held_alone(weight)]
-            self._planned = _plan_buckets([weight for weight in sent if not weight.is_optional], self._limit)
-            self._planned += _plan_buckets([weight for weight in sent if weight.is_optional], self._limit)
+            self._planned = _plan_buckets([weight for weight in sent if not weight.is_optional], self.limit)
+            self._planned += _plan_buckets([weight for weight in sent if weight.is_optional], self.limit)
         self._waiting = deque(self._planned) if mode is _Mode.REDUCING else deque()
 
     def _require_all_used(self) -> None:
@@ -285,7 +285,7 @@ class Reducer:
         sets = self._used, self._unsent, self._writes.uncompared
         used, late, written = self._lockstep.meet(Action("meet after backward"), *sets)
         self._used = set(used)
-        for bucket in _plan_buckets(late, self._limit):  # the meeting has agreed on these, so they are not announced
+        for bucket in _plan_buckets(late, self.limit):  # the meeting has agreed on these, so they are not announced
             self._send(bucket, self._travelling_dtype(bucket))
         self._finish_running()
         self._writes.require_same(written)

@@ -17,7 +17,11 @@ VOCABULARY = 96
 def build(name, layers=4, dropout=0.0, **changes):
     task = compare.TASKS.get(name, "causal-lm")
     config = zoo.config(name, task, 2, 2, VOCABULARY, dropout)
-    depth = {"num_layers": layers // 2, "num_decoder_layers": layers // 2} if name == "t5" else {"num_hidden_layers": layers}
+    depth = (
+        {"num_layers": layers // 2, "num_decoder_layers": layers // 2}
+        if name == "t5"
+        else {"num_hidden_layers": layers}
+    )
     for key, value in (depth | {"tie_word_embeddings": True} | changes).items():
         setattr(config, key, value)
     torch.manual_seed(0)

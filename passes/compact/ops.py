@@ -36,19 +36,29 @@ def take(padded: Tensor, kept: Tensor, places: Places) -> Tensor:
     dims = TokenDims(*places)
     if dims.batch is None or dims.is_flat:
         return padded.index_select(dims.length, kept)
-    tokens = padded.movedim((dims.batch, dims.length), (0, 1)).flatten(0, 1)
-    return tokens.index_select(0, kept).unsqueeze(0).movedim((0, 1), (dims.batch, dims.length))
+    tokens = _moved(padded, (dims.batch, dims.length), (0, 1)).flatten(0, 1)
+    return _moved(tokens.index_select(0, kept).unsqueeze(0), (0, 1), (dims.batch, dims.length))
 
 
-def spread(compact: Tensor, stands_for: Tensor, counts: Tensor | None, places: Places) -> Tensor:
-    """The padded form. A skipped position gets the value of some other one."""
+def spread(
+    compact: Tensor, stands_for: Tensor, counts: Tensor | None, places: Places, in_pieces: bool = False
+) -> Tensor:
+    """The padded form. A skipped position gets the value of some other one.
+
+    Outside a graph, the backward of ``index_select`` would gather a tensor that is ``in_pieces``.
+    """
     is_flat = TokenDims(*places).is_flat
     places = places[is_flat:]
     first = tuple(range(len(places)))
-    tokens = compact.movedim(places, first).flatten(0, first[-1]).index_select(0, stands_for.flatten())
+    tokens, order = _moved(compact, places, first).flatten(0, first[-1]), stands_for.flatten()
+    tokens = tokens[order] if in_pieces else tokens.index_select(0, order)
     if counts is not None:
         tokens = torch.where(counts.view(-1, *[1] * (tokens.ndim - 1)), tokens, tokens.detach())
-    return (tokens if is_flat else tokens.unflatten(0, stands_for.shape)).movedim(first, places)
+    return _moved(tokens if is_flat else tokens.unflatten(0, stands_for.shape), first, places)
+
+
+def _moved(tensor: Tensor, source: Places, destination: Places) -> Tensor:
+    return tensor if tuple(source) == tuple(destination) else tensor.movedim(source, destination)
 
 
 # Dynamo leaves each of the functions below as one node. A graph is right with them, and the pass knows what they mean.

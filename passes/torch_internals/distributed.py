@@ -35,9 +35,9 @@ def default_store() -> Any:
     return _get_default_store()
 
 
-def join_fake_group(size: int) -> None:
-    """As rank 0. A gather repeats this rank's part, and an all-reduce changes nothing."""
-    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+def join_fake_group(size: int, rank: int = 0) -> None:
+    """A gather repeats this rank's part, and an all-reduce changes nothing."""
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
 
 
 def symmetric_memory_is_mocked() -> bool:

@@ -41,7 +41,12 @@ def version_of(tensor: Tensor) -> int:
 
 
 def wrapper_tensor(
-    cls: type, shape: Sequence[int], strides: Sequence[int] | None, offset: int | None, like: Tensor, dtype: torch.dtype | None = None
+    cls: type,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    offset: int | None,
+    like: Tensor,
+    dtype: torch.dtype | None = None,
 ) -> Any:
     """A tensor of class ``cls`` that has a shape and no elements."""
     return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype or like.dtype, device=like.device)

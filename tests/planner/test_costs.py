@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from testbed import compare, models
+from testbed import compare, models, pipelines, published
 from testbed.compare import build
 from typer.testing import CliRunner
 
@@ -188,11 +188,11 @@ def test_plan_ranks_settings_and_writes_a_page(tmp_path):
     assert autotp.Plan.load(tmp_path / "plan.json").share < 0.126
     result = plan("--devices 64 --memory 80GB --seq 8192")
     rows = [line.split() for line in result.stdout.split("\n\n")[0].splitlines()[2:]]
-    assert rows and all(math.prod(map(int, row[:3])) == 64 and float(row[-2]) <= 72 for row in rows)
+    assert rows and all(math.prod(map(int, row[:4])) == 64 and float(row[-2]) <= 72 for row in rows)
     speeds = [int(row[-1].replace(",", "")) for row in rows]
     assert speeds == sorted(speeds, reverse=True) and f"LlamaForCausalLM at tp={rows[0][0]}:" in result.stdout
     result = plan(f"--devices 64 --seq 131072 --global-batch 32 --tp 2 --html {tmp_path}/plan.html")
-    assert result.exit_code == 0 and "autotp.compile(model, tp=2, cp=4, zero=" in result.stdout
+    assert result.exit_code == 0 and "model = autotp.from_pretrained(" in result.stdout
     page = (tmp_path / "plan.html").read_text()
     assert (
         page.count("↓ all-reduce") == page.count("↑ all-reduce") == 2 and "http" not in page and "<script" not in page
@@ -200,3 +200,31 @@ def test_plan_ranks_settings_and_writes_a_page(tmp_path):
     result = plan("--devices 2 --memory 2GiB")
     assert result.exit_code == 1 and "Nothing fits" in result.stdout
     assert "such as 80GB" in str(plan("--devices 2 --memory 80").exception)
+
+
+def test_attention_with_narrow_values_keeps_no_scores():
+    cost = autotp.cost(build("deepseek_v3")[0])
+    assert cost.at(1, 8192).activations == pytest.approx(2 * cost.at(1, 4096).activations, rel=0.01)
+
+
+def test_a_pipeline_divides_the_state_and_holds_no_more_for_more_micro_batches():
+    profile = Costs(pipelines.build("llama", layers=16), None).profile(1).at(1, 64)
+    whole, few, many = (
+        cost_of(profile, Setting(dp=1, stage=0, pp=pp, micro_batches=n)) for pp, n in ((1, 1), (4, 8), (4, 32))
+    )
+    assert 0.25 <= few.state / whole.state < 0.35 and few.activations == many.activations and few.pp_traffic > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3 235B-A22B", "DeepSeek-V3"])
+def test_a_large_mixture_gets_a_pipeline_and_neither_cp_nor_a_wide_ep(name):
+    best = published.fitting(name)[0].setting
+    assert best.pp > 1 and best.cp == 1 and 1 < best.ep <= 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Llama-3 70B", "Qwen3 30B-A3B", "Llama-3.1 405B"])
+def test_published_axes_fit_at_about_their_published_speed(name):
+    known = published.PUBLISHED[name]
+    same = next(filter(known.has_axes, published.fitting(name)))
+    assert same.tokens_a_second / known.devices == pytest.approx(known.tokens_a_second, rel=0.15)

@@ -30,7 +30,9 @@ def test_every_program_ends_even_if_each_send_waits_for_its_receive(name, ranks,
         assert all((kind, stage, batch) in done for stage in range(stages) for batch in range(batches))
 
 
-@pytest.mark.parametrize(("name", "stages", "idle"), [("1f1b", 4, 0.158), ("interleaved", 8, 0.086), ("zero-bubble", 8, 0.03)])
+@pytest.mark.parametrize(
+    ("name", "stages", "idle"), [("1f1b", 4, 0.158), ("interleaved", 8, 0.086), ("zero-bubble", 8, 0.03)]
+)
 def test_the_idle_share_at_equal_costs(name, stages, idle):
     schedule = Schedule(name, 4, stages, 16)
     assert schedule.idle_share(schedule.nominal_cost) == pytest.approx(idle, abs=0.002)

@@ -99,7 +99,9 @@ def _given_micro_batches():
     reference = pipelines.build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     model = _cut(reference)
     for step in range(2):
-        batches = [pipelines.batch_of(number + step, 1 + number % 2, 6 + (3 * number + step) % 7) for number in range(3)]
+        batches = [
+            pipelines.batch_of(number + step, 1 + number % 2, 6 + (3 * number + step) % 7) for number in range(3)
+        ]
         model.zero_grad()
         loss = model(micro_batches=batches).loss
         loss.backward()
@@ -241,14 +243,26 @@ def _net(way):
         model.zero_grad()
         reference.zero_grad()
         (loss := model(x, target)).backward()
-        parts = [reference(*part) / (1 if way == "sum" else 2) for part in zip(x.chunk(2), target.chunk(2), strict=True)]
+        parts = [
+            reference(*part) / (1 if way == "sum" else 2) for part in zip(x.chunk(2), target.chunk(2), strict=True)
+        ]
         sum(parts).backward()
         compare.assert_close(loss, sum(parts))
         compare.assert_same_gradients(model, reference)
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
 
 
-RIGHT = ["list", "dataclass", "attribute", "write", "branch", "sum", "statistics", "function at the end", "not re-entered"]
+RIGHT = [
+    "list",
+    "dataclass",
+    "attribute",
+    "write",
+    "branch",
+    "sum",
+    "statistics",
+    "function at the end",
+    "not re-entered",
+]
 
 
 @pytest.mark.parametrize("way", RIGHT)
@@ -292,7 +306,9 @@ def _held_and_sent(micro_batches):
     model = _cut(pipelines.build("llama"), micro_batches=micro_batches, schedule="1f1b")
     held, sent, forward, send = [], [], scheduling.ScheduleRun._forward, links.Link.send
     with (
-        mock.patch.object(scheduling.ScheduleRun, "_forward", lambda run, *a: held.append(len(run._in_flight)) or forward(run, *a)),
+        mock.patch.object(
+            scheduling.ScheduleRun, "_forward", lambda run, *a: held.append(len(run._in_flight)) or forward(run, *a)
+        ),
         mock.patch.object(links.Link, "send", lambda link, *a: sent.append(len(a[-1])) or send(link, *a)),
         mock.patch("pickle.dumps", side_effect=AssertionError),
     ):
@@ -328,7 +344,7 @@ def test_a_plan_names_the_cuts(ranks, tmp_path):
 
 def _different_batches():
     model = _cut(pipelines.build("llama"))
-    with pytest.raises(autotp.UsageError, match="different batches: .* on rank 0 and .* on rank 1"):
+    with pytest.raises(autotp.UsageError, match=r"different batches: .* on rank 0 and .* on rank 1"):
         model(**pipelines.batch_of(torch.distributed.get_rank()))
 
 

@@ -55,7 +55,14 @@ def trainer(base: Base, tp: int | str | None = None, *, config: Source | None = 
     if tp is not None:
         options["tp"] = tp
     sentence_transformers_support.install(base)
-    bases = (*trl_support.install(base), Parallel, AccumulatingInPipeline, WithKnownLoss, WithoutRepeatedRows, *with_one_devices_loss(base))
+    bases = (
+        *trl_support.install(base),
+        Parallel,
+        AccumulatingInPipeline,
+        WithKnownLoss,
+        WithoutRepeatedRows,
+        *with_one_devices_loss(base),
+    )
     return type(base.__name__, bases, {"_autotp_options": options, "_autotp_config": config})  # type: ignore[return-value]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import os
 import warnings
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from autotp.core.errors import UsageError
-from autotp.core.options import Offload, Options
+from autotp.core.options import MICRO_BATCHES_A_RANK, Offload, Options
 from autotp.planner.tracing import checkpointed_modules
 
 from .cluster import Cluster
@@ -22,7 +23,7 @@ from .pricing import Costs, cost_of
 from .profile import Profile
 from .terms import Cost, Setting
 
-_LARGEST_TP = 32
+_LARGEST_TP = _LARGEST_PP = 32
 _FEWEST_TOKENS = 256  # of a row on one cp rank. With fewer, its kernels would be slower than the cost model thinks
 _LENGTH = 2048  # of the one row that tp="auto" assumes
 
@@ -33,7 +34,7 @@ class Workload:
 
     rows: int  # in a micro-batch of one dp rank
     length: int
-    global_rows: int | None = None  # in a step. ``None``: one micro-batch on each dp rank
+    global_rows: int | None = None  # in a step. ``None``: one micro-batch on each dp rank, or a pipeline's default
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -41,44 +42,61 @@ class Workload:
 class Candidate:
     setting: Setting
     cost: Cost
-    micro_batches: int
     tokens_a_second: float
+
+    @property
+    def rank(self) -> tuple[float, int, float, float]:
+        """The prediction is good for two digits. Among equals, the setting with fewer axes comes first."""
+        axes = sum(size > 1 for size in (self.setting.tp, self.setting.cp, self.setting.ep, self.setting.pp))
+        return -two_digits(self.tokens_a_second), axes, -float(f"{self.tokens_a_second:.6g}"), self.cost.memory
+
+
+def two_digits(number: float) -> float:
+    return float(f"{number:.2g}")
 
 
 def candidates(costs: Costs, cluster: Cluster, job: Workload) -> list[Candidate]:
-    """Every way to use the devices: the fastest first, and among equals the smallest."""
+    """Every way to use the devices: the fastest first."""
     tps = [tp for tp in _divisors(cluster.devices) if tp <= _LARGEST_TP]
     can_checkpoint = any(getattr(module, "supports_gradient_checkpointing", False) for module in costs.model.modules())
     found = []
-    for tp in [job.fixed["tp"]] if "tp" in job.fixed else tps:
+    for tp in _fixed_or(job, "tp", tps):
         profile = costs.profile(tp).at(job.rows, job.length)
-        for setting in _settings(profile, cluster, job, can_checkpoint):
+        blocks = sum(block.count for block in profile.blocks)
+        pps = [pp for pp in _divisors(cluster.devices // tp) if pp == 1 or pp <= min(blocks // 2, _LARGEST_PP)]
+        settings = (_settings(profile, pp, cluster, job, can_checkpoint) for pp in _fixed_or(job, "pp", pps))
+        for setting in itertools.chain.from_iterable(settings):
             rows_at_once = job.rows * setting.dp
-            micro_batches, left_over = divmod(job.global_rows or rows_at_once, rows_at_once)
+            by_default = rows_at_once * (MICRO_BATCHES_A_RANK * setting.pp if setting.pp > 1 else 1)
+            micro_batches, left_over = divmod(job.global_rows or by_default, rows_at_once)
             if micro_batches and not left_over:
+                setting = dataclasses.replace(setting, micro_batches=micro_batches)
                 cost = cost_of(profile, setting)
-                seconds = cluster.step_seconds(profile, setting, cost, micro_batches)
+                seconds = cluster.step_seconds(profile, setting, cost, job.rows * job.length)
                 tokens = micro_batches * rows_at_once * job.length
-                found.append(Candidate(setting, cost, micro_batches, tokens / max(seconds, 1e-12)))
-    return sorted(found, key=lambda each: (-float(f"{each.tokens_a_second:.6g}"), each.cost.memory))
+                found.append(Candidate(setting, cost, tokens / max(seconds, 1e-12)))
+    return sorted(found, key=lambda each: each.rank)
 
 
 def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _settings(profile: Profile, cluster: Cluster, job: Workload, can_checkpoint: bool) -> Iterator[Setting]:
+def _fixed_or(job: Workload, name: str, searched: Sequence[Any]) -> Sequence[Any]:
+    return [job.fixed[name]] if name in job.fixed else searched
+
+
+def _settings(profile: Profile, pp: int, cluster: Cluster, job: Workload, can_checkpoint: bool) -> Iterator[Setting]:
     tp = profile.tp
-    ranks = cluster.devices // tp
+    ranks, left_over = divmod(cluster.devices, tp * pp)
     on_a_host = cluster.devices_a_host // tp
-
-    def options(name: str, searched: Sequence[Any]) -> Sequence[Any]:
-        return [job.fixed[name]] if name in job.fixed else searched
-
+    if left_over:
+        return
+    options = functools.partial(_fixed_or, job)
     for cp, ep, stage, sequence_parallel, recompute, offload in itertools.product(
         options("cp", [cp for cp in _divisors(ranks) if cp == 1 or job.length >= cp * _FEWEST_TOKENS]),
         options("ep", [ep for ep in _divisors(ranks) if ep <= max(profile.experts, 1)]),
-        options("stage", (0, 2, 3) if ranks > 1 else (0, 3)),  # stage 1 costs what stage 2 does
+        options("stage", _stages(ranks, pp)),
         options("sequence_parallel", (False, True) if tp > 1 else (False,)),
         options("recompute", (None, 0.5, "all", "blocks") if can_checkpoint else (None, 0.5, "all")),
         options("offload", (False, True)),
@@ -90,7 +108,14 @@ def _settings(profile: Profile, cluster: Cluster, job: Workload, can_checkpoint:
                 setting = Setting(tp, ranks // cp, stage, cp, ep, group_size, sequence_parallel, recompute, offload)
                 for parameters in options("offloads_parameters", (False, True) if offload and stage == 3 else (False,)):
                     if parameters or stage == 0 or ranks > 1 or "stage" in job.fixed:
-                        yield dataclasses.replace(setting, offloads_parameters=parameters)
+                        yield dataclasses.replace(setting, offloads_parameters=parameters, pp=pp)
+
+
+def _stages(ranks: int, pp: int) -> tuple[int, ...]:
+    """Stage 1 costs what stage 2 does, and in a pipeline's step so does stage 3."""
+    if pp > 1:
+        return (0, 1) if ranks > 1 else (0,)
+    return (0, 2, 3) if ranks > 1 else (0, 3)
 
 
 def fitting(ranked: Sequence[Candidate], cluster: Cluster) -> list[Candidate]:
@@ -125,7 +150,7 @@ def choose_options(model: nn.Module, options: Options, ranks: int, memory: int) 
     cluster = Cluster(ranks, memory)
     ranked: list[Candidate] = []
     for fixed in (given, asked_for):
-        ranked = candidates(costs, cluster, Workload(1, max(lengths, default=length), fixed=fixed))
+        ranked = candidates(costs, cluster, Workload(1, max(lengths, default=length), fixed=fixed | {"pp": options.pp}))
         ranked = [each for each in ranked if checkpoints or each.setting.recompute != "blocks"]
         if best := next((each.setting for each in fitting(ranked, cluster)), None):
             if fixed is asked_for:
@@ -164,6 +189,8 @@ def as_arguments(setting: Setting) -> str:
     """The setting as ``compile`` takes it. A model's own checkpointing is turned on by a call of its own."""
     arguments = [f"tp={setting.tp}"]
     arguments += [f"{name}={size}" for name, size in (("cp", setting.cp), ("ep", setting.ep)) if size > 1]
+    if setting.pp > 1:
+        arguments += [f"pp={setting.pp}", f"micro_batches={setting.micro_batches}"]
     if setting.group_size:
         arguments.append(f"zero=autotp.Zero({setting.stage}, group_size={setting.group_size})")
     elif setting.stage:

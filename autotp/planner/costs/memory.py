@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from .expert_splits import arrivals, busiest
 from .loss_sizes import CHUNK_BYTES, NARROW_SUMS
 from .profile import BlockSizes, Both, HeadSizes, Profile
-from .terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, when
+from .terms import FLOAT32_BYTES, Expression, Setting, divide, least, most, typical_value, when
 
 _UNFUSED_BYTES_A_LOGIT = 12  # three tensors in float32 on the way through a loss
 _PARTS_AROUND_EXPERTS = 4  # the regions that keep an input, in a block that is cut at its experts
@@ -20,6 +21,19 @@ class StateBytes(NamedTuple):
     offloaded: Expression
 
 
+def stage_share(profile: Profile, setting: Setting) -> float:
+    """How much of the model the busiest rank of a pipeline has. It takes whole blocks, and the head counts as some."""
+    if setting.pp == 1:
+        return 1
+    in_blocks = typical_value(profile.repeated_flops) / max(typical_value(profile.flops), 1)
+    blocks = sum(block.count for block in profile.blocks) / in_blocks if in_blocks else 1
+    return min(math.ceil(blocks / setting.pp) / blocks, 1)
+
+
+def stages_a_rank(profile: Profile, setting: Setting) -> int:
+    return 2 if sum(block.count for block in profile.blocks) >= 2 * setting.pp else 1
+
+
 def state(profile: Profile, setting: Setting) -> StateBytes:
     """The bytes of weights, gradients and moments, as in the table in docs/zero.md."""
     total = StateBytes(0, 0, 0, 0)
@@ -27,6 +41,7 @@ def state(profile: Profile, setting: Setting) -> StateBytes:
         divisor = setting.ep if of_experts else 1
         shards = setting.shards(of_experts)
         gradients = weights.gradients / shards
+        stays_gathered = setting.pp > 1  # and its gradients stay whole, until all micro-batches have run
         if setting.offload:
             on_host = (weights.masters + weights.own_masters) / shards + 3 * gradients
             copies = when(setting.stage > 2, weights.copies / shards, weights.copies)
@@ -39,6 +54,10 @@ def state(profile: Profile, setting: Setting) -> StateBytes:
             # At stage 3 a compute copy lasts only as a shard, and only if it is its own master.
             copies = when((setting.stage > 2) & (shards > 1), weights.own_masters / shards, weights.copies)
             part = StateBytes(copies + weights.masters / shards, gradients, 2 * gradients, 0)
+        if stays_gathered:
+            kept = 0 if setting.offload else weights.masters / shards
+            part = part._replace(weights=weights.copies + kept, gradients=weights.gradients)
+            part = StateBytes(*(size * stage_share(profile, setting) for size in part))
         total = StateBytes(*(before + divide(more, divisor) for before, more in zip(total, part, strict=True)))
     return total
 
@@ -106,6 +125,9 @@ def activations_and_workspace(profile: Profile, setting: Setting) -> tuple[Expre
     cp = setting.cp
     activations = (profile.kept_outside + sum(block.count * _kept(block, setting) for block in profile.blocks)) / cp
     activations += sum(_beyond_an_even_load(block, profile.experts, setting) for block in profile.blocks) / cp
+    if setting.pp > 1:  # the first rank holds the most micro-batches
+        in_flight = setting.pp if stages_a_rank(profile, setting) == 1 else (3 * setting.pp - 1) / 2
+        activations *= stage_share(profile, setting) * min(in_flight, setting.micro_batches)
     # A block's backward frees this before its bucket is under way beside the next block's.
     freed = most(0, *(_kept(block, setting) for block in profile.blocks)) / cp
     if setting.recompute is not None:

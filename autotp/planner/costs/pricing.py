@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from autotp.core.options import Offload, Options, Zero
+from autotp.core.options import MICRO_BATCHES_A_RANK, Offload, Options, Zero
 from autotp.planner.example_inputs import Inputs
 from autotp.planner.plans import Plan
 from autotp.planner.tracing import checkpointed_modules
@@ -18,7 +18,7 @@ from . import memory
 from .expert_splits import tp_parts, with_whole_experts
 from .profile import Profile
 from .step_sizes import SizedTrace, StepSizes
-from .terms import BATCH, LENGTH, TP, Cost, Expression, Setting, when
+from .terms import BATCH, LENGTH, TP, Cost, Expression, Setting, largest, when
 
 __all__ = ["BATCH", "LENGTH", "TP", "Cost", "Costs", "cost", "cost_of"]
 
@@ -35,6 +35,7 @@ def cost(
     example_inputs: Inputs | None = None,
     cp: int = 1,
     ep: int = 1,
+    pp: int = 1,
     group_size: int | None = None,
     sequence_parallel: bool = False,
     recompute: Any = None,
@@ -44,11 +45,15 @@ def cost(
 
     With ``example_inputs``, the batch is that one, whatever ``batch`` and ``length`` are.
     """
-    checked = Options(tp, cp=cp, ep=ep, zero=Zero(3, group_size=group_size), recompute=recompute, offload=offload)
+    checked = Options(
+        tp, cp=cp, ep=ep, pp=pp, zero=Zero(3, group_size=group_size), recompute=recompute, offload=offload
+    )
     setting = Setting(
         tp,
         cp=cp,
         ep=ep,
+        pp=pp,
+        micro_batches=MICRO_BATCHES_A_RANK * pp,
         group_size=group_size,
         sequence_parallel=sequence_parallel,
         recompute="blocks" if checkpointing or checkpointed_modules(model) else recompute,
@@ -76,6 +81,7 @@ def cost_of(profile: Profile, setting: Setting) -> Cost:
     """The profile and the setting may both be symbolic, or both be plain numbers."""
     setting = dataclasses.replace(setting, expert_parts=tp_parts(profile.routing, setting.tp, setting.ep))
     cp = setting.cp
+    own = memory.stage_share(profile, setting)  # of the layers
     state = memory.state(profile, setting)
     activations, workspace = memory.activations_and_workspace(profile, setting)
     tp_traffic = profile.tp_traffic + (profile.repeated_tp_traffic if setting.recompute == "blocks" else 0)
@@ -83,22 +89,23 @@ def cost_of(profile: Profile, setting: Setting) -> Cost:
     passes = 3 if setting.recompute == "blocks" else 2  # through a block's exchanges
     received = sum(block.count * memory.received_tokens(block, setting) for block in profile.blocks)
     if received != 0 and setting.expert_parts == 1:  # tp adds up the rows that arrived, in place of the rank's own
-        own = sum(block.count * block.input for block in profile.blocks if block.routed != 0)
-        tp_traffic += passes * (received - own) * 2 * (setting.tp - 1) / setting.tp
+        sent = sum(block.count * block.input for block in profile.blocks if block.routed != 0)
+        tp_traffic += passes * (received - sent) * 2 * (setting.tp - 1) / setting.tp
     return Cost(
         planned_tp=profile.tp,
         state=state.weights + state.gradients + state.moments,
         activations=activations,
         workspace=workspace,
-        tp_traffic=tp_traffic * (_REGATHERED if setting.sequence_parallel else 1) / cp,
+        tp_traffic=own * tp_traffic * (_REGATHERED if setting.sequence_parallel else 1) / cp,
         dp_traffic=sum(sum(each) for each in by_zero),
-        flops=(profile.flops + _repeated_share(setting) * profile.repeated_flops) / cp,
-        replica_traffic=profile.whole_gradients / setting.shards(False) + profile.shared_rows,
-        cp_traffic=_cp_traffic(profile, setting, passes),
-        ep_traffic=2 * passes * received * (setting.ep - 1) / setting.ep / cp,
+        flops=own * (profile.flops + _repeated_share(setting) * profile.repeated_flops) / cp,
+        replica_traffic=own * (profile.whole_gradients / setting.shards(False) + profile.shared_rows),
+        cp_traffic=own * _cp_traffic(profile, setting, passes),
+        ep_traffic=own * 2 * passes * received * (setting.ep - 1) / setting.ep / cp,
         gradients=state.gradients,
         moments=state.moments,
         offloaded=state.offloaded,
+        pp_traffic=_pp_traffic(profile, setting),
     )
 
 
@@ -126,9 +133,22 @@ def zero_traffic(profile: Profile, setting: Setting, of_experts: bool) -> ZeroTr
     gradients = weights.trained / divisor
     in_ring = (shards - 1) / shards
     all_reduce = 2 * gradients * (holders - shards) / holders / shards
+    if setting.pp > 1:  # once a step, the gradients travel in float32
+        widened = weights.gradients / divisor
+        sent = in_ring * (widened + when(setting.stage > 2, weights.copies / divisor, gradients))
+        sent += 2 * widened * (holders - shards) / holders / shards
+        return ZeroTraffic(0, 0, sent * memory.stage_share(profile, setting))
     each_batch = in_ring * (gradients + when(setting.stage > 2, weights.gathered / divisor, 0))
     each_step = when(setting.stage < 1, all_reduce, when(setting.stage < 3, in_ring * gradients, 0))
     return ZeroTraffic(each_batch, when(setting.stage < 1, 0, all_reduce), each_step)
+
+
+def _pp_traffic(profile: Profile, setting: Setting) -> Expression:
+    """Each stage sends a block's input forwards, and its gradient back."""
+    if setting.pp == 1:
+        return 0
+    parts = setting.cp * (setting.tp if setting.sequence_parallel else 1)
+    return 2 * memory.stages_a_rank(profile, setting) * largest(block.input for block in profile.blocks) / parts
 
 
 def _cp_traffic(profile: Profile, setting: Setting, passes: int) -> Expression:

@@ -7,10 +7,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
-from torch import fx, nn
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
 
 from autotp.passes import torch_internals as internals
 from autotp.passes.placement import Placement
@@ -43,7 +45,9 @@ class SizedTrace:
         rows = _prime_that_divides_none(sizes, at_least=3)
         tokens = _prime_that_divides_none(sizes, at_least=rows + 18)
         self._symbols = {rows: BATCH, tokens: LENGTH} if example_inputs is None else {}
-        self.trace = trace(model, example_inputs, sizes=(rows, tokens), dtype=dtype)
+        attention = functools.partial(_attention_as_on_a_gpu, F.scaled_dot_product_attention)
+        with internals.temporarily(F, scaled_dot_product_attention=attention):
+            self.trace = trace(model, example_inputs, sizes=(rows, tokens), dtype=dtype)
         self.experts = expert_weights(model)
 
     def elements(self, shape: Iterable[int]) -> Expression:
@@ -56,6 +60,14 @@ class SizedTrace:
                     total *= symbol
             total *= size
         return total
+
+
+def _attention_as_on_a_gpu(attend: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """With values that are narrower than the keys, only a CPU keeps all the scores for backward."""
+    width = value.shape[-1]
+    if width >= key.shape[-1] or not value.is_cpu:
+        return attend(query, key, value, *args, **kwargs)
+    return attend(query, key, F.pad(value, (0, key.shape[-1] - width)), *args, **kwargs)[..., :width]
 
 
 def _prime_that_divides_none(sizes: set[int], at_least: int) -> int:

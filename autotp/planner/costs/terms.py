@@ -35,6 +35,8 @@ class Setting:
     recompute: float | Literal["all", "blocks"] | None = None
     offload: bool = False
     offloads_parameters: bool = False
+    pp: int = 1
+    micro_batches: int = 1  # in a step of one dp rank
     expert_parts: int = 1  # tp, if its ranks hold whole experts. ``cost_of`` fills it in
 
     def holders(self, of_experts: bool) -> Expression:
@@ -71,6 +73,7 @@ class Cost:
     gradients: Expression = 0  # a part of the state
     moments: Expression = 0  # another
     offloaded: Expression = 0  # in the host's memory, and so not a part of it
+    pp_traffic: Expression = 0
 
     @property
     def memory(self) -> Expression:
@@ -85,7 +88,8 @@ class Cost:
     @property
     def traffic(self) -> Expression:
         """The bytes that the rank sends, over all axes."""
-        return self.tp_traffic + self.dp_traffic + self.replica_traffic + self.cp_traffic + self.ep_traffic
+        in_stage = self.tp_traffic + self.dp_traffic + self.replica_traffic + self.cp_traffic + self.ep_traffic
+        return in_stage + self.pp_traffic
 
     def at(self, batch: int, length: int, dp: int = 1, stage: int = 0) -> Cost:
         """The same cost with numbers in place of the symbols."""

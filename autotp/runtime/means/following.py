@@ -67,7 +67,10 @@ class LabelMeans:
     def must_see(self, name: str, args: Any) -> bool:
         if name in _ALWAYS_WATCHED or self._unweighed:
             return True
-        return any(isinstance(each, Tensor) and (each in self._trails or each in self._counts or each in self._sums) for each in args)
+        return any(
+            isinstance(each, Tensor) and (each in self._trails or each in self._counts or each in self._sums)
+            for each in args
+        )
 
     @torch.compiler.disable(reason="under dp, backward weighs a mean over labels, so it must be taken between graphs")
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:

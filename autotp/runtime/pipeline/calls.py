@@ -1,14 +1,15 @@
 """A call of a model that is cut into stages.
 
 Every rank gets the whole outputs, and to autograd the call is one node. Where backward is expected to come through the
-loss alone, forward already runs the whole schedule, so that only a few micro-batches hold activations at a time. It keeps
-the gradients' sums aside, and backward only scales them and hands them to ZeRO. For any other gradient, backward runs
-the schedule again, now that it knows where to start from.
+loss alone, forward already runs the whole schedule, so that only a few micro-batches hold activations at a time. It
+keeps the gradients' sums aside, and backward only scales them and hands them to ZeRO. For any other gradient, backward
+runs the schedule again, now that it knows where to start from.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ from autotp.zero.label_counts import Mean
 
 from . import micro_batches, relay
 from .buffers import StageBuffers
-from .encoding import decode, mapped
+from .encoding import decode, decode_kind, mapped
 from .links import Link, Message
 from .micro_batches import Arguments
 from .passes import Habits, Passes, RunModule, Sums
@@ -73,7 +74,9 @@ class Pipeline:
             with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):  # writes must show in versions
                 return self._schedule(module, run, cast, given, link)
 
-    def _schedule(self, module: nn.Module, run: RunModule, cast: Callable[..., Arguments], given: Arguments, link: Link) -> Any:
+    def _schedule(
+        self, module: nn.Module, run: RunModule, cast: Callable[..., Arguments], given: Arguments, link: Link
+    ) -> Any:
         listed = micro_batches.given_batches(*given)
         inputs: dict[Tensor, Tensor] = {}  # each that needs a gradient, with the leaf that stands for it
 
@@ -82,7 +85,9 @@ class Pipeline:
             return inputs.setdefault(tensor, tensor.detach().requires_grad_()) if has_gradient else tensor
 
         each = mapped(detached, [cast(*arguments) for arguments in listed or [given]], (tuple, list, dict))
-        batches = micro_batches.as_they_are(each) if listed else micro_batches.cut_by_rows(module, each[0], self._context)
+        batches = (
+            micro_batches.as_they_are(each) if listed else micro_batches.cut_by_rows(module, each[0], self._context)
+        )
         passes = Passes(self._context, module, run, batches, list(inputs.values()), link)
         has_labels = each[0][1].get("labels") is not None
         return _Outputs(self._context, module, passes, has_labels).for_script(list(inputs))
@@ -182,9 +187,7 @@ class _Outputs:
         else:
             del sums  # its memory is needed
             sums = self._passes.with_gradients(given)
-        for weight, is_wanted in reversed(list(zip(self._coordinator.weights, are_wanted, strict=False))):
-            if (total := sums.of_weights.pop(weight, None)) is not None and is_wanted:
-                self._coordinator.take_sum(weight, total)
+        self._coordinator.take_sums(sums.of_weights, list(itertools.compress(self._coordinator.weights, are_wanted)))
         return sums.of_inputs
 
     def _factor(self, grad: Tensor) -> Tensor | None:
@@ -206,7 +209,7 @@ def _by_position(message: Message) -> dict[int, Tensor]:
 
 
 def _blank(output: dict[str, Any]) -> Tensor:
-    dtype, device = decode(output["kind"], str)
+    dtype, device = decode_kind(*output["kind"])
     return stand_in(Blank, torch.empty(output["shape"] or 0, dtype=dtype, device="meta"), device)
 
 

@@ -62,11 +62,23 @@ def decode(data: Json, find: Callable[[Json], Any]) -> Any:
     if tag == "is":
         return find(content)
     if tag == "device":
-        return torch.device(content) if content in ("cpu", "meta") else local_device()
+        return _own_device(content)
     if tag == "dtype":
         return values.decode(data, torch.Tensor)
     module, name, items = content
     return _rebuilt(operator.attrgetter(name)(sys.modules[module]), decode(items, find))
+
+
+def encode_kind(tensor: torch.Tensor) -> list[str]:
+    return [str(tensor.dtype).removeprefix("torch."), tensor.device.type]
+
+
+def decode_kind(dtype: str, device: str) -> tuple[torch.dtype, torch.device]:
+    return getattr(torch, dtype), _own_device(device)
+
+
+def _own_device(kind: str) -> torch.device:
+    return torch.device(kind) if kind in ("cpu", "meta") else local_device()
 
 
 def _rebuilt(cls: Any, items: list[Any]) -> Any:
@@ -77,7 +89,7 @@ def _rebuilt(cls: Any, items: list[Any]) -> Any:
     if cls is types.SimpleNamespace:
         return cls(**entries)
     if dataclasses.is_dataclass(cls):
-        made = cls(**{each.name: entries.pop(each.name) for each in dataclasses.fields(cls) if each.init})  # type: ignore[operator]
+        made: Any = cls(**{each.name: entries.pop(each.name) for each in dataclasses.fields(cls) if each.init})  # type: ignore[operator]
     elif issubclass(cls, Mapping):
         made = cls()
     else:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
 from autotp.core.host_copies import host_copy, remember
+from autotp.core.options import MICRO_BATCHES_A_RANK
 from autotp.runtime.context import Context
 from autotp.runtime.running import KnownLoss, running
 
@@ -21,7 +22,6 @@ Keywords = dict[str, Any]
 Arguments = tuple[tuple[Any, ...], Keywords]
 GIVEN = "micro_batches"  # the keyword under which a script passes its own
 COUNT = "num_items_in_batch"  # transformers' keyword for what to divide a summed loss by
-_A_RANK = 4  # micro-batches by default
 _NESTS = (tuple, list, dict)
 _UNCUT = (
     "the batch runs through the pipeline in one piece, so only one stage works at a time: {}. "
@@ -68,7 +68,7 @@ def as_they_are(batches: list[Arguments]) -> list[MicroBatch]:
 
 def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> list[MicroBatch]:
     rows, loss = _rows_of(arguments), running.known_loss
-    count = min(context.options.micro_batches or _A_RANK * context.mesh["pp"].size, rows)
+    count = min(context.options.micro_batches or MICRO_BATCHES_A_RANK * context.mesh["pp"].size, rows)
     if count > 1 and (obstacle := _obstacle(module, arguments, rows)):
         context.slow_paths.warn_once("micro-batches", _UNCUT.format(obstacle))
         count = 1
@@ -110,6 +110,6 @@ def _obstacle(module: nn.Module, arguments: Arguments, rows: int) -> str | None:
                 return f"{name} is {tuple(value.shape)}, and the batch has {rows} rows"
         elif not (value is None or isinstance(value, (int, float, str, torch.dtype, torch.device))):
             return f"{name} is a {type(value).__name__}"
-    if any(vars(inner).get("batch_first") is False for inner in module.modules()) and not hasattr(module, "config"):
+    if not hasattr(module, "config") and any(vars(inner).get("batch_first") is False for inner in module.modules()):
         return "a layer has batch_first=False, so the first dimension may count tokens"
     return None

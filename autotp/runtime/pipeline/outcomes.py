@@ -21,7 +21,7 @@ from autotp.runtime.means.following import LabelMeans
 from autotp.runtime.tensors.outputs import Postponed, whole
 from autotp.zero.label_counts import Mean
 
-from .encoding import CannotEncode, Json, encode
+from .encoding import CannotEncode, Json, encode, encode_kind
 from .micro_batches import COUNT, MicroBatch
 from .stage import StageRun, cannot_follow
 
@@ -53,7 +53,9 @@ class Outcome:
 
 
 class Outcomes:
-    def __init__(self, batches: list[MicroBatch], wants_all: bool, device: torch.device, dp: Axis | None = None) -> None:
+    def __init__(
+        self, batches: list[MicroBatch], wants_all: bool, device: torch.device, dp: Axis | None = None
+    ) -> None:
         """With ``dp``, all its ranks take the same estimate."""
         self._batches, self._wants_all, self._device, self._dp = batches, wants_all, device, dp
         self.each: list[Outcome] = []
@@ -85,7 +87,9 @@ class Outcomes:
 
     def _is_wanted(self, tensor: Tensor, batch: MicroBatch) -> bool:
         """Beside a loss, what is as large as an activation would make memory grow with the micro-batches."""
-        is_small = tensor.ndim == 0 or (tensor.ndim < 3 and len(tensor) == batch.rows and not isinstance(tensor, Logits))
+        is_small = tensor.ndim == 0 or (
+            tensor.ndim < 3 and len(tensor) == batch.rows and not isinstance(tensor, Logits)
+        )
         return self._wants_all or self.loss is None or is_small
 
     def _estimate_labels(self, first: Mean | None) -> Tensor:
@@ -116,7 +120,9 @@ class Outcomes:
         if means:
             count = torch.stack([mean.count.to(count) for mean in means]).sum()
             self.correction = (self._estimate / count).nan_to_num(0, 0)
-        outputs = [kind | {"shape": self._joined_shape(position)} for position, kind in enumerate(self._kinds)]
+        outputs: list[Json] = [
+            kind | {"shape": self._joined_shape(position)} for position, kind in enumerate(self._kinds)
+        ]
         for output in outputs:
             output["is_sent"] &= output["shape"] is not None
         tensors = [self._join(position, count, bool(means)) for position, x in enumerate(outputs) if x["is_sent"]]
@@ -182,5 +188,5 @@ def _find_loss(outputs: Any, tensors: list[Tensor]) -> int | None:
 
 def _kind_of(given: Tensor, value: Tensor | None) -> dict[str, Any]:
     has_gradient = given.is_floating_point() if value is None else value.requires_grad
-    kind = encode([given.dtype, given.device], lambda _: None)
+    kind = encode_kind(given)
     return {"kind": kind, "is_sent": value is not None, "has_gradient": has_gradient and torch.is_grad_enabled()}

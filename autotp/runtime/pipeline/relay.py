@@ -68,13 +68,13 @@ def require_plain_cache(cache: Any) -> None:
     others = [layer for layer in getattr(cache, "layers", [cache]) if type(layer) not in plain]
     if others or getattr(cache, "offloading", False):
         raise UsageError(
-            f"under pp, a cache can have only the dynamic layers of attention, not a {type([*others, cache][0]).__name__}. "
+            f"under pp, a cache needs the dynamic layers of attention, not a {type([*others, cache][0]).__name__}. "
             "Leave cache_implementation out, or pass use_cache=False"
         )
 
 
 def level_cache(cache: Any, link: Link) -> None:
-    """The model's code asks any layer for the length so far. So those of other stages grow too, by one number a token."""
+    """The model asks any layer for the length so far. So those of other stages grow too, by one number a token."""
     cache = _own_attention(cache)
     own = [(len(layer.keys), length) if (length := layer.get_seq_length()) else (0, 0) for layer in cache.layers]
     assert link.pp.host_group is not None

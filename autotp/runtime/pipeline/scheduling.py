@@ -136,7 +136,7 @@ class ScheduleRun:
             self._needed.setdefault(flight.path, set()).update(used_later)
         if roots:
             with torch.autocast(self._link.device.type, enabled=False):
-                torch.autograd.backward(*zip(*roots, strict=True))
+                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
         if job.stage > 0:
             self._departures[job] = [list(flight.gradients), sorted(flight.used)], list(flight.gradients.values())
 

@@ -28,7 +28,7 @@ from autotp.runtime.tensors.outputs import Postponed
 
 from .buffers import StageBuffers
 from .effects import Effects, left_on, tensor_attributes
-from .encoding import CannotEncode, Json, decode, encode, mapped
+from .encoding import CannotEncode, Json, decode, decode_kind, encode, encode_kind, mapped
 from .handles import StageResult, StageWeight, source_of
 from .stages import Stages
 
@@ -196,7 +196,8 @@ class StageRun:
                 if not self.records:
                     return compute()
                 self.journal.append([name, *self._record(name, compute, operands, known, made)])
-        seen, result, written = self.journal[self._position] if self._position < len(self.journal) else ["", 0, 0]
+        entry: Json = self.journal[self._position] if self._position < len(self.journal) else ["", None, []]
+        seen, result, written = entry
         if seen != name:
             raise self._refused(
                 f"comes to {name} on stage {self.index}, where an earlier stage came to {seen or 'its end'}",
@@ -220,7 +221,7 @@ class StageRun:
         def describe_result(tensor: Tensor) -> Json:
             handle = tensor if source_of(tensor) else self._by_value.get(id(tensor))
             key = f"{self._position}.{len(made)}" if handle is None else source_of(handle).key
-            reference = [key, list(tensor.shape), *encode([tensor.dtype, tensor.device], lambda _: None)]
+            reference = [key, list(tensor.shape), *encode_kind(tensor)]
             made.append(self._find(known, reference))
             if handle is None:
                 self._bind(made[-1], StageResult(key, tensor))
@@ -248,7 +249,7 @@ class StageRun:
         handle = self._handles.get(key)
         if handle is None:
             result = self.received.get(key) or StageResult(key, None)
-            handle = self._handles[key] = Postponed.standing_for(result, shape, *decode(kind, str))
+            handle = self._handles[key] = Postponed.standing_for(result, shape, *decode_kind(*kind))
             self._bind(handle, result)
         return handle
 

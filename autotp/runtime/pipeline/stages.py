@@ -33,7 +33,8 @@ class Stages:
         self._of_layers: dict[nn.Module, list[Layout]] = {}
         self._first_from: dict[tuple[nn.Module, int], int] = {}
         for region in regions:
-            region.__class__ = _called_by_stage(type(region))
+            cls: Any = type(region)
+            region.__class__ = _called_by_stage(cls)
 
     def of_layer(self, layer: nn.Module, earliest: int, weights: list[Tensor]) -> int:
         """``weights`` are among its arguments."""

@@ -191,7 +191,9 @@ class _Compiler:
         defers = self.context.pipeline and self.context.pipeline.schedule == "zero-bubble"
         accumulating = (DeferredProducts if defers else AccumulatingProducts)(self.context.coordinator, weights)
         is_scaled = self.context.options.precision.dtype == torch.float16
-        may_attach_loss = (is_scaled or self.context.pipeline) and any(map(internals.applies_custom_function, _nodes_of(module)))
+        may_attach_loss = (is_scaled or self.context.pipeline) and any(
+            map(internals.applies_custom_function, _nodes_of(module))
+        )
         if is_scaled and any(map(internals.registers_hook, _nodes_of(module))):
             raise NotCapturable("a hook on a tensor would see float16's loss scale", "Remove it, or use bfloat16")
 

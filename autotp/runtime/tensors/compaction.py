@@ -135,7 +135,7 @@ class Compact(Distribution):
         if self.is_gradient:
             flat = _summed(local.squeeze(0), indices.kept, indices.stands_for.numel())
             return flat if self.is_flat else flat.unflatten(0, indices.stands_for.shape)
-        padded = spread(local, indices.stands_for, indices.counts, ROWS_FIRST)
+        padded = spread(local, indices.stands_for, indices.counts, ROWS_FIRST, isinstance(local, SplitTensor))
         return padded.flatten(0, 1) if self.is_flat else padded
 
     def own(self, whole: Tensor, context: Context) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keep the stages of a pipeline agreed on gradients: on which there are, and on those of the weights that they share."""
+"""Keep the stages of a pipeline agreed on gradients: on which there are, and on those of weights that they share."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from autotp.core.layout import layout_of
 from autotp.core.mesh import Axis, Mesh, among_stages
-
 from autotp.zero.offload.host import Host
-from .sums import GradientSums, sum_type
 from autotp.zero.weight import Weight
+
+from .sums import GradientSums, sum_type
 
 
 class AcrossStages:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from autotp.passes import torch_internals as internals
-
 from autotp.zero.gradients import Accumulator
 from autotp.zero.weight import Unit, Weight
 

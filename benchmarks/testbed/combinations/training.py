@@ -121,7 +121,10 @@ def _reference_loss(model, case, batch):
     rows, total = case["rows"], 0
     count = min(case["micro_batches"] or rows, rows)
     for start, stop in itertools.pairwise(rows * number // count for number in range(count + 1)):
-        part, share = {name: x[start:stop] if torch.is_tensor(x) else x for name, x in batch.items()}, (stop - start) / rows
+        part, share = (
+            {name: x[start:stop] if torch.is_tensor(x) else x for name, x in batch.items()},
+            (stop - start) / rows,
+        )
         total += share * _loss(model, case, part | {"num_items_in_batch": batch["num_items_in_batch"] * share})
     return total
 
