@@ -47,6 +47,7 @@ pipeline.py idle
 compact_architectures.py
 combinations.py
 combinations.py --inductor --count 30
+combinations.py --pp 2 --count 130
 combinations.py --ranks 8 --count 10
 LIST
 for script in stream_waits.py gpu_architectures.py; do

@@ -41,10 +41,10 @@ def outcomes_in(path):
 
 
 def sweep(arguments, ranks):
-    space = Space(arguments.ranks, inductor=arguments.inductor)
+    space = Space(arguments.ranks, inductor=arguments.inductor, **{"pp": arguments.pp} if arguments.pp else {})
     cases = list(itertools.islice(space.combinations(arguments.seed), arguments.count))
     cases.sort(key=lambda case: case["entry"] == "compile")  # the others take a tenth of the time
-    name = f"combinations-{arguments.ranks}{'-inductor' * arguments.inductor}"
+    name = f"combinations-{arguments.ranks}{'-inductor' * arguments.inductor}{'-pp' * bool(arguments.pp)}"
     progress = Path("build", f"{name}-{local_device().type}.jsonl")
     progress.parent.mkdir(exist_ok=True)
     part, parts = map(int, arguments.part.split("/"))
@@ -72,6 +72,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=4, choices=[2, 4, 8])
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--inductor", action="store_true")
+    parser.add_argument("--pp", type=int, help="only combinations with this pp")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--part", default="0/1", help="K/N: every Nth combination, so that N commands share a sweep")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no combination after that long")

@@ -31,6 +31,7 @@ from autotp.planner.costs import choosing
 from autotp.planner.costs.cluster import Cluster
 from autotp.planner.costs.pricing import Costs
 from autotp.runtime.pipeline.links import Link, Message
+from autotp.runtime.pipeline.outcomes import Outcomes
 
 # The formulas were adjusted to the first list, and not to the second. Left out: one rank, stage 0, 2 x 256 tokens.
 FITTED = [
@@ -167,6 +168,11 @@ class MadeUpLink(Link):
         raise self.Done
 
 
+ON_META = mock.patch(
+    "autotp.runtime.pipeline.passes.Outcomes", lambda *given: Outcomes(*given[:2], torch.device("meta"), *given[3:])
+)
+
+
 def hearing_rank_0(texts):
     """A fake group sends nothing. Rank 0 notes what it would, such as the plan, and later ranks read that."""
     earlier = iter(list(texts))
@@ -196,7 +202,7 @@ def simulate_stages(name):
             api.compile_with(model, dataclasses.replace(options, pp=pp, schedule="1f1b"))
         arriving, sent = sent, []
         link = mock.patch("autotp.runtime.pipeline.calls.Link", functools.partial(MadeUpLink, arriving, sent))
-        with without_values(), link, contextlib.suppress(MadeUpLink.Done):
+        with without_values(), link, ON_META, contextlib.suppress(MadeUpLink.Done):
             ids = torch.ones(2, known.length, dtype=torch.long, device="meta")
             model(input_ids=ids, labels=ids, use_cache=False)
         graphs = max(graphs, sum(region.compilations for region in model._autotp.regions.values()))

@@ -69,6 +69,11 @@ def test_the_released_checkpoint_opens_on_ranks(ranks, world, tp, stage):
     ranks(world, resume, autotp.AdamW, tp=tp, zero=stage, dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize(("world", "tp"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.slow)])
+def test_the_released_checkpoint_opens_on_stages(ranks, world, tp):
+    ranks(world, resume, autotp.AdamW, tp=tp, pp=2, dtype=torch.bfloat16)
+
+
 def test_the_released_plan_opens_whole():
     plan = autotp.Plan.load(FILES / "plan.json")
     entries = {name: [entry.style, entry.dim, entry.pieces] for name, entry in plan.items()}

@@ -98,6 +98,17 @@ class Job:
         return 0
 
 
+class PipelineJob(Job):
+    def run(self, device):
+        (self.folder / f"pid-{os.getpid()}").touch()
+        model, x = autotp.shard(nn.Sequential(models.Mlp(), models.Mlp()), pp=2), torch.ones(3, 16)
+        model(x).sum().backward()
+        if dist.get_rank() == 1:
+            model[1].register_forward_pre_hook(lambda *_: self.fault(model, x))
+        model(x).sum().backward()
+        return 0
+
+
 def raises(model, x):
     raise KeyError("the cause")
 
@@ -170,14 +181,26 @@ def supervise(job):
     ],
 )
 def test_a_fault_ends_the_job_with_its_cause(tmp_path, fault, messages):
-    process = processes.Process(target=supervise, args=(Job(fault, tmp_path),))
+    assert_ends(Job(fault, tmp_path), messages)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [slow(raises, "rank 1 failed"), slow(is_killed, "rank 1 was killed"), (is_stopped, "rank 1 gave no sign of life")],
+)
+def test_a_stage_that_is_lost_within_a_call_is_named(tmp_path, fault, message):
+    assert_ends(PipelineJob(fault, tmp_path), [message])
+
+
+def assert_ends(job, messages):
+    process = processes.Process(target=supervise, args=(job,))
     process.start()
     process.join(60)
     process.kill()
-    text = (tmp_path / "stderr").read_text()
+    text = (job.folder / "stderr").read_text()
     first = text.partition("closed by peer")[0]
     assert process.exitcode == bool(messages) and all(each in first for each in messages), text
-    assert [os.path.exists(f"/proc/{path.name[4:]}") for path in tmp_path.glob("pid-*")] == [False, False]
+    assert [os.path.exists(f"/proc/{path.name[4:]}") for path in job.folder.glob("pid-*")] == [False, False]
 
 
 def slow_before(call, folder):

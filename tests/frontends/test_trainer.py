@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from testbed import compare
+from testbed import compare, pipelines
 from testbed.models import make_tokenizer
 from testbed.ranks import as_under_torchrun
 
@@ -27,9 +27,10 @@ AUTO = {
 SCHEDULE = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
 
 
-def make(folder, dp=1, options=None, sft=None, precompile=False, name="llama", **changes):
+def make(folder, dp=1, options=None, sft=None, precompile=False, name="llama", layers=None, **changes):
     """An epoch is two steps of two micro-batches of four rows."""
-    model, tokenizer = compare.build(name, vocab=129)[0], make_tokenizer()
+    model = pipelines.build(name, layers, vocab_size=129) if layers else compare.build(name, vocab=129)[0]
+    tokenizer = make_tokenizer()
     tokenizer.pad_token = "~"
     settings = {"per_device_train_batch_size": 4 // dp, "per_device_eval_batch_size": 4 // dp, "num_train_epochs": 2}
     settings |= {"gradient_accumulation_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "logging_steps": 1}
@@ -155,6 +156,7 @@ def in_pipeline(folder, dp, options, resume=None, **changes):
         return history(trainer, resume), [len(each) for each in calls if each]
 
 
+@pytest.mark.slow
 def test_trainer_under_pp_accumulates_in_the_pipeline_and_resumes_on_other_stages(ranks, tmp_path, plain):
     logs, micro_batches = ranks(4, in_pipeline, tmp_path, 1, {"pp": 2, "tp": 2})[-1]
     assert_same_history(logs, plain[2])
@@ -168,3 +170,23 @@ def test_trainer_under_pp_accumulates_in_the_pipeline_and_resumes_on_other_stage
 def test_sft_trainer_under_pp(ranks, tmp_path, sft):
     expected = history(make(tmp_path / "plain", sft=sft))
     assert_same_history(ranks(2, in_pipeline, tmp_path, 1, {"pp": 2}, sft=sft)[0][0], expected)
+
+
+@pytest.mark.slow
+def test_pipelines_of_a_mixture_resume_from_each_other(ranks, tmp_path):
+    model = {"name": "mixtral", "layers": 4}
+    expected = history(make(tmp_path / "plain", **model))
+    settings = [(1, {"pp": 2, "tp": 2}), (2, {"pp": 2, "ep": 2}), (1, {"pp": 4})]
+    for number, (dp, options) in enumerate(settings):
+        assert_same_history(ranks(4, in_pipeline, tmp_path / str(number), dp, options, **model)[0][0], expected)
+    for number, (dp, options) in enumerate(settings):
+        resume = tmp_path / str((number + 1) % 3) / "checkpoint-3"
+        assert_same_history(
+            ranks(4, in_pipeline, tmp_path / f"on-{number}", dp, options, resume, **model)[0][0], expected
+        )
+
+
+def test_trainer_under_pp(ranks, tmp_path, plain):
+    logs, micro_batches = ranks(2, in_pipeline, tmp_path, 1, {"pp": 2})[-1]
+    assert_same_history(logs, plain[2])
+    assert micro_batches[-1] == 2

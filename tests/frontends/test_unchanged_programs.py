@@ -65,6 +65,7 @@ PROGRAMS = {
 }
 IN_CI = {("Trainer", "stage 3"), ("Lightning", "tp"), ("sentence-transformers", "tp"), ("from scratch", "tp")}
 CASES = [(name, setting) for name in PROGRAMS for setting in SETTINGS]
+CASES += [(name, "pp") for name in ("Trainer", "Accelerate", "Lightning")]
 
 
 def outcome(folder):
@@ -82,7 +83,9 @@ def test_a_script_follows_one_process(tmp_path, name, setting):
     load = make_model(tmp_path / "model")
     programs.run([EXAMPLES / file, model, "plain", *words], tmp_path)
     for resume in ([], ["resume"]):
-        printed = programs.run([EXAMPLES / file, model, "ours", *words, *resume], tmp_path, SETTINGS[setting])
+        printed = programs.run(
+            [EXAMPLES / file, model, "ours", *words, *resume], tmp_path, SETTINGS.get(setting, {"pp": 2})
+        )
         assert "autotp: took over" in printed and "Warning: autotp" not in printed, printed
         torch.testing.assert_close(outcome(tmp_path / "ours"), outcome(tmp_path / "plain"), rtol=2e-4, atol=2e-5)
         assert load(tmp_path / "ours" / "final") or resume

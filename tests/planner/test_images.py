@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from testbed import compare
+from testbed import compare, pipelines
 from torch import nn
 
 import autotp
@@ -59,6 +59,23 @@ def with_an_image():
 @pytest.mark.slow
 def test_a_step_with_an_image(ranks):
     ranks(2, with_an_image)
+
+
+def one_micro_batch_has_the_image():
+    reference, ids = vision_language(), torch.tensor([[3, 60, 60, 60, 60, 5, 6]])
+    image = {"input_ids": ids, "labels": ids, "mm_token_type_ids": (ids == 60).int()}
+    image |= {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    text = {"input_ids": ids[:, :5] % 7, "labels": ids[:, :5] % 7}
+    model = autotp.shard(copy.deepcopy(reference), pp=2)
+    for batches in ([text, text], [text, image, text], [image, text]):
+        model.zero_grad()
+        (loss := model(micro_batches=batches).loss).backward()
+        compare.assert_close(loss, pipelines.accumulate(reference, batches))
+        compare.assert_same_gradients(model, reference)
+
+
+def test_a_pipeline_with_an_image_in_some_micro_batches(ranks):
+    ranks(2, one_micro_batch_has_the_image)
 
 
 def one_rank_has_the_image(recomputes, frozen_tower):

@@ -39,8 +39,8 @@ from .stages import Stages
 
 _SAME_FACTOR = 1e-5
 _NOT_BY_ROWS = (
-    "this output does not have the rows in its first dimension, or has other sizes in each micro-batch, so pp cannot "
-    "join it. Pass micro_batches=1 to autotp.compile"
+    "this output does not have the rows in its first dimension, or not the same sizes in all micro-batches, so pp "
+    "cannot join it. Pass micro_batches=1 to autotp.compile"
 )
 
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autotp.core.mesh import Axis
+from autotp.core.ranks import watchdog
 
 from .encoding import Json, decode, encode
 
@@ -32,8 +33,9 @@ class Message:
 
     def wait(self) -> Message:
         """On a GPU, the stream waits and the host does not."""
-        while self.transfers:
-            self.transfers.pop(0).wait()
+        with watchdog.waiting("waits for a message to or from another stage of its pipeline"):
+            while self.transfers:
+                self.transfers.pop(0).wait()
         return self
 
 

@@ -6,7 +6,8 @@ the count over an estimate of it, and the gradients' sums are corrected afterwar
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from autotp.core.mesh import Axis
+from autotp.passes import torch_internals as internals
 from autotp.runtime.compact.batches import IGNORED
 from autotp.runtime.generation.kv_cache import NoCache, find_cache
 from autotp.runtime.loss.logits import Logits
@@ -44,10 +46,10 @@ class NoteMeans:
 
 @dataclass
 class Outcome:
-    """Of one micro-batch."""
+    """Of one micro-batch, by the outputs' positions. It may lack some, as one without images does their features."""
 
-    tensors: list[Tensor | None]  # whole, or ``None`` for those that are not wanted
-    shapes: list[torch.Size]
+    tensors: dict[int, Tensor]  # those that are wanted, whole
+    shapes: dict[int, torch.Size]
     weight: Tensor | float
     means: list[Mean]
 
@@ -61,28 +63,33 @@ class Outcomes:
         self.each: list[Outcome] = []
         self.loss: int | None = None  # its position among the outputs' tensors
         self.correction: Tensor | float = 1.0  # what the weights must yet be multiplied by
-        self._nest: Json = None
-        self._kinds: list[dict[str, Any]] = []
-        self._are_sums: list[bool] = []
+        self._positions: dict[Hashable, int] = {}  # by where a tensor is in the outputs
+        self._nest: Json = None  # of the latest micro-batch that has had all tensors so far
+        self._kinds: dict[int, dict[str, Any]] = {}
+        self._are_sums: dict[int, bool] = {}
+        self._have_names = True
         self._estimate: Tensor | float = 1.0
 
     def add(self, outputs: Any, stage: StageRun, means: LabelMeans, taken: list[Mean]) -> Outcome:
         batch = self._batches[len(self.each)]
-        nest, given = take_tensors(outputs)
+        nest, given = _take_tensors(outputs, self._positions)
+        self._have_names &= isinstance(outputs, Mapping)
+        if len(given) == len(self._positions):
+            self._nest = nest
         if not self.each:
-            self._nest, self.loss = nest, _find_loss(outputs, given)
-        wanted = [self._is_wanted(tensor, batch) for tensor in given]
-        values = [stage.value_of(x) if is_wanted else None for x, is_wanted in zip(given, wanted, strict=True)]
-        tensors = [x if x is None else whole(x.read() if isinstance(x, Postponed) else x) for x in values]
+            self.loss = _find_loss(outputs, list(given.values()))
+        values = {position: stage.value_of(x) for position, x in given.items() if self._is_wanted(x, batch)}
+        tensors = {position: whole(x.read() if isinstance(x, Postponed) else x) for position, x in values.items()}
         taken = [mean for mean in taken if mean.is_weighed] if torch.is_grad_enabled() else means.unweighed[:1]
+        for position in sorted(given.keys() - self._kinds.keys()):
+            self._kinds[position] = _kind_of(given[position], tensors.get(position))
+            self._are_sums[position] = not given[position].is_floating_point()
         if not self.each:
             self._estimate = self._estimate_labels(taken[0] if taken else None)
-            self._kinds = [_kind_of(tensor, value) for tensor, value in zip(given, tensors, strict=True)]
-            self._are_sums = [not tensor.is_floating_point() for tensor in given]
             if self.loss is not None and not taken and batch.arguments[1].get(COUNT) is None:
                 self._are_sums[self.loss] = means.is_sum(values[self.loss])
         weight = taken[0].count.to(self._device) / self._estimate if taken else batch.share
-        self.each.append(Outcome(tensors, [tensor.shape for tensor in given], weight, taken))
+        self.each.append(Outcome(tensors, {position: x.shape for position, x in given.items()}, weight, taken))
         return self.each[-1]
 
     def _is_wanted(self, tensor: Tensor, batch: MicroBatch) -> bool:
@@ -120,9 +127,7 @@ class Outcomes:
         if means:
             count = torch.stack([mean.count.to(count) for mean in means]).sum()
             self.correction = (self._estimate / count).nan_to_num(0, 0)
-        outputs: list[Json] = [
-            kind | {"shape": self._joined_shape(position)} for position, kind in enumerate(self._kinds)
-        ]
+        outputs: list[Json] = [kind | {"shape": self._joined_shape(position)} for position, kind in self._kinds.items()]
         for output in outputs:
             output["is_sent"] &= output["shape"] is not None
         tensors = [self._join(position, count, bool(means)) for position, x in enumerate(outputs) if x["is_sent"]]
@@ -131,7 +136,9 @@ class Outcomes:
         return header | {"outputs": outputs, "mean": means[0].kind if means else None}, [*tensors, facts]
 
     def _refusal(self, weighs_over_dp: bool) -> str | None:
-        if len({len(each.shapes) for each in self.each}) > 1:
+        are_complete = [len(each.shapes) == len(self._positions) for each in self.each]
+        lacks_loss = self.loss is not None and any(self.loss not in each.shapes for each in self.each)
+        if lacks_loss or not (any if self._have_names else all)(are_complete):
             return "forward returns other tensors for some micro-batches than for others, so pp cannot join them"
         several = [each.means for each in self.each if len(each.means) > 1]
         if not several or (len(self.each) == 1 and not weighs_over_dp):
@@ -141,7 +148,9 @@ class Outcomes:
         return _DIFFERENT_COUNTS if len(found) > 1 else None
 
     def _joined_shape(self, position: int) -> list[int] | None:
-        """``None`` if the output does not have the rows in its first dimension."""
+        """``None`` if the output does not have the rows in its first dimension, or some micro-batch lacks it."""
+        if any(position not in each.shapes for each in self.each):
+            return None
         shapes = [each.shapes[position] for each in self.each]
         if len(shapes) == 1 or not any(shapes):
             return list(shapes[0])
@@ -163,14 +172,19 @@ class Outcomes:
         return total.to(parts[0])
 
 
-def take_tensors(outputs: Any) -> tuple[Json, list[Tensor]]:
-    """The outputs with numbers in place of their tensors. A cache that nobody has asked for is -1."""
-    tensors: list[Tensor] = []
+def _take_tensors(outputs: Any, positions: dict[Hashable, int]) -> tuple[Json, dict[int, Tensor]]:
+    """The outputs with positions in place of their tensors. A cache that nobody has asked for is -1."""
+    tensors: dict[int, Tensor] = {}
+    entries = outputs.items() if isinstance(outputs, Mapping) else ()
+    names = {id(leaf): name for name, value in entries for leaf in internals.pytree.tree_leaves(value)}
+    counts: Counter[Any] = Counter()
 
     def refer(value: Any) -> int | None:
         if isinstance(value, Tensor):
-            tensors.append(value)
-            return len(tensors) - 1
+            counts[name := names.get(id(value))] += 1
+            position = positions.setdefault((name, counts[name]), len(positions))
+            tensors[position] = value
+            return position
         return -1 if isinstance(value, NoCache) or find_cache([value]) is not None else None
 
     try:

@@ -166,7 +166,7 @@ class Passes:
         last = self._link.pp.size - 1
         joined: Any = self._outcomes.joined(self._coordinator.shares.is_on) if self._link.pp.rank == last else ()
         for outcome in self._outcomes.each:
-            outcome.tensors = []
+            outcome.tensors = {}
         message = self._link.broadcast(last, *joined)
         if message.header["refusal"]:
             raise UsageError(message.header["refusal"])
@@ -189,11 +189,11 @@ class Passes:
         if means is None:
             return stage, []
         outcome = self._outcomes.add(outputs, stage, means, noted.means)
-        tensors, outcome.tensors = outcome.tensors, [x if x is None else x.detach() for x in outcome.tensors]
+        tensors, outcome.tensors = outcome.tensors, {position: x.detach() for position, x in outcome.tensors.items()}
         seed = functools.partial((self._first or self._outcomes).seed, job.batch)
-        roots = [(tensors[position], seed(position, grad)) for position, grad in self._gradients().items()]
+        roots = [(tensors.get(position), seed(position, grad)) for position, grad in self._gradients().items()]
         if self._first and roots:
-            outcome.tensors = []
+            outcome.tensors = {}
         return stage, [(x, _like(x, grad)) for x, grad in roots if x is not None and x.requires_grad]
 
     def path_of(self, job: Job, journal: list[Json]) -> Hashable:
