@@ -39,7 +39,7 @@ class _Bucket(NamedTuple):
 
 
 @dataclass
-class _Schedule:
+class _OwnerTurns:
     """What is kept on an optimizer from one step to the next."""
 
     trained: list[int] = field(default_factory=list)  # the ids of the parameters that the buckets were made for
@@ -79,7 +79,7 @@ def _repeating(loss: Any, stand_in: Optimizer, optimizer: Optimizer) -> Any:
 
 
 def _update(optimizer: Optimizer, state: LocalState, call_step: Any) -> None:
-    schedule: _Schedule = vars(optimizer).setdefault("_autotp_schedule", _Schedule())
+    schedule: _OwnerTurns = vars(optimizer).setdefault("_autotp_schedule", _OwnerTurns())
     is_first = schedule.needs_gradients is None
     wants_gradients = needs_gradients(optimizer) if is_first else schedule.needs_gradients
     parameters = parameters_of(optimizer)

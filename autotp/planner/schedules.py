@@ -18,14 +18,14 @@ from autotp.passes.torch_internals import orders_of_schedule
 FORWARD, BACKWARD, WEIGHTS = "forward", "backward", "weights"  # with the last, backward leaves out weights' gradients
 
 
-class Job(NamedTuple):
+class StageJob(NamedTuple):
     """One stage's work on one micro-batch."""
 
     kind: str
     stage: int
     batch: int
 
-    def source(self, stages: int) -> Job | None:
+    def source(self, stages: int) -> StageJob | None:
         """The job that must end first, besides the earlier ones of the same rank."""
         if self.kind == WEIGHTS or (self.kind == BACKWARD and self.stage == stages - 1):
             return None
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
 class Instruction(NamedTuple):
     verb: Literal["compute", "send", "receive"]
-    job: Job  # of a message, the job that makes it
+    job: StageJob  # of a message, the job that makes it
     peer: int = -1
 
 
@@ -50,7 +50,7 @@ class Schedule(NamedTuple):
     def defers_weights(self) -> bool:
         return self.name == "zero-bubble"
 
-    def orders(self) -> list[list[Job]]:
+    def orders(self) -> list[list[StageJob]]:
         """torch has orders for some numbers of micro-batches only. One for more is right without the last ones."""
         enough = self.batches
         while enough % max(enough // self.ranks, 1) or (self.name == "1f1b" and enough < self.ranks):
@@ -61,17 +61,17 @@ class Schedule(NamedTuple):
             jobs = []
             for kind, stage in order:
                 if counts[kind, stage] < self.batches and (self.has_backward or kind == FORWARD):
-                    jobs.append(Job(kind, stage, counts[kind, stage]))
+                    jobs.append(StageJob(kind, stage, counts[kind, stage]))
                 counts[kind, stage] += 1
             orders.append(jobs)
         return orders
 
-    def nominal_cost(self, job: Job) -> float:
+    def nominal_cost(self, job: StageJob) -> float:
         return 2 if job.kind == BACKWARD and not self.defers_weights else 1
 
-    def times(self, cost: Callable[[Job], float]) -> dict[Job, tuple[float, float]]:
+    def times(self, cost: Callable[[StageJob], float]) -> dict[StageJob, tuple[float, float]]:
         """When each job begins and ends, if messages take no time."""
-        times: dict[Job, tuple[float, float]] = {}
+        times: dict[StageJob, tuple[float, float]] = {}
         queues, clocks = list(map(deque, self.orders())), [0.0] * self.ranks
         while any(queues):
             finished = len(times)
@@ -85,7 +85,7 @@ class Schedule(NamedTuple):
                 raise RuntimeError(f"torch's order for {self} cannot be followed")
         return times
 
-    def idle_share(self, cost: Callable[[Job], float]) -> float:
+    def idle_share(self, cost: Callable[[StageJob], float]) -> float:
         """Of all ranks' time, from the first job to the last."""
         times = self.times(cost).values()
         return 1 - sum(end - begin for begin, end in times) / (self.ranks * max(end for _, end in times))

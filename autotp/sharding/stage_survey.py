@@ -41,8 +41,8 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def uses_in_order(model: nn.Module, example_inputs: Inputs | None) -> list[Use]:
-    tries: list[_Watch] = []
-    traced = trace(model, example_inputs, fold=False, watch=lambda *given: tries.append(_Watch(*given)))
+    tries: list[_LayerWatch] = []
+    traced = trace(model, example_inputs, fold=False, watch=lambda *given: tries.append(_LayerWatch(*given)))
     watch = tries[-1]
     if watch.refusal:
         raise watch.refusal
@@ -68,7 +68,7 @@ def uses_by_registration(model: nn.Module) -> list[Use]:
     ]
 
 
-class _Watch:
+class _LayerWatch:
     """Notes where each call of a layer lies among the nodes of a trace."""
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:

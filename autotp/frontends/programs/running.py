@@ -113,7 +113,7 @@ class _Supervisor:
 
 def _execute(program: list[str], is_module: bool) -> None:
     """The program stays ``__main__``, so that its classes can be pickled and its workers find it."""
-    sys.argv = list(program)
+    sys.argv[:] = program
     if is_module:
         sys.path[0] = os.getcwd()
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)

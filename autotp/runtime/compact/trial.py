@@ -49,7 +49,7 @@ class Trial:
         self._regions = {name for name, each in self._originals.items() if each in regions}
         self._own_forwards = own_forwards
         self._model = MadeUpModel(module, outline)
-        self._plain: _Run | None = None
+        self._plain: _TrialRun | None = None
         self.takers: set[nn.Module] = set()  # the modules whose first tensor always holds the tokens
         self.experts: set[nn.Module] = set()  # those of them that route each row to some of their experts
         self.others = OtherSizes(set(), set())
@@ -89,8 +89,8 @@ class Trial:
         values = {name: x.numpy() for name, x in self._arguments.items() if getattr(x, "shape", None) == shape}
         return HostBatch(values, torch.Size(shape)).given
 
-    def _run(self, indices: Indices | None) -> _Run | None:
-        run = _Run(self._sizes, indices)
+    def _run(self, indices: Indices | None) -> _TrialRun | None:
+        run = _TrialRun(self._sizes, indices)
         arguments = internals.pytree.tree_map_only(Tensor, Tensor.clone, self._arguments)
         try:
             with _on_its_own():
@@ -104,7 +104,7 @@ class Trial:
             return None
         return run
 
-    def _prepare(self, copied: nn.Module, run: _Run) -> None:
+    def _prepare(self, copied: nn.Module, run: _TrialRun) -> None:
         routed = {module for module, experts in find_experts(copied).items() if experts.is_routed}
         for name, module in copied.named_modules():
             original = self._originals[name]
@@ -143,7 +143,7 @@ def _is_same(found: Tensor, expected: Tensor, rows: Any) -> bool:
     return bool(((found - expected).norm(dim=1) <= _TOLERANCE * sizes.maximum(sizes.mean())).all())
 
 
-class _Run(TorchFunctionMode):
+class _TrialRun(TorchFunctionMode):
     """One forward of the copy. With ``indices`` it spoils what it notes."""
 
     def __init__(self, sizes: TokenSizes, indices: Indices | None) -> None:

@@ -33,7 +33,7 @@ from .buffers import StageBuffers
 from .encoding import decode, decode_kind, mapped
 from .links import Link, Message
 from .micro_batches import Arguments
-from .passes import Habits, Passes, RunModule, Sums
+from .passes import Passes, PipelineHabits, RunModule, Sums
 from .seeds import Seeds
 from .stages import Stages
 
@@ -50,7 +50,7 @@ class Pipeline:
     def __init__(self, context: Context, model: nn.Module, regions: Sequence[nn.Module]) -> None:
         self._context = context
         self.stages = Stages(model, regions, context.mesh["pp"].size)
-        self.habits = Habits()
+        self.habits = PipelineHabits()
         self.buffers_in = functools.cache(StageBuffers.places_in)
 
     @property
@@ -117,7 +117,7 @@ class _Outputs:
     def __init__(self, context: Context, module: nn.Module, passes: Passes, has_labels: bool) -> None:
         assert context.coordinator is not None
         self._context, self._coordinator, self._module, self._passes = context, context.coordinator, module, passes
-        self._habits: Habits = context.pipeline.habits
+        self._habits: PipelineHabits = context.pipeline.habits
         trains = torch.is_grad_enabled()
         expects_loss = trains and self._habits.uses_loss.get(module, has_labels) and self._habits.misses < 2
         if expects_loss:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
-from autotp.planner.schedules import Job, Schedule
+from autotp.planner.schedules import Schedule, StageJob
 from autotp.runtime.context import Context
 from autotp.runtime.means.following import LabelMeans
 from autotp.runtime.running import running
@@ -40,7 +40,7 @@ class RunModule(Protocol):
 
 
 @dataclass
-class Habits:
+class PipelineHabits:
     """What the calls of a model have learnt."""
 
     needed: dict[Hashable, set[str]] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class Passes:
         self._context, self._module, self._run_module = context, module, run_module
         self._coordinator: Coordinator = context.coordinator
         self._stages: Stages = context.pipeline.stages
-        self._habits: Habits = context.pipeline.habits
+        self._habits: PipelineHabits = context.pipeline.habits
         self._batches, self._inputs, self._link = batches, inputs, link
         self._seeds = Seeds(link.device)
         self._compactions: dict[int, Any] = {}
@@ -174,7 +174,7 @@ class Passes:
 
     # For ``ScheduleRun``
 
-    def forward(self, job: Job, journal: list[Json], parts: Parts) -> tuple[StageRun, Roots]:
+    def forward(self, job: StageJob, journal: list[Json], parts: Parts) -> tuple[StageRun, Roots]:
         batch, context = self._batches[job.batch], self._context
         arguments = batch.fresh()
         if job.batch not in self._compactions:
@@ -196,7 +196,7 @@ class Passes:
             outcome.tensors = {}
         return stage, [(x, _like(x, grad)) for x, grad in roots if x is not None and x.requires_grad]
 
-    def path_of(self, job: Job, journal: list[Json]) -> Hashable:
+    def path_of(self, job: StageJob, journal: list[Json]) -> Hashable:
         form = self._module, self._module.training, self._wants_all, self._batches[job.batch].form
         return *form, self._has_gradients, job.stage, *(name for name, *_ in journal)
 

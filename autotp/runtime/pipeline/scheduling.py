@@ -12,7 +12,7 @@ from torch import Tensor
 from autotp.core.errors import UsageError
 from autotp.core.replicas import dense_gradient
 from autotp.passes import torch_internals as internals
-from autotp.planner.schedules import BACKWARD, FORWARD, Job, Schedule, program_of
+from autotp.planner.schedules import BACKWARD, FORWARD, Schedule, StageJob, program_of
 from autotp.zero.pipeline.sums import GradientSums
 
 from .encoding import Json
@@ -29,13 +29,13 @@ _WRITES_TO_VIEW = (
 )
 
 
-class Work(Protocol):
+class StageWork(Protocol):
     """What a call does with one stage and one micro-batch."""
 
-    def forward(self, job: Job, journal: list[Json], parts: Parts) -> tuple[StageRun, Roots]:
+    def forward(self, job: StageJob, journal: list[Json], parts: Parts) -> tuple[StageRun, Roots]:
         """Only the last stage has roots."""
 
-    def path_of(self, job: Job, journal: list[Json]) -> Hashable:
+    def path_of(self, job: StageJob, journal: list[Json]) -> Hashable:
         """What two forwards have in common if they need the same results."""
 
     def watch(self, outputs: list[Tensor], first_node: int) -> None: ...
@@ -54,13 +54,13 @@ class _InFlight:
 
 
 class ScheduleRun:
-    def __init__(self, work: Work, link: Link, sums: GradientSums, needed: dict[Hashable, set[str]]) -> None:
+    def __init__(self, work: StageWork, link: Link, sums: GradientSums, needed: dict[Hashable, set[str]]) -> None:
         """``needed`` has the results that later stages have used, for each path. Backward adds to it."""
         self._work, self._link, self._sums, self._needed = work, link, sums, needed
-        self._arrivals: dict[Job, Message] = {}  # by the job that has made them
-        self._departures: dict[Job, tuple[Json, list[Tensor]]] = {}
-        self._in_flight: dict[Job, _InFlight] = {}  # by their forward
-        self._deferred: dict[Job, list[Callable[[], None]]] = {}  # likewise
+        self._arrivals: dict[StageJob, Message] = {}  # by the job that has made them
+        self._departures: dict[StageJob, tuple[Json, list[Tensor]]] = {}
+        self._in_flight: dict[StageJob, _InFlight] = {}  # by their forward
+        self._deferred: dict[StageJob, list[Callable[[], None]]] = {}  # likewise
 
     def follow(self, schedule: Schedule) -> None:
         for verb, job, peer in program_of(schedule, self._link.pp.rank):
@@ -73,7 +73,7 @@ class ScheduleRun:
                     self._compute(job, schedule)
         self._link.finish()
 
-    def _compute(self, job: Job, schedule: Schedule) -> None:
+    def _compute(self, job: StageJob, schedule: Schedule) -> None:
         source, forward = job.source(schedule.stages), job._replace(kind=FORWARD)
         message = self._arrivals.pop(source).wait() if source else None
         if job.kind == FORWARD:
@@ -89,7 +89,7 @@ class ScheduleRun:
                 for product in self._deferred.pop(forward):
                     product()
 
-    def _forward(self, job: Job, message: Message | None) -> _InFlight:
+    def _forward(self, job: StageJob, message: Message | None) -> _InFlight:
         gradients: dict[str, Tensor] = {}
         journal, described = message.header if message else ([], [])
         parts: Parts = {}
@@ -98,7 +98,9 @@ class ScheduleRun:
             described, message.tensors if message else (), strict=True
         ):
             if has_gradient:
-                tensor = _Arrive.apply(torch.empty(0, device="cpu", requires_grad=True), tensor, gradients, key)
+                tensor = _FromEarlierStage.apply(
+                    torch.empty(0, device="cpu", requires_grad=True), tensor, gradients, key
+                )
             parts[key] = tensor, distributions
             if is_view:
                 views[key] = internals.version_of(tensor)
@@ -114,7 +116,7 @@ class ScheduleRun:
             self._work.watch(outputs, first_node)
         return flight
 
-    def _pass_on(self, job: Job, stage: StageRun, flight: _InFlight, views: Collection[str]) -> None:
+    def _pass_on(self, job: StageJob, stage: StageRun, flight: _InFlight, views: Collection[str]) -> None:
         needed = self._needed.get(flight.path, stage.leaving)
         parts = {key: take_apart(value) for key, value in stage.leaving.items() if key in needed}
         memories = [tensor.untyped_storage() for tensor, _ in parts.values()]
@@ -125,7 +127,7 @@ class ScheduleRun:
         flight.sent = {key: tensor for key, (tensor, _) in parts.items() if tensor.requires_grad}
         self._departures[job] = [stage.journal, described], [tensor.detach() for tensor, _ in parts.values()]
 
-    def _backward(self, job: Job, flight: _InFlight, message: Message | None) -> None:
+    def _backward(self, job: StageJob, flight: _InFlight, message: Message | None) -> None:
         roots = flight.roots
         if message:
             keys, used_later = message.header
@@ -141,7 +143,7 @@ class ScheduleRun:
             self._departures[job] = [list(flight.gradients), sorted(flight.used)], list(flight.gradients.values())
 
 
-class _Arrive(torch.autograd.Function):
+class _FromEarlierStage(torch.autograd.Function):
     """A received tensor whose gradient is kept for its sender. Unlike a leaf, it may be written in place."""
 
     @staticmethod
