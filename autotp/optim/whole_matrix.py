@@ -39,7 +39,7 @@ class _Bucket(NamedTuple):
 
 
 @dataclass
-class _OwnerTurns:
+class _OwnersState:
     """What is kept on an optimizer from one step to the next."""
 
     trained: list[int] = field(default_factory=list)  # the ids of the parameters that the buckets were made for
@@ -79,7 +79,7 @@ def _repeating(loss: Any, stand_in: Optimizer, optimizer: Optimizer) -> Any:
 
 
 def _update(optimizer: Optimizer, state: LocalState, call_step: Any) -> None:
-    schedule: _OwnerTurns = vars(optimizer).setdefault("_autotp_schedule", _OwnerTurns())
+    schedule: _OwnersState = vars(optimizer).setdefault("_autotp_schedule", _OwnersState())
     is_first = schedule.needs_gradients is None
     wants_gradients = needs_gradients(optimizer) if is_first else schedule.needs_gradients
     parameters = parameters_of(optimizer)

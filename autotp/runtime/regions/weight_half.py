@@ -27,7 +27,7 @@ _PRODUCTS = ("mm", "bmm", "_grouped_mm", "_scaled_mm")
 
 
 @dataclass
-class _LateProducts:
+class _LateGradient:
     """One weight's gradient, as a function of some results of the rest of the graph."""
 
     position: int  # of the weight among the forward's inputs
@@ -47,7 +47,7 @@ class _LateProducts:
 class DeferredProducts(AccumulatingProducts):
     def __init__(self, coordinator: Coordinator | None, weights: Collection[int]) -> None:
         super().__init__(coordinator, weights)
-        self._deferred: list[_LateProducts] = []
+        self._deferred: list[_LateGradient] = []
 
     def _product_to_mark(self, gradient: fx.Node) -> fx.Node | None:
         chain = _chain_to(gradient)
@@ -65,7 +65,7 @@ class DeferredProducts(AccumulatingProducts):
                 places = slice(len(values), len(values) + len(operands))
                 position = chain[0].meta["gradient_of"]
                 self._deferred.append(
-                    _LateProducts(position, index, places, _graph_of(chain), plain[1] if plain else None)
+                    _LateGradient(position, index, places, _graph_of(chain), plain[1] if plain else None)
                 )
                 values[index] = None
                 values += operands
