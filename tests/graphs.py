@@ -18,8 +18,8 @@ def recorded():
     """The graphs that are compiled meanwhile, after autotp's passes. Each has its ``stage``."""
     made, generate = [], graph_compiler._Compiler._generate
 
-    def record(self, module, inputs, stage):
-        compiled = generate(self, module, inputs, stage)
+    def record(self, module, inputs, stage, **options):
+        compiled = generate(self, module, inputs, stage, **options)
         module.graph.stage = stage
         made.append(module.graph)
         return compiled

@@ -118,6 +118,7 @@ def on_a_rank(example, model_folder, folder):
     )  # tracebacks have the page's lines
     launcher = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "GROUP_RANK": "0"}  # the pool has made the group
     warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", "autotp: float8 does nothing")  # the model is tiny
     with (
         contextlib.chdir(folder),
         as_under_torchrun(),

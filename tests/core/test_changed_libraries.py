@@ -7,7 +7,6 @@ import warnings
 import peft
 import pytest
 import torch
-import trl.trainer.utils
 import trl_runs
 from changed_libraries import changed
 from scripts import IDS, X, gradients, llama, mlp, seeded, weights
@@ -15,6 +14,7 @@ from testbed.ranks import as_under_torchrun
 from torch import nn
 from torch.nn.attention import flex_attention
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from trl.trainer.utils import selective_log_softmax
 
 import autotp
 from autotp.core.expectations import Takes
@@ -43,7 +43,7 @@ def clipped_step(_, options):
 def compiled_step(_, options):
     """trl's kernel gets the logits if they are on a GPU."""
     model = parallel(seeded(lambda: llama(num_hidden_layers=1)), options and options | {"lazy_logits": True}, True)
-    trl.trainer.utils.selective_log_softmax(model(input_ids=IDS).logits, IDS).mean().backward()
+    selective_log_softmax(model(input_ids=IDS).logits, IDS).mean().backward()
     return gradients(model)
 
 

@@ -22,6 +22,7 @@ from autotp.planner.tracing import trace
 
 def predicted_and_counted(tp, dp, stage, checkpointing):
     model, batch = build("llama")
+    batch["labels"] = batch["input_ids"]  # the prediction is for a head that runs at every position
     predicted = autotp.cost(model, tp, checkpointing=checkpointing).at(*batch["input_ids"].shape, dp, stage)
     if checkpointing:
         model.gradient_checkpointing_enable()

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autotp
 from autotp.runtime.data_parallel import keep_mean_of_means
-from autotp.runtime.loss import chunks
+from autotp.runtime.loss import chunks, reductions
 from autotp.runtime.loss.product import Product
 
 VOCABULARY, BATCH, LENGTH = 107, 3, 8
@@ -22,6 +22,11 @@ CHUNKS = 6  # of 4 tokens, which is a quarter of the width
 
 def small_chunks():
     return mock.patch.object(chunks, "CHUNK_BYTES", 1)
+
+
+def labels_unknown_to_the_host():
+    """As in a script's own loop on a GPU, where the head runs at positions without a label too."""
+    return mock.patch.object(reductions, "host_copy", return_value=None)
 
 
 def never_made():

@@ -14,6 +14,7 @@ from logit_uses import (
     assert_same_step,
     head_work,
     inside,
+    labels_unknown_to_the_host,
     never_made,
     outside,
     pair,
@@ -34,8 +35,11 @@ def fused_uses(tp, where, tied, names, **options):
         loss_of = functools.partial(where, use=use)
         assert_same_step(model, reference, batches, loss_of, name)  # with the habits of the last use
         loss = assert_same_step(model, reference, batches, loss_of, name)
-        collectives, tokens = head_work(functools.partial(step, model, mine, loss_of))
+        _, tokens_if_known = head_work(functools.partial(step, model, mine, loss_of))
+        with labels_unknown_to_the_host():
+            collectives, tokens = head_work(functools.partial(step, model, mine, loss_of))
         assert (len(tokens), max(tokens) <= 4) == (products, True), (name, tokens)
+        assert sum(tokens_if_known) <= sum(tokens), (name, tokens_if_known)
         if tp > 1:
             compare.assert_same_on_all_ranks(loss, name)
             assert collectives["all_gather"] == gathers, (name, collectives)

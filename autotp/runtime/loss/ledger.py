@@ -105,10 +105,11 @@ class Ledger:
     def statistics(self, rows: Spans, targets: Tensor | None) -> Tensor:
         """The statistics of some rows, with their gradient. Without new targets, known ones are not computed again."""
         entries = self._entries
-        if targets is not None or not rows <= entries.measured:
-            head = entries.head(*self._operands, rows)
-            targets = take_rows(entries.targets, rows, 0) if targets is None else self._enter_targets(rows, targets)
-            self._enter_statistics(rows, head.statistics(targets))
+        missing = rows - entries.measured if targets is None else rows
+        if missing:
+            head = entries.head(*self._operands, missing)
+            targets = take_rows(entries.targets, missing, 0) if targets is None else self._enter_targets(rows, targets)
+            self._enter_statistics(missing, head.statistics(targets))
         return take_rows(entries.statistics, rows, 1) + take_rows(self._zero_statistics, rows, 1)
 
     def loss(self, rows: Spans, targets: Tensor, weights: Tensor, value_of: Callable[[Tensor], Tensor]) -> Tensor:
