@@ -55,6 +55,7 @@ class Context:
     compactor: Any = None  # decides which positions each forward computes
     compaction: Any = None  # what it has decided, while a region runs on compact tensors
     pipeline: Any = None  # runs each call through the stages, under pp
+    rows_meet: str | None = None  # why micro-batches would change the model's numbers, under pp
     flex_attention: Callable[..., Any] | None = None  # compiled for this model, and so freed with it
     count: ClassVar[int] = 0  # of those that this process has made
 

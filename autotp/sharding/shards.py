@@ -56,6 +56,7 @@ from .adding import replace_lora_on_parameters, watch_peft
 from .cutting import stages_as_before, stages_of_weights
 from .installing import install
 from .originals import uninstall
+from .row_mixing import where_rows_meet
 from .stage_survey import uses_by_registration, uses_in_order
 
 
@@ -94,6 +95,7 @@ def shard_model(
     plan, waits = _agreed_plan(model, options, mesh, may_wait)
     stages, is_traced = _agreed_stages(model, options, mesh, plan, may_wait)
     waits |= not is_traced
+    rows_meet = _where_rows_meet(model, options)
     with shared_errors():
         if options.precision.float8:
             require_float8(device)
@@ -110,7 +112,7 @@ def shard_model(
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
     count_groups_as_processes(tp, options.cp, options.pp, is_for_front_end=False)
-    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None)
+    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None, rows_meet=rows_meet)
     context.history = begin_history(context, mesh, desk_for(everyone()))
     install(model, context, host)
     return context
@@ -165,6 +167,7 @@ def _shard_again(
             plan = make_plan(outline, context)
             if make_plan is first_batch.plan_of_rank_0 and options.pp > 1:
                 uses_in_order(outline, options.example_inputs)  # for its refusals
+                context.rows_meet = _where_rows_meet(outline, options)
             stages = stages_as_before(model) if options.pp > 1 else {}
             layouts = _lay_out(outline, plan, stages, mesh, options.zero_settings)
             if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay
@@ -272,6 +275,11 @@ def _agreed_stages(
         stages = stages_of_weights(model, uses, options, plan.cuts)
     mesh.require_same("the stage of a weight", stages)
     return stages, is_traced
+
+
+def _where_rows_meet(model: nn.Module, options: Options) -> str | None:
+    """It matters only where autotp chooses the number of micro-batches."""
+    return where_rows_meet(model, options.example_inputs) if options.pp > 1 and not options.micro_batches else None
 
 
 def _plan_for(model: nn.Module, tp: int, options: Options, trusts_cache: bool) -> Plan:

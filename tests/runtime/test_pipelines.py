@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 from unittest import mock
@@ -284,6 +285,48 @@ def test_what_cannot_be_cut_is_refused(ranks, way, message):
     with pytest.raises(AssertionError, match=message):
         ranks(2, _net, way)
     ranks.close() if way in ("function", "view", "attached") else None  # the other stage may be waiting
+
+
+class Pairwise(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.norm = way, nn.BatchNorm1d(8)
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
+
+    def forward(self, x):
+        return ACROSS_ROWS[self.way](self.blocks[1](self.blocks[0](x)), self)
+
+
+ACROSS_ROWS = {
+    "contrastive": lambda y, _: F.cross_entropy(y[:, :4] @ y[:, 4:].T, torch.arange(len(y))),
+    "distances": lambda y, _: (y[:, None] - y).square().mean(),
+    "chosen and rejected": lambda y, _: F.logsigmoid(torch.sub(*y.chunk(2))).mean(),
+    "every other": lambda y, _: F.logsigmoid(y[::2] - y[1::2]).mean(),
+    "neighbours": lambda y, _: (y[1:] * y[:-1]).mean(),
+    "rolled": lambda y, _: (y * y.roll(1, 0)).mean(),
+    "softmax": lambda y, _: y.log_softmax(0)[:, 0].mean(),
+    "centred": lambda y, _: (y - y.mean(0)).abs().mean(),
+    "batch norm": lambda y, net: net.norm(y).sin().mean(),
+    "rows last": lambda y, _: torch.stack([y, y.tanh()]),
+    "by itself": lambda y, _: y[torch.arange(len(y)), 3].square().mean(),
+}
+
+
+def _across_rows(way):
+    reference, x = Pairwise(way), torch.randn(4, 8)
+    model = _cut(reference, example_inputs=(x[:2],))
+    is_cut = way == "by itself"
+    with contextlib.nullcontext() if is_cut else pytest.warns(autotp.SlowPathWarning, match="in one piece"):
+        actual = model(x)
+    compare.assert_close(actual, expected := reference(x))
+    actual.square().sum().backward()
+    expected.square().sum().backward()
+    compare.assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("way", ACROSS_ROWS)
+def test_rows_that_depend_on_each_other_stay_together(ranks, way):
+    ranks(2, _across_rows, way)
 
 
 def _with_dropout():

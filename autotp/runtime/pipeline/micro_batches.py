@@ -69,7 +69,7 @@ def as_they_are(batches: list[Arguments]) -> list[MicroBatch]:
 def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> list[MicroBatch]:
     rows, loss = _rows_of(arguments), running.known_loss
     count = min(context.options.micro_batches or MICRO_BATCHES_A_RANK * context.mesh["pp"].size, rows)
-    if count > 1 and (obstacle := _obstacle(module, arguments, rows)):
+    if count > 1 and (obstacle := _obstacle(module, arguments, rows) or context.rows_meet):
         context.slow_paths.warn_once("micro-batches", _UNCUT.format(obstacle))
         count = 1
     if context.mesh.ep.size > 1:  # each forward is an exchange with the other ranks
