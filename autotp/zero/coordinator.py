@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from autotp.core.errors import UsageError
 from autotp.core.layout import own_shard
 from autotp.core.mesh import Mesh
 from autotp.core.options import Precision, Zero
@@ -24,7 +25,7 @@ from .lending import Lender
 from .lockstep import Action, Lockstep
 from .loss_scale.scaling import Scaler
 from .offload.host import Host
-from .pipeline.sums import GradientSums
+from .pipeline.sums import OUTSIDE_THE_SCHEDULE, GradientSums
 from .reduction import Reducer
 from .updates import UpdateTracker
 from .verdict import Verdict
@@ -56,7 +57,7 @@ class Coordinator:
         self._weights = {id(weight.parameter): weight for weight in weights}
         self._releases = any_released(weights)
         self._shares_batch = mesh.cp_tp.size > 1
-        has_stages = mesh["pp"].size > 1
+        self._has_stages = has_stages = mesh["pp"].size > 1
         self.sums: GradientSums | None = None  # while a pipeline's micro-batches run
         self._phase = Phase.IDLE
         self._outside_gradients: list[tuple[Weight, Tensor]] = []
@@ -171,6 +172,8 @@ class Coordinator:
     def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
         if self.sums:
             return self.sums.add(unit, grads)
+        if self._has_stages:
+            raise UsageError(OUTSIDE_THE_SCHEDULE)
         self._begin_backward()
         self.lender.end_backward_use(unit)
         self.reducer.deposit(unit, grads)

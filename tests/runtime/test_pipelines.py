@@ -172,6 +172,41 @@ def test_adapters_on_a_cut_model_with_checkpoints(ranks, reentrant):
     ranks(2, _with_lora, reentrant)
 
 
+def _two_adapters():
+    """Backward runs the first forward again when the other adapter is active."""
+    settings = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}
+    reference = peft.get_peft_model(pipelines.build("llama", 2), peft.LoraConfig(**settings))
+    reference.add_adapter("other", peft.LoraConfig(**settings))
+    model, ids = _cut(reference.requires_grad_()), pipelines.batch_of(0)["input_ids"]
+    for each in (model, reference):
+        logits = []
+        for name in ("default", "other"):
+            each.set_adapter(name)
+            logits.append(each.requires_grad_()(ids).logits)
+        _own_loss(logits[0] - 2 * logits[1]).backward()
+    compare.assert_same_gradients(model, reference)
+
+
+def test_a_forward_that_runs_again_has_the_settings_of_its_first_run(ranks):
+    ranks(2, _two_adapters)
+
+
+def _loss_from_hooks(has_labels):
+    model, kept = _cut(pipelines.build("llama", 2)), []
+    for block in model.model.layers:
+        block.mlp.register_forward_hook(lambda _, args, output: kept.append(output))
+    batch = pipelines.batch_of(0)
+    loss = model(**batch).loss if has_labels else _own_loss(model(batch["input_ids"]).logits)
+    message = "backward through the graph a second time" if has_labels else "that a hook or an attribute has kept"
+    with pytest.raises((autotp.UsageError, RuntimeError), match=message):
+        (loss + sum(each.square().mean() for each in kept)).backward()
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_loss_from_what_hooks_have_kept_is_refused(ranks, has_labels):
+    ranks(2, _loss_from_hooks, has_labels)
+
+
 @dataclasses.dataclass
 class State:
     total: torch.Tensor | float = 0.0

@@ -33,6 +33,7 @@ from .stage import StageRun
 from .stages import Stages
 
 Gradients = dict[int, Tensor | float]  # of the outputs, by their positions
+_SETTINGS = (int, float, str, list, tuple, dict, type(None))
 
 
 class RunModule(Protocol):
@@ -80,7 +81,7 @@ class Passes:
         self._batches, self._inputs, self._link = batches, inputs, link
         self._seeds = Seeds(link.device)
         self._compactions: dict[int, Any] = {}
-        self._modes = [(inner, inner.training) for inner in module.modules()]
+        self._attributes = [(inner, vars(inner).copy()) for inner in module.modules()]
         self._has_gradients = torch.is_grad_enabled()
         self._autocast = torch.is_autocast_enabled(link.device.type), torch.get_autocast_dtype(link.device.type)
         self._stamps = self._present_stamps()
@@ -119,9 +120,9 @@ class Passes:
             raise UsageError(f"under pp {need} the weights have changed since. Use it before the optimizer's step")
         is_on, dtype = self._autocast
         with contextlib.ExitStack() as stack:
-            for module, training in self._modes:
-                if module.training != training:
-                    stack.enter_context(internals.temporarily(module, training=training))
+            for module, before in self._attributes:
+                if settings := _changed_settings(vars(module), before):
+                    stack.enter_context(internals.temporarily(module, **settings))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._has_gradients))
             stack.enter_context(torch.autocast(self._link.device.type, dtype, is_on))
@@ -202,6 +203,11 @@ class Passes:
 
     def watch(self, outputs: list[Tensor], first_node: int) -> None:
         self._habits.attached_losses.watch(outputs, first_node)
+
+
+def _changed_settings(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """The earlier values of what a script has switched on a module, such as its mode or its active adapter."""
+    return {name: old for name, old in before.items() if now.get(name, old) is not old and isinstance(old, _SETTINGS)}
 
 
 def _like(output: Tensor, gradient: Tensor | float) -> Tensor:

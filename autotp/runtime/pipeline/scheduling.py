@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ from autotp.core.errors import UsageError
 from autotp.core.replicas import dense_gradient
 from autotp.passes import torch_internals as internals
 from autotp.planner.schedules import BACKWARD, FORWARD, Schedule, StageJob, program_of
-from autotp.zero.pipeline.sums import GradientSums
+from autotp.zero.pipeline.sums import OUTSIDE_THE_SCHEDULE, GradientSums
 
 from .encoding import Json
 from .links import Link, Message
@@ -61,6 +62,7 @@ class ScheduleRun:
         self._departures: dict[StageJob, tuple[Json, list[Tensor]]] = {}
         self._in_flight: dict[StageJob, _InFlight] = {}  # by their forward
         self._deferred: dict[StageJob, list[Callable[[], None]]] = {}  # likewise
+        self._has_ended = False
 
     def follow(self, schedule: Schedule) -> None:
         for verb, job, peer in program_of(schedule, self._link.pp.rank):
@@ -72,6 +74,7 @@ class ScheduleRun:
                 with internals.named_range(f"autotp::stage {job.kind}"):
                     self._compute(job, schedule)
         self._link.finish()
+        self._has_ended = True
 
     def _compute(self, job: StageJob, schedule: Schedule) -> None:
         source, forward = job.source(schedule.stages), job._replace(kind=FORWARD)
@@ -98,9 +101,8 @@ class ScheduleRun:
             described, message.tensors if message else (), strict=True
         ):
             if has_gradient:
-                tensor = _FromEarlierStage.apply(
-                    torch.empty(0, device="cpu", requires_grad=True), tensor, gradients, key
-                )
+                keep = functools.partial(self._keep_gradient, gradients, key)
+                tensor = _FromEarlierStage.apply(torch.empty(0, device="cpu", requires_grad=True), tensor, keep)
             parts[key] = tensor, distributions
             if is_view:
                 views[key] = internals.version_of(tensor)
@@ -115,6 +117,12 @@ class ScheduleRun:
         if outputs := [*flight.sent.values(), *(root for root, _ in roots)]:
             self._work.watch(outputs, first_node)
         return flight
+
+    def _keep_gradient(self, gradients: dict[str, Tensor], key: str, grad: Tensor) -> None:
+        if self._has_ended:
+            raise UsageError(OUTSIDE_THE_SCHEDULE)
+        grad = dense_gradient(grad)
+        gradients[key] = gradients[key] + grad if key in gradients else grad  # a reentrant checkpoint comes by itself
 
     def _pass_on(self, job: StageJob, stage: StageRun, flight: _InFlight, views: Collection[str]) -> None:
         needed = self._needed.get(flight.path, stage.leaving)
@@ -147,14 +155,13 @@ class _FromEarlierStage(torch.autograd.Function):
     """A received tensor whose gradient is kept for its sender. Unlike a leaf, it may be written in place."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor, gradients: dict[str, Tensor], key: str) -> Tensor:
-        ctx.gradients, ctx.key = gradients, key
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor, keep: Callable[[Tensor], None]) -> Tensor:
+        ctx.keep = keep
         ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is not None:
-            earlier = ctx.gradients.get(ctx.key, None)  # a reentrant checkpoint has a backward of its own
-            ctx.gradients[ctx.key] = dense_gradient(grad) if earlier is None else earlier + dense_gradient(grad)
-        return None, None, None, None
+            ctx.keep(grad)
+        return None, None, None

@@ -11,6 +11,11 @@ from autotp.passes import torch_internals as internals
 from autotp.zero.gradients import Accumulator
 from autotp.zero.weight import Unit, Weight
 
+OUTSIDE_THE_SCHEDULE = (
+    "under pp, backward has come to a tensor that a hook or an attribute has kept from inside forward. Only one stage "
+    "has it, and only for one micro-batch. Add that part of the loss in forward, or return the tensor from forward"
+)
+
 
 class GradientSums:
     def __init__(self) -> None:
