@@ -127,6 +127,7 @@ def _outside_forward(dropout):
         lambda each: _own_loss(each.model(ids).last_hidden_state @ each.lm_head.weight.T),
         lambda each: _own_loss(each(inputs_embeds=each.get_input_embeddings()(ids) * 2).logits),
         lambda each: each(**batch, output_hidden_states=True).hidden_states[1].square().mean(),
+        lambda each: _own_loss(each(ids, logits_to_keep=torch.arange(len(ids))).logits),
         lambda each: each(**batch, num_items_in_batch=7).loss,
     ]
     for way in ways:
@@ -362,6 +363,27 @@ def _across_rows(way):
 @pytest.mark.parametrize("way", ACROSS_ROWS)
 def test_rows_that_depend_on_each_other_stay_together(ranks, way):
     ranks(2, _across_rows, way)
+
+
+class Placed(nn.Sequential):
+    def __init__(self):
+        super().__init__(Block(), Block())
+
+    def forward(self, x, positions):
+        return super().forward(x + positions[:, None]).square().mean()
+
+
+def _as_many_rows_as_tokens():
+    reference, x, positions = Placed(), torch.randn(4, 4, 8), torch.arange(4.0)
+    model = _cut(reference, example_inputs=(x[:2], positions))
+    with pytest.warns(autotp.SlowPathWarning, match="argument 1 may count rows or tokens"):
+        model(x, positions).backward()
+    reference(x, positions).backward()
+    compare.assert_same_gradients(model, reference)
+
+
+def test_an_argument_that_may_count_tokens_is_not_cut(ranks):
+    ranks(2, _as_many_rows_as_tokens)
 
 
 def _with_dropout():

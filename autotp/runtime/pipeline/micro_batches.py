@@ -22,6 +22,7 @@ Keywords = dict[str, Any]
 Arguments = tuple[tuple[Any, ...], Keywords]
 GIVEN = "micro_batches"  # the keyword under which a script passes its own
 COUNT = "num_items_in_batch"  # transformers' keyword for what to divide a summed loss by
+_POSITIONS = ("logits_to_keep", "cache_position")  # transformers' keywords that count tokens, however many they hold
 _NESTS = (tuple, list, dict)
 _UNCUT = (
     "the batch runs through the pipeline in one piece, so only one stage works at a time: {}. "
@@ -67,6 +68,9 @@ def as_they_are(batches: list[Arguments]) -> list[MicroBatch]:
 
 
 def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> list[MicroBatch]:
+    args, kwargs = arguments
+    for_all = {name: kwargs[name] for name in _POSITIONS if name in kwargs}
+    arguments = args, {name: value for name, value in kwargs.items() if name not in for_all}
     rows, loss = _rows_of(arguments), running.known_loss
     count = min(context.options.micro_batches or MICRO_BATCHES_A_RANK * context.mesh["pp"].size, rows)
     if count > 1 and (obstacle := _obstacle(module, arguments, rows) or context.rows_meet):
@@ -80,7 +84,8 @@ def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> li
             return _part(tensor, slice(start, stop) if tensor.shape[:1] == (rows,) and count > 1 else ...)
 
         own_loss = loss and loss._replace(labels=mapped(own_rows, loss.labels, ()))
-        return MicroBatch(mapped(own_rows, arguments, _NESTS), stop - start, (stop - start) / rows, own_loss)
+        own_args, own_kwargs = mapped(own_rows, arguments, _NESTS)
+        return MicroBatch((own_args, own_kwargs | for_all), stop - start, (stop - start) / rows, own_loss)
 
     return list(itertools.starmap(micro_batch, itertools.pairwise(rows * n // count for n in range(count + 1))))
 
@@ -101,10 +106,13 @@ def _rows_of(arguments: Arguments) -> int:
 def _obstacle(module: nn.Module, arguments: Arguments, rows: int) -> str | None:
     """Why the rows cannot be told apart, if they cannot."""
     waiting = [(f"argument {number}", value) for number, value in enumerate(arguments[0])] + [*arguments[1].items()]
+    are_square = any(isinstance(value, Tensor) and value.shape[:2] == (rows, rows) for _, value in waiting)
     for name, value in waiting:
         if type(value) is dict:
             waiting += value.items()
         elif isinstance(value, Tensor):
+            if value.shape == (rows,) and are_square:
+                return f"{name} may count rows or tokens, since the batch has {rows} of both"
             is_for_all = value.ndim == 0 or (value.ndim > 1 and len(value) == 1 and not value.is_floating_point())
             if not is_for_all and (len(value) != rows or value.layout != torch.strided):
                 return f"{name} is {tuple(value.shape)}, and the batch has {rows} rows"
