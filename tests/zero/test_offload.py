@@ -155,15 +155,17 @@ def test_streaming_reads_and_writes_each_element_once(tmp_path_factory, sizes, r
     assert all(stored.equal(2 * plain) for stored, _, plain in groups)
 
 
-def resident_bytes():
+def resident_bytes(with_files):
+    """The system may drop pages of files at any time, such as those of torch's code."""
     with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+        _, resident, of_files, *_ = map(int, file.read().split())
+    return (resident - (0 if with_files else of_files)) * os.sysconf("SC_PAGESIZE")
 
 
 def memory(folder, places, layers):
     """The most that layers of 1M parameters each add to a process, in each of several steps."""
     compare.trim_heap()
-    before = resident_bytes()
+    before = resident_bytes("nvme" in places)
     model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers)))
     offload = Offload(*places, nvme_path=folder, sub_group_size=2**18, buffer_count=4)
     model = autotp.shard(model, zero=3, dtype=torch.bfloat16, offload=offload)
@@ -171,7 +173,7 @@ def memory(folder, places, layers):
 
     def sample(*_):
         compare.trim_heap()
-        peaks[-1] = max(peaks[-1], resident_bytes() - before)
+        peaks[-1] = max(peaks[-1], resident_bytes("nvme" in places) - before)
 
     for _ in range(3):
         peaks.append(0)
