@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import pytest
+from marks import slow
 from safetensors.torch import load_file
 from stored import ROOT
 from testbed import compare
@@ -49,7 +50,7 @@ OUTCOMES = {  # dp, and a file that it writes
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", [name if name in ("README", "loop.py") else slow(name) for name in SOURCES])
 def test_it_runs(ranks, folder, name):
     dp, written = OUTCOMES[name]
     assert {result[:2] for result in ranks(2 * dp, on_a_rank, SOURCES[name], folder)} == {(2, dp)}

@@ -79,6 +79,7 @@ def test_train_gives_one_curve_on_a_mesh_and_from_a_config(folder, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_on_another_topology(folder, tmp_path):
     arguments = ["train", folder, "--steps", 999, "--seq-len", 32, "--no-inductor", "--log", tmp_path / "log"]
     saving = ["--tp", 2, "--out", tmp_path / "run", "--save-every", 1, "--keep", 3]

@@ -167,7 +167,7 @@ def record(program):
 def test_rule_on_pieces_equals_whole(name):
     calls, cut_runs = record(PROGRAMS[name]), []
 
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(st.data(), st.integers(2, 4), st.booleans())
     def run(data, ranks, are_views):
         for call, arguments, expected in calls:

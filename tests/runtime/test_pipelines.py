@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import slow
 from testbed import compare, pipelines
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -60,8 +61,8 @@ def test_zero_bubble_is_the_default_and_computes_weights_gradients_after_backwar
     [
         ("llama", {"pp": 4, "layers": 8, "micro_batches": 3}),
         ("llama", {"tp": 2}),
-        ("llama", {"cp": 2}),
-        ("llama", {"zero": 0}),
+        slow("llama", {"cp": 2}),
+        slow("llama", {"zero": 0}),
         ("llama", {"zero": 3, "offload": "cpu"}),
         ("mixtral", {"ep": 2, "zero": 1}),
     ],

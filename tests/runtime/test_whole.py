@@ -215,7 +215,7 @@ def check_each(options):
             check_program(program, options, how)
 
 
-@in_settings("tp", "stage 3", slow=("ep", "offload", "both", "stage 0", "stage 1"))
+@in_settings("stage 3", slow=("tp", "ep", "offload", "both", "stage 0", "stage 1"))
 def test_each_action(ranks, world, options):
     ranks(world, check_each, options)
 

@@ -13,22 +13,25 @@ class Space:
 
     def __init__(self, world, **fixed):
         self.choices = CHOICES | {name: [value] for name, value in fixed.items()}
-        rules = [*RULES, lambda tp, cp, dp, pp: tp * cp * dp * pp == world]
+        rules = [lambda tp, cp, dp, pp: tp * cp * dp * pp == world, *RULES]
         self._rules = [(names_in(rule), rule) for rule in rules]
-        self._ruled = list(dict.fromkeys(name for names, _ in self._rules for name in names))
+        self._groups = tied_together([names for names, _ in self._rules])
         self._can_complete = functools.cache(self._search)
 
     def allows(self, chosen):
         """Whether some combination has these values."""
-        return self._can_complete(frozenset((name, chosen[name]) for name in self._ruled if name in chosen))
+        return all(
+            self._can_complete(group, frozenset((name, chosen[name]) for name in group if name in chosen))
+            for group in self._groups
+        )
 
-    def _search(self, items):
+    def _search(self, group, items):
         chosen = dict(items)
         for names, rule in self._rules:
             if all(name in chosen for name in names) and not rule(*map(chosen.get, names)):
                 return False
-        free = next((name for name in self._ruled if name not in chosen), None)
-        return free is None or any(self.allows(chosen | {free: value}) for value in self.choices[free])
+        free = next((name for name in group if name not in chosen), None)
+        return free is None or any(self._can_complete(group, items | {(free, value)}) for value in self.choices[free])
 
     def meetings(self):
         """Each set of values that must occur together, in a fixed order."""
@@ -64,6 +67,16 @@ class Space:
 
 def names_in(rule):
     return list(inspect.signature(rule).parameters)
+
+
+def tied_together(lists):
+    """Join the lists of names that share one. Each such group can be searched by itself."""
+    groups = []
+    for names in lists:
+        tied = [group for group in groups if set(group) & set(names)]
+        groups = [group for group in groups if group not in tied]
+        groups.append(tuple(dict.fromkeys(itertools.chain(*tied, names))))
+    return groups
 
 
 def not_met_by(combinations, meetings):
