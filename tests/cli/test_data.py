@@ -164,6 +164,15 @@ def test_a_bad_table_is_named(tmp_path, content, message):
         data.require_text(data.Source(tmp_path / "data.csv"))
 
 
+@pytest.mark.parametrize(
+    ("content", "answers"),
+    [('prompt, completion\nq, a\nq, " b, c"\n', ["a", " b, c"]), ("prompt,completion\nq, a\n", [" a"])],
+)
+def test_a_space_after_the_separator_is_dropped_if_the_header_has_one(tmp_path, content, answers):
+    (path := tmp_path / "data.csv").write_text(content)
+    assert [row["completion"] for _, row in tables.text_rows(path, ",")] == answers
+
+
 def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
     (tmp_path / "data.tsv").write_text("text\nWell, it is late.\nYes; go.\n")
     assert [each.text for each in data.passages(data.Source(tmp_path / "data.tsv"))] == [

@@ -57,9 +57,10 @@ def _rows(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
     if separator not in header:  # in many languages, spreadsheets write semicolons
         with contextlib.suppress(csv.Error):  # there is one column
             separator = csv.Sniffer().sniff(header.replace('"', "").replace("'", ""), ",;\t").delimiter
+    is_spaced = f"{separator} " in header  # as people type a table. Otherwise a cell's first space is its own
     csv.field_size_limit(MAX_LINE)
     try:
-        for row in csv.reader(limited_lines(), delimiter=separator, strict=True):
+        for row in csv.reader(limited_lines(), delimiter=separator, skipinitialspace=is_spaced, strict=True):
             yield f"line {start}", row
             start = length = 0
     except csv.Error as error:
