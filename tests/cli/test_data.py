@@ -130,7 +130,7 @@ CELLS = st.text('ab ,;"\t\né0', min_size=1, max_size=6).filter(str.strip)
     st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3),
     st.sampled_from([(".csv", ","), (".csv", ";"), (".csv", "\t"), (".tsv", "\t"), (".TSV", ",")]),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    st.sampled_from([("prompt", "completion"), ("Prompt", " COMPLETION")]),
+    st.sampled_from([("prompt", "completion"), ("Prompt", "COMPLETION ")]),
     st.sampled_from([[], [[]], [["", ""]]]),
 )
 def test_tables_as_spreadsheets_save_them(tmp_path_factory, pairs, kind, quoting, header, empty):

@@ -160,17 +160,17 @@ class StageRun:
             own_args = mapped(self.value_of, args, (tuple,))
             own_kwargs = {name: mapped(self.value_of, value, (tuple,)) for name, value in kwargs.items()}
             if not self.records:
-                return call(own_args, own_kwargs), [], {}
+                return call(own_args, own_kwargs), [], []
             before = None if mode in self.stages.leave_nothing else tensor_attributes(layer)
             result = call(own_args, own_kwargs)
             left = {} if before is None else left_on(layer, before)
             if not left:
                 self.stages.leave_nothing.add(mode)
-            return result, effects.take_changes(), left
+            return [result, effects.take_changes(), list(left.items())]  # lists are the quickest to encode
 
         result, changes, left = self._event(self.stages.names[layer], compute, tensors, effects.known)
         effects.apply(changes)
-        for (number, name), handle in left.items():
+        for (number, name), handle in left:
             self._note_attribute(vars(list(layer.modules())[number]), name, handle)
         return result
 
