@@ -218,7 +218,7 @@ def simulate_stages(name):
 
 
 def beside_published(name):
-    known, fitting = published.PUBLISHED[name], published.fitting(name)
+    known, fitting = published.PUBLISHED[name], published.fitting(name, published.H100_BYTES)
     figures = {"Chosen": described(fitting[0].setting), "Its speed": fitting[0].tokens_a_second / known.devices}
     if known.axes:
         figures["Published"] = ", ".join(f"{axis}={size}" for axis, size in known.axes.items())

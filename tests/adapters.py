@@ -12,6 +12,9 @@ METHODS = {
     "tokens": lambda: peft.LoraConfig(target_modules=TARGETS, trainable_token_indices=[1, 5, 70]),
     "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
     "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "prompt with an encoder": lambda: peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8
+    ),
     "IA3": lambda: peft.IA3Config(task_type="CAUSAL_LM"),
     "experts": lambda: peft.LoraConfig(target_modules=[], target_parameters=["gate_up_proj", "down_proj"]),
 }

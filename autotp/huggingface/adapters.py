@@ -9,18 +9,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autotp.checkpoint import files
-from autotp.core.mesh import shared_errors
 from autotp.ops.quantized.linear import require_unquantized
-from autotp.runtime.context import require_context
 from autotp.runtime.parameters.weight_properties import call_with_weight, with_change
 
-from .gathering import write_once
+from .gathering import stored, write_once
+
+PlainCopy = Callable[[nn.Module, Callable[[Tensor], Tensor]], nn.Module]  # takes what stands in for each tensor
 
 
-def adapt(model: nn.Module) -> None:
+def adapt(model: nn.Module, plain_copy: PlainCopy) -> None:
     """Replace, on this model's own modules, the methods that merge and save adapters.
 
     PEFT's classes are recognised by their attributes, so that it need not be installed.
@@ -34,6 +34,8 @@ def adapt(model: nn.Module) -> None:
                 vars(module)[method] = functools.partial(_call_unless_quantized, module, method)
         if is_peft_model:
             vars(module)["save_pretrained"] = types.MethodType(_save_adapters, module)
+        if hasattr(cls, "get_prompt_embedding_to_save"):
+            vars(module)["get_prompt_embedding_to_save"] = functools.partial(_prompt_to_save, module, plain_copy)
 
 
 def without_parametrizing(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,9 +62,6 @@ def _call_unless_quantized(layer: nn.Module, method: str, *args: Any, **kwargs: 
 def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) -> None:
     """PEFT's ``save_pretrained``. All ranks may call it, or any one alone."""
     stock = type(model).save_pretrained
-    if any(config.is_prompt_learning for config in model.peft_config.values()) and options.get("state_dict") is None:
-        _save_with_an_encoder(model, save_directory, functools.partial(stock, model, save_directory, *args, **options))
-        return
 
     def write() -> None:
         with files.blaming("save the adapter in", save_directory), files.drafting(Path(save_directory)) as draft:
@@ -73,9 +72,15 @@ def _save_adapters(model: Any, save_directory: Any, *args: Any, **options: Any) 
     write_once(model, save_directory, write, options.get("is_main_process", True))
 
 
-def _save_with_an_encoder(model: Any, path: Path, save: Callable[..., None]) -> None:
-    """PEFT runs a prompt's encoder to save it, and a forward takes all ranks."""
-    mesh = require_context(model).mesh
-    mesh.meet("save_pretrained of a prompt's encoder")
-    with shared_errors(), files.blaming("save the adapter in", path):
-        save(is_main_process=mesh.rank == 0)
+def _prompt_to_save(model: Any, plain_copy: PlainCopy, adapter_name: str) -> Tensor:
+    """PEFT runs a prompt's encoder to save it. A forward would take all ranks, so it gets a plain copy on the host."""
+
+    @functools.cache
+    def on_host(tensor: Tensor) -> Tensor:
+        value = stored(tensor).whole().cpu()
+        return nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
+
+    encoders = {adapter_name: plain_copy(model.prompt_encoder[adapter_name], on_host)}
+    with_plain_encoder = object.__new__(type(model))
+    vars(with_plain_encoder).update(vars(model), prompt_encoder=encoders)
+    return type(model).get_prompt_embedding_to_save(with_plain_encoder, adapter_name)

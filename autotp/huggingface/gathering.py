@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autotp.checkpoint import files
 from autotp.checkpoint.model_state import named_tensors, names_by_first_name
@@ -22,14 +22,15 @@ from autotp.serving.history import UPDATES
 
 def whole_tensors(model: nn.Module) -> dict[str, Stored]:
     """Under their first names."""
-    tensors, found = named_tensors(model), {}
-    for name in names_by_first_name(tensors):
-        face = face_of(tensors[name])
-        if isinstance(face, WholeTensor) and face.memory.layout.is_split:
-            found[name] = Stored.computed(face.shape, face.dtype, functools.partial(reads.on_host, face.memory))
-        else:
-            found[name] = Stored.of(tensors[name])
-    return found
+    tensors = named_tensors(model)
+    return {name: stored(tensors[name]) for name in names_by_first_name(tensors)}
+
+
+def stored(tensor: Tensor) -> Stored:
+    face = face_of(tensor)
+    if isinstance(face, WholeTensor) and face.memory.layout.is_split:
+        return Stored.computed(face.shape, face.dtype, functools.partial(reads.on_host, face.memory))
+    return Stored.of(tensor)
 
 
 def write_once(model: nn.Module, path: Any, write: Callable[[], None], may_write: bool = True, call: str = "") -> None:

@@ -69,7 +69,7 @@ def install(model: nn.Module, context: Context, host: Host | None, wrapped: orig
         context.pipeline = Pipeline(context, model, list(layers_of(model).values()))
     intercept_calls(model, regions, experts)
     replace_save_pretrained(model)
-    adapters.adapt(model)
+    adapters.adapt(model, originals.plain_copy)
     adapt_generation(model, context)
     for module, before in attributes.items():
         originals.note_replaced(module, before)

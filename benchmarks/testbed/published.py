@@ -51,9 +51,12 @@ def empty_model(name):
         return transformers.AutoModelForCausalLM.from_config(PUBLISHED[name].config).train()
 
 
-def fitting(name):
-    """The settings that fit on devices of 80 GB, the fastest first."""
+H100_BYTES = 78 * 2**30  # what a process gets of its 80 GiB
+
+
+def fitting(name, memory=80 * 10**9):
+    """The settings that fit on such devices, the fastest first."""
     known = PUBLISHED[name]
-    cluster = Cluster(known.devices, 80 * 10**9)
+    cluster = Cluster(known.devices, memory)
     ranked = choosing.candidates(Costs(empty_model(name), torch.bfloat16), cluster, choosing.Workload(1, known.length))
     return choosing.fitting(ranked, cluster)

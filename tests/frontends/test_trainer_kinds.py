@@ -45,7 +45,7 @@ def on_ranks(function, *args):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[] if kind == "classifier" else pytest.mark.slow) for kind in KINDS]
+    "kind", [pytest.param(kind, marks=[] if kind in ("classifier", "prefix") else pytest.mark.slow) for kind in KINDS]
 )
 def test_an_adapter_saves_resumes_elsewhere_and_opens_in_plain_peft(ranks, tmp_path, kind):
     expected = losses(kind, tmp_path / "plain")

@@ -92,8 +92,9 @@ def test_folding_changes_neither_plan_nor_counts(name):
 
 
 def automatic():
-    needs = [autotp.cost(build("llama")[0], tp).at(1, 32, 2 // tp) for tp in (1, 2)]
-    for memory, tp in ((10**12, None), (int(needs[1].memory / 0.89), 2), (10**5, 0)):
+    """For so small a model, the latency of tp's all-reduces outweighs all else. So tp is taken only to fit."""
+    needs = autotp.cost(build("llama")[0], 2).at(1, 32, 1)
+    for memory, tp in ((10**12, 1), (int(needs.memory / 0.89), 2), (10**5, 0)):
         reference, batch = build("llama")
         with (
             mock.patch.multiple(choosing, _LENGTH=32),
@@ -104,7 +105,7 @@ def automatic():
                     autotp.shard(reference, "auto")
                 continue
             model = autotp.shard(build("llama")[0], "auto")
-        assert autotp.topology(model).tp == (tp or 1 + (needs[1].traffic * 2 < needs[0].traffic))
+        assert autotp.topology(model).tp == tp
         compare.assert_same_step(model, reference, batch)
 
 
@@ -227,5 +228,5 @@ def test_a_large_mixture_gets_a_pipeline_and_neither_cp_nor_a_wide_ep(name):
 @pytest.mark.parametrize("name", ["Llama-3 70B", "Qwen3 30B-A3B", "Llama-3.1 405B"])
 def test_published_axes_fit_at_about_their_published_speed(name):
     known = published.PUBLISHED[name]
-    same = next(filter(known.has_axes, published.fitting(name)))
+    same = next(filter(known.has_axes, published.fitting(name, published.H100_BYTES)))
     assert same.tokens_a_second / known.devices == pytest.approx(known.tokens_a_second, rel=0.15)

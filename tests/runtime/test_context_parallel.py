@@ -90,7 +90,7 @@ def test_any_lengths_and_packed_documents(ranks, compiled):
         ("gpt_bigcode", False, {"kv_heads": 1}),
         slow("gemma", True, {"kv_heads": 1}),
         slow("qwen3", True, {"heads": 6, "kv_heads": 3}),
-        slow("deepseek_v3", False, {"heads": 3, "kv_heads": 3}),
+        slow("deepseek_v3", True, {"heads": 3, "kv_heads": 3}),
     ],
 )
 def test_key_heads_that_tp_ranks_share(ranks, name, compiled, sizes):
