@@ -43,7 +43,7 @@ class ForwardWrites:
         """Until the end of forward, look for a write through a tensor that shares a compute copy's memory."""
         if not alias.is_inference():
             witness = alias.detach()
-            witness.data = alias.new_empty(0)  # it keeps the version counter, and lets go of the memory
+            internals.set_data(witness, alias.new_empty(0))  # it keeps the version counter, and lets go of the memory
             self._witnesses.append((weight, witness, internals.version_of(witness)))
 
     def begin_forward(self) -> None:

@@ -14,14 +14,15 @@ from torch import _foreach_copy_ as copy_each_
 from torch import _foreach_mul_ as multiply_each_
 from torch import _foreach_norm as norm_of_each
 from torch import _foreach_zero_ as zero_each_
-from torch._C import DisableTorchFunctionSubclass as without_subclass_functions
 from torch._C import (
+    DisableTorchFunction,
     TensorBase,
     _disabled_torch_function_impl,
     _has_storage,
     _set_throw_on_mutable_data_ptr,
     _swap_tensor_impl,
 )
+from torch._C import DisableTorchFunctionSubclass as without_subclass_functions
 from torch._C import _DisableTorchDispatch as without_dispatch_modes
 from torch._utils import _flatten_dense_tensors as flatten
 from torch._utils import _unflatten_dense_tensors as unflatten
@@ -107,7 +108,12 @@ _ATTRIBUTES = vars(TensorBase)
 grad_of, set_grad = map(_past_subclasses, (_ATTRIBUTES["grad"].__get__, _ATTRIBUTES["grad"].__set__))
 requires_grad = _past_subclasses(_ATTRIBUTES["requires_grad"].__get__)
 set_requires_grad = _past_subclasses(_ATTRIBUTES["requires_grad"].__set__)
-set_data = _past_subclasses(_ATTRIBUTES["data"].__set__)
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """Past function modes too, which would hand the call to whatever has replaced ``Tensor.data``."""
+    with DisableTorchFunction():
+        _ATTRIBUTES["data"].__set__(tensor, value)
 
 
 def refuse_pointer(tensor: Tensor) -> None:

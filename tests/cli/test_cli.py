@@ -136,7 +136,7 @@ def test_a_fine_tune_on_chats_is_the_same_on_a_mesh_and_resumes(tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
     tokenizer.save_pretrained(tmp_path)
-    rows = [{"instruction": f"square {n}" + " now" * (n % 9), "output": str(n * n)} for n in range(40)]
+    rows = [{"instruction": f"square {n}" + " now" * (n % 4), "output": str(n * n)} for n in range(40)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     flags = ["--data", tmp_path / "rows.json", "--held-out", 5, "--schedule", "cosine", "--warmup", 2, "--lora", 2]
     alone = losses(tmp_path, tmp_path / "1.jsonl", *flags)

@@ -211,7 +211,7 @@ def test_a_write_to_a_split_compute_copy_is_refused(ranks):
     ranks(2, clamps_the_head, "before", "forward writes to lm_head.weight, .* is a copy", dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("options", [{}, slow({"tp": 1}), slow({"is_whole": True})])
+@pytest.mark.parametrize("options", [{}, {"tp": 1}, slow({"is_whole": True})])
 def test_a_write_behind_postponed_logits_is_refused(ranks, options):
     ranks(2, clamps_the_head, "after", "not computed before the head's weight", **options)
 
