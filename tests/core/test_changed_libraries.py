@@ -125,6 +125,7 @@ def cases():
             marks = trl_runs.needs_trl(CAME_WITH_TRL.get(target.rpartition(".")[2], "1.14"))
             yield pytest.param(target, False, marks=marks, id=f"{target} is gone")
             if isinstance(patch.targets[target], Takes):
+                marks = [marks, pytest.mark.slow] if target.startswith("trl.") else marks
                 yield pytest.param(target, True, marks=marks, id=f"{target} takes one more")
 
 
