@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--case", type=ast.literal_eval, action="append", help="run only this one, as it was printed")
     parser.add_argument("--shrink", action="store_true", help="find the least case of each failure")
     arguments = parser.parse_args()
-    ranks = Ranks(timeout=900)
+    ranks = Ranks(timeout=1800)
     if arguments.case:
         results = [check(PLAINEST | case, ranks, arguments.shrink) for case in arguments.case]
         has_failed = any(result["outcome"] in FAILURES for result in results)

@@ -45,6 +45,7 @@ class Recorder(internals.TorchDispatchMode):
         self.graph = graph
         self.find_place: Callable[[], str] | None = None
         self.has_known_sizes = False  # some inputs have their values, though the rest have none
+        self.has_guessed_number = False  # and not only answers of yes or no
         self._guess = guess
         self._guesses = self._ops_after_a_guess = 0
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
@@ -97,6 +98,7 @@ class Recorder(internals.TorchDispatchMode):
             if self._guesses > _MOST_GUESSES:
                 raise Endless from None
             is_flag = op is not internals.read_scalar or args[0].dtype == torch.bool
+            self.has_guessed_number |= not is_flag
             return bool(self._guess) if is_flag else self._guess
         except internals.DynamicOutputShapeException:
             if op is not aten.nonzero.default:

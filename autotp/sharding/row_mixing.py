@@ -1,14 +1,17 @@
-"""Find out whether a model's rows depend on each other, as under a contrastive loss or batch norm.
+"""Find out what micro-batches would do to a model's numbers.
 
-Micro-batches would then change its numbers. The model is traced on a number of rows that has a prime factor which none
-of its other sizes has, so the shapes show where the rows are. A sum over the rows is no obstacle unless it flows back
-into them: a loss is such a sum, and so is what a router's auxiliary loss is made of.
+Its rows may depend on each other, as under a contrastive loss or batch norm, and its loss may be a sum, a mean or
+neither. The model is traced on a number of rows that has a prime factor which none of its other sizes has, so the
+shapes show where the rows are.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import sympy
 from torch import Tensor, fx, nn
@@ -17,31 +20,75 @@ from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import Call, as_list, name_of
 from autotp.planner.example_inputs import Arguments, ExampleCall, Inputs, as_arguments, guess_inputs
+from autotp.planner.recording import Recorder
 from autotp.planner.tracing import Trace, trace
+from autotp.runtime.context import RowFacts
+from autotp.runtime.means.following import FindMeans, LabelMeans
+from autotp.runtime.pipeline.micro_batches import COUNT, not_by_rows
+from autotp.runtime.pipeline.outcomes import NoteMeans, find_loss, take_tensors
+
+from .row_totals import RowTotals, floats_of
 
 _LEAST_PRIME = 131  # twice this is longer than the chunks that scans go through token by token
 _GROUPS = 6  # the rows may be pairs or triples
 _ALONG_A_DIM = ("_log_softmax", "_softmax", "cumprod", "cumsum", "flip", "logcumsumexp", "roll", "slice", "sort")
-_PICKS = ("select", "unbind", "index", "index_select", "slice")  # as code does that goes through the rows one by one
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_UNTRACED = "forward could not be traced on another number of rows, to see whether they depend on each other"
 
 
-def where_rows_meet(model: nn.Module, example_inputs: Inputs | None) -> str | None:
-    """Why the model's batch cannot be cut by row. ``None`` if it can, or if the model takes no other number of rows."""
+def survey_rows(model: nn.Module, example_inputs: Inputs | None) -> RowFacts:
     for arguments in guess_inputs(model) if example_inputs is None else [as_arguments(example_inputs)]:
-        given = [x for x in internals.pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim]
-        if not given:
-            continue
-        prime = _prime_not_in([*model.parameters(), *model.buffers(), *given])
-        rows = prime * _GROUPS
-        inputs = _with_rows(arguments, len(given[0]), rows)
+        if example_inputs is not None and (obstacle := not_by_rows(arguments)):
+            return RowFacts(f"in the example, {obstacle}")
         with contextlib.suppress(UsageError):
-            traced = trace(model, inputs, with_values=False, watch=_in_training)
-            return next(_meetings(traced, prime, rows), None)
-    return None
+            return _survey(model, arguments)
+    return RowFacts(_UNTRACED)
 
 
-def _in_training(copy: nn.Module, _: object) -> None:
-    copy.train()
+def _survey(model: nn.Module, arguments: Arguments) -> RowFacts:
+    given = [x for x in internals.pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim]
+    if not given:
+        return RowFacts()
+    prime = _prime_not_in([*model.parameters(), *model.buffers(), *given])
+    rows = prime * _GROUPS
+
+    def trace_on(count: int) -> tuple[Trace, _Scalars]:
+        tries: list[_Scalars] = []
+        inputs = _with_rows(arguments, len(given[0]), count)
+        return trace(model, inputs, with_values=False, watch=lambda *each: tries.append(_Scalars(*each))), tries[-1]
+
+    @functools.cache
+    def doubled() -> Trace | None:
+        with contextlib.suppress(UsageError):
+            return trace_on(2 * rows)[0]
+        return None
+
+    traced, scalars = trace_on(rows)
+    totals = RowTotals(traced, lambda node: bool(_dims_of_rows(node, prime)), doubled)
+    growths = {key: totals.growth.get(node, math.nan) for key, node in scalars.nodes.items()}
+    are_sums = {key: growth == 1 for key, growth in growths.items() if growth == (key not in scalars.seeming_sums)}
+    return RowFacts(next(_meetings(traced, totals, prime, rows), None), are_sums if COUNT not in arguments[1] else {})
+
+
+class _Scalars:
+    """Notes a trace's outputs of one number, and which of them a step would take for sums."""
+
+    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+        self.nodes: dict[Hashable, fx.Node] = {}
+        self.seeming_sums: set[Hashable] = set()
+        vars(model.train())["forward"] = functools.partial(self._call, model.forward, recorder)
+
+    def _call(self, forward: Any, recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+        noted, positions = NoteMeans(), dict[Hashable, int]()
+        with FindMeans(means := LabelMeans(noted, args, kwargs)):
+            outputs = forward(*args, **kwargs)
+        tensors = list(take_tensors(outputs, positions)[1].values())
+        for position, (key, tensor) in enumerate(zip(positions, tensors, strict=True)):
+            if tensor.ndim == 0 and tensor.is_floating_point():
+                self.nodes[key] = recorder.node_of(tensor)
+            if position == find_loss(outputs, tensors) and not noted.means and means.is_sum(tensor):
+                self.seeming_sums.add(key)
+        return outputs
 
 
 def _prime_not_in(tensors: list[Tensor]) -> int:
@@ -58,32 +105,30 @@ def _with_rows(arguments: Arguments, present: int, rows: int) -> ExampleCall:
     return ExampleCall(*internals.pytree.tree_map_only(Tensor, resized, arguments))
 
 
-def _meetings(traced: Trace, prime: int, rows: int) -> Iterator[str]:
-    def dims_of_rows(node: fx.Node) -> list[list[int]]:
-        """For each of the node's results that has rows, the sizes that count them."""
-        found = ([size for size in x.shape if size > prime and size % prime == 0] for x in _floats(node))
-        return list(filter(None, found))
+def _dims_of_rows(node: fx.Node, prime: int) -> list[list[int]]:
+    """For each of the node's results that has rows, the sizes that count them."""
+    tensors = [x for x in as_list(node.meta.get("val")) if isinstance(x, Tensor)]
+    return list(filter(None, ([size for size in x.shape if size > prime and size % prime == 0] for x in tensors)))
 
-    learnt, totals = set(traced.weights), set()  # what depends on weights, and what of it is a sum over the rows
-    for node in traced.graph.nodes:
-        sources = [each for each in node.all_input_nodes if each in learnt]
-        if node.op == "output":
-            outputs = [x for each in node.all_input_nodes for x in _floats(each) if x.ndim]
-            if any(map(dims_of_rows, sources)) and any(len(x) % rows for x in outputs):
-                yield "an output does not have the rows in its first dimension"
-        if not (sources and _floats(node)):
-            continue
-        learnt.add(node)
-        found, takes_total = dims_of_rows(node), any(each in totals for each in sources)
-        if not found and (takes_total or (any(map(dims_of_rows, sources)) and name_of(node) not in _PICKS)):
-            totals.add(node)
+
+def _meetings(traced: Trace, totals: RowTotals, prime: int, rows: int) -> Iterator[str]:
+    *nodes, output = traced.graph.nodes
+    for node in filter(floats_of, nodes):
+        found, is_learnt = _dims_of_rows(node, prime), node in totals.learnt
+        taken = [each for each in node.all_input_nodes if each in totals.growth]
+        takes_total = bool(found and taken) and (name_of(node) in _ARITHMETIC or not totals.learnt.isdisjoint(taken))
         is_regrouped = any(len(sizes) > 1 or sizes[0] % rows for sizes in found)
-        if is_regrouped or (found and takes_total) or _works_across(node, rows):
+        if takes_total or (is_learnt and node.op != "placeholder" and (is_regrouped or _works_across(node, rows))):
             yield f"{node.meta.get('place', 'forward')} makes rows depend on each other"
-
-
-def _floats(node: fx.Node) -> list[Tensor]:
-    return [x for x in as_list(node.meta.get("val")) if isinstance(x, Tensor) and x.is_floating_point()]
+    results = output.all_input_nodes
+    has_rows = any(_dims_of_rows(each, prime) for each in totals.learnt.intersection(results))
+    if has_rows and any(len(x) % rows for each in results for x in floats_of(each) if x.ndim):
+        yield "an output does not have the rows in its first dimension"
+    for each in filter(totals.learnt.__contains__, results):
+        growth = totals.growth.get(each, 0)
+        if each in totals.faults or not (growth in (0, 1) or math.isnan(growth)):
+            place = totals.faults.get(each, each.meta.get("place", "forward"))
+            yield f"{place} makes an output that is neither a sum nor a mean over the rows"
 
 
 def _works_across(node: fx.Node, rows: int) -> bool:

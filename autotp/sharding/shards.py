@@ -40,7 +40,7 @@ from autotp.planner.experts import expert_weights
 from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights, plan_of_parts
 from autotp.planner.plans import Entry, Plan
-from autotp.runtime.context import Context, context_of
+from autotp.runtime.context import Context, RowFacts, context_of
 from autotp.runtime.parameters.wrappers import refuse_wrapped
 from autotp.runtime.regions.flex import route_flex_attention
 from autotp.runtime.regions.float8 import require_float8
@@ -56,7 +56,7 @@ from .adding import replace_lora_on_parameters, watch_peft
 from .cutting import stages_as_before, stages_of_weights
 from .installing import install
 from .originals import uninstall
-from .row_mixing import where_rows_meet
+from .row_mixing import survey_rows
 from .stage_survey import uses_by_registration, uses_in_order
 
 
@@ -93,9 +93,8 @@ def shard_model(
         seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seed))
     plan, waits = _agreed_plan(model, options, mesh, may_wait)
-    stages, is_traced = _agreed_stages(model, options, mesh, plan, may_wait)
-    waits |= not is_traced
-    rows_meet = _where_rows_meet(model, options)
+    stages, rows = _agreed_stages(model, options, mesh, plan, may_wait)
+    waits |= rows is None
     with shared_errors():
         if options.precision.float8:
             require_float8(device)
@@ -112,7 +111,7 @@ def shard_model(
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
     count_groups_as_processes(tp, options.cp, options.pp, is_for_front_end=False)
-    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None, rows_meet=rows_meet)
+    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None, rows=rows or RowFacts())
     context.history = begin_history(context, mesh, desk_for(everyone()))
     install(model, context, host)
     return context
@@ -167,7 +166,7 @@ def _shard_again(
             plan = make_plan(outline, context)
             if make_plan is first_batch.plan_of_rank_0 and options.pp > 1:
                 uses_in_order(outline, options.example_inputs)  # for its refusals
-                context.rows_meet = _where_rows_meet(outline, options)
+                context.rows = survey_rows(outline, options.example_inputs)
             stages = stages_as_before(model) if options.pp > 1 else {}
             layouts = _lay_out(outline, plan, stages, mesh, options.zero_settings)
             if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay
@@ -261,25 +260,20 @@ def _agreed_plan(
 
 def _agreed_stages(
     model: nn.Module, options: Options, mesh: Mesh, plan: Plan, may_wait: bool
-) -> tuple[Mapping[str, tuple[int, ...]], bool]:
-    """The stages of each parameter under pp, and whether a trace has shown that the model can be cut."""
+) -> tuple[Mapping[str, tuple[int, ...]], RowFacts | None]:
+    """The stages of each parameter under pp, and what is known of the rows, unless the model cannot be traced yet."""
     if options.pp == 1:
-        return {}, True
+        return {}, RowFacts()
     with shared_errors():
         try:
-            uses, is_traced = uses_in_order(model, options.example_inputs), True
+            uses, rows = uses_in_order(model, options.example_inputs), survey_rows(model, options.example_inputs)
         except CannotGuessInputs:
             if not may_wait:
                 raise
-            uses, is_traced = uses_by_registration(model), False
+            uses, rows = uses_by_registration(model), None
         stages = stages_of_weights(model, uses, options, plan.cuts)
     mesh.require_same("the stage of a weight", stages)
-    return stages, is_traced
-
-
-def _where_rows_meet(model: nn.Module, options: Options) -> str | None:
-    """It matters only where autotp chooses the number of micro-batches."""
-    return where_rows_meet(model, options.example_inputs) if options.pp > 1 and not options.micro_batches else None
+    return stages, rows
 
 
 def _plan_for(model: nn.Module, tp: int, options: Options, trusts_cache: bool) -> Plan:

@@ -39,6 +39,11 @@ def batch_of(seed, rows=5, length=12):
     return {name: tensor.to(local_device()) for name, tensor in batch.items()}
 
 
+def cut(reference, compiled=False, **options):
+    make = autotp.compile if compiled else autotp.shard
+    return make(copy.deepcopy(reference), **{"pp": 2, "inductor": False} | options)
+
+
 def assert_same_training(model, reference, steps=2, tolerance=compare.TOLERANCE):
     """Each dp rank takes its own batch."""
     where = autotp.topology(model)
@@ -71,8 +76,7 @@ def accumulate(reference, batches):
 
 def survey(reference, batch, compiled=True):
     """At pp=2, with a micro-batch for each row: the error, and this rank's share of the blocks' weights."""
-    make = autotp.compile if compiled else autotp.shard
-    model = make(copy.deepcopy(reference), pp=2, inductor=False)
+    model = cut(reference, compiled)
     rows = [{name: x[row : row + 1] for name, x in batch.items()} for row in range(len(batch["labels"]))]
     error = compare.assert_close(compare.step(model, batch), accumulate(reference, rows), "loss")
     error = max(error, compare.assert_same_gradients(model, reference))

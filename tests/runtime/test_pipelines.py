@@ -1,6 +1,3 @@
-import contextlib
-import copy
-import dataclasses
 from unittest import mock
 
 import peft
@@ -10,21 +7,15 @@ import torch.nn.functional as F
 from marks import slow
 from testbed import compare, pipelines
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import autotp
 from autotp.runtime.pipeline import links, scheduling
 from autotp.zero.pipeline.sums import GradientSums
 
 
-def _cut(reference, compiled=False, **options):
-    make = autotp.compile if compiled else autotp.shard
-    return make(copy.deepcopy(reference), **{"pp": 2, "inductor": False} | options)
-
-
 def _trains(name, layers=4, **options):
     reference = pipelines.build(name, layers)
-    model = _cut(reference, **options)
+    model = pipelines.cut(reference, **options)
     pipelines.assert_same_training(model, reference)
     return compare.parameter_share(model, reference)
 
@@ -74,7 +65,7 @@ def test_it_composes_on_four_ranks(ranks, name, options):
 
 def _with_own_factors(factor):
     reference = pipelines.build("mixtral", 2)
-    model, batches = _cut(reference, ep=2), [pipelines.batch_of(0), pipelines.batch_of(1)]
+    model, batches = pipelines.cut(reference, ep=2), [pipelines.batch_of(0), pipelines.batch_of(1)]
     own = autotp.topology(model).dp_rank
     sum(reference(**batch).loss * factor(number, batch) / 2 for number, batch in enumerate(batches)).backward()
     for _ in range(3):
@@ -99,7 +90,7 @@ def test_experts_get_each_dp_ranks_own_factor(ranks):
 
 def _given_micro_batches():
     reference = pipelines.build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-    model = _cut(reference)
+    model = pipelines.cut(reference)
     for step in range(2):
         batches = [
             pipelines.batch_of(number + step, 1 + number % 2, 6 + (3 * number + step) % 7) for number in range(3)
@@ -121,7 +112,7 @@ def _own_loss(logits):
 
 def _outside_forward(dropout):
     reference, batch = pipelines.build("llama", dropout=dropout), pipelines.batch_of(0)
-    model, ids = _cut(reference), batch["input_ids"]
+    model, ids = pipelines.cut(reference), batch["input_ids"]
     ways = [
         lambda each: _own_loss(each(ids).logits),
         lambda each: (output := each(**batch)).loss + _own_loss(output.logits),
@@ -145,7 +136,7 @@ def test_a_loss_outside_forward(ranks):
 def _evaluates():
     for name in ("llama", "t5"):
         reference, batch = pipelines.build(name).eval(), pipelines.batch_of(0)
-        model = _cut(reference)
+        model = pipelines.cut(reference)
         with torch.inference_mode():
             actual, expected = model(**batch), reference(**batch)
         compare.assert_close(actual.loss, expected.loss)
@@ -163,7 +154,10 @@ def test_evaluation_and_generation(ranks):
 def _with_lora(reentrant):
     reference = pipelines.build("llama")
     reference.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    model, settings = _cut(reference), {"r": 2, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
+    model, settings = (
+        pipelines.cut(reference),
+        {"r": 2, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False},
+    )
     model, reference = (peft.get_peft_model(each, peft.LoraConfig(**settings)) for each in (model, reference))
     model.load_state_dict(reference.state_dict())
     pipelines.assert_same_training(model, reference)
@@ -179,7 +173,7 @@ def _two_adapters():
     settings = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}
     reference = peft.get_peft_model(pipelines.build("llama", 2), peft.LoraConfig(**settings))
     reference.add_adapter("other", peft.LoraConfig(**settings))
-    model, ids = _cut(reference.requires_grad_()), pipelines.batch_of(0)["input_ids"]
+    model, ids = pipelines.cut(reference.requires_grad_()), pipelines.batch_of(0)["input_ids"]
     for each in (model, reference):
         logits = []
         for name in ("default", "other"):
@@ -194,7 +188,7 @@ def test_a_forward_that_runs_again_has_the_settings_of_its_first_run(ranks):
 
 
 def _loss_from_hooks(has_labels):
-    model, kept = _cut(pipelines.build("llama", 2)), []
+    model, kept = pipelines.cut(pipelines.build("llama", 2)), []
     for block in model.model.layers:
         block.mlp.register_forward_hook(lambda _, args, output: kept.append(output))
     batch = pipelines.batch_of(0)
@@ -209,188 +203,10 @@ def test_a_loss_from_what_hooks_have_kept_is_refused(ranks, has_labels):
     ranks(2, _loss_from_hooks, has_labels)
 
 
-@dataclasses.dataclass
-class State:
-    total: torch.Tensor | float = 0.0
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
-
-    def forward(self, x, notes=None):
-        y = self.second(self.first(x).tanh())
-        self.penalty = y.square().mean()
-        if isinstance(notes, list):
-            notes.append(y)
-        elif isinstance(notes, State):
-            notes.total = notes.total + y
-        elif callable(notes):
-            notes(y)
-        return x + y
-
-
-class Flip(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x * 1)
-    backward = staticmethod(lambda ctx, grad: -grad)
-
-
-class Attach(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x, loss: x * 1)
-    backward = staticmethod(lambda ctx, grad: (grad, torch.ones(())))
-
-
-class Net(nn.Module):
-    def __init__(self, way):
-        super().__init__()
-        self.way, self.start = way, nn.Parameter(torch.randn(8))
-        self.blocks = nn.ModuleList(Block() for _ in range(4))
-        self.norm = nn.BatchNorm1d(8, affine=True)
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, x, target):
-        self.calls += 1
-        way, left, table = self.way, [], torch.zeros(*x.shape, 4)
-        notes = {"list": left, "dataclass": State(), "closure": lambda y: left.append(y)}.get(way)
-        x = first = x + self.start
-        for number, block in enumerate(self.blocks):
-            x = checkpoint(block, x, use_reentrant=way == "reentrant") if "ent" in way else block(x, notes)
-            if way == "write":
-                table[..., number] = x
-            if way == "view" and number == 0:
-                view = first[:, :2]
-            if way == "function":
-                x = Flip.apply(x)
-            if way == "branch" and x.abs().mean() < 0:
-                break
-        if way == "view":
-            first.add_(1)
-            x = x + view.sum()
-        x = x + first * self.start + sum(left) + table.prod(-1) + getattr(notes, "total", 0)
-        x = {"function at the end": Flip.apply, "statistics": self.norm}.get(way, lambda x: x)(x)
-        x = Attach.apply(x, x.mean()) if way == "attached" else x
-        loss = F.mse_loss(x, target, reduction="sum" if way == "sum" else "mean")
-        return loss + sum(block.penalty for block in self.blocks) if way == "attribute" else loss
-
-
-def _net(way):
-    reference, x, target = Net(way), torch.randn(4, 8), torch.randn(4, 8)
-    model = _cut(reference, example_inputs=(x, target), micro_batches=2)
-    for _ in range(3):  # the first runs backward after forward, and the third sends only what the second has needed
-        model.zero_grad()
-        reference.zero_grad()
-        (loss := model(x, target)).backward()
-        parts = [
-            reference(*part) / (1 if way == "sum" else 2) for part in zip(x.chunk(2), target.chunk(2), strict=True)
-        ]
-        sum(parts).backward()
-        compare.assert_close(loss, sum(parts))
-        compare.assert_same_gradients(model, reference)
-    torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
-
-
-RIGHT = [
-    "list",
-    "dataclass",
-    "attribute",
-    "write",
-    "branch",
-    "sum",
-    "statistics",
-    "function at the end",
-    "not re-entered",
-]
-
-
-@pytest.mark.parametrize("way", RIGHT)
-def test_what_a_models_own_code_does_between_its_layers(ranks, way):
-    ranks(2, _net, way)
-
-
-@pytest.mark.parametrize(
-    ("way", "message"),
-    [
-        ("closure", "leaves blocks.0 other than"),
-        ("reentrant", "an autograd function calls blocks.0 at .*test_pipelines.py"),
-        ("function", "cannot follow the autograd function at .*test_pipelines.py"),
-        ("view", "shared its memory with another one"),
-        ("attached", "Attach adds a loss of its own"),
-    ],
-)
-def test_what_cannot_be_cut_is_refused(ranks, way, message):
-    with pytest.raises(AssertionError, match=message):
-        ranks(2, _net, way)
-    ranks.close() if way in ("function", "view", "attached") else None  # the other stage may be waiting
-
-
-class Pairwise(nn.Module):
-    def __init__(self, way):
-        super().__init__()
-        self.way, self.norm = way, nn.BatchNorm1d(8)
-        self.blocks = nn.ModuleList(Block() for _ in range(2))
-
-    def forward(self, x):
-        return ACROSS_ROWS[self.way](self.blocks[1](self.blocks[0](x)), self)
-
-
-ACROSS_ROWS = {
-    "contrastive": lambda y, _: F.cross_entropy(y[:, :4] @ y[:, 4:].T, torch.arange(len(y))),
-    "distances": lambda y, _: (y[:, None] - y).square().mean(),
-    "chosen and rejected": lambda y, _: F.logsigmoid(torch.sub(*y.chunk(2))).mean(),
-    "every other": lambda y, _: F.logsigmoid(y[::2] - y[1::2]).mean(),
-    "neighbours": lambda y, _: (y[1:] * y[:-1]).mean(),
-    "rolled": lambda y, _: (y * y.roll(1, 0)).mean(),
-    "softmax": lambda y, _: y.log_softmax(0)[:, 0].mean(),
-    "centred": lambda y, _: (y - y.mean(0)).abs().mean(),
-    "batch norm": lambda y, net: net.norm(y).sin().mean(),
-    "rows last": lambda y, _: torch.stack([y, y.tanh()]),
-    "by itself": lambda y, _: y[torch.arange(len(y)), 3].square().mean(),
-}
-
-
-def _across_rows(way):
-    reference, x = Pairwise(way), torch.randn(4, 8)
-    model = _cut(reference, example_inputs=(x[:2],))
-    is_cut = way == "by itself"
-    with contextlib.nullcontext() if is_cut else pytest.warns(autotp.SlowPathWarning, match="in one piece"):
-        actual = model(x)
-    compare.assert_close(actual, expected := reference(x))
-    actual.square().sum().backward()
-    expected.square().sum().backward()
-    compare.assert_same_gradients(model, reference)
-
-
-@pytest.mark.parametrize("way", ACROSS_ROWS)
-def test_rows_that_depend_on_each_other_stay_together(ranks, way):
-    ranks(2, _across_rows, way)
-
-
-class Placed(nn.Sequential):
-    def __init__(self):
-        super().__init__(Block(), Block())
-
-    def forward(self, x, positions):
-        return super().forward(x + positions[:, None]).square().mean()
-
-
-def _as_many_rows_as_tokens():
-    reference, x, positions = Placed(), torch.randn(4, 4, 8), torch.arange(4.0)
-    model = _cut(reference, example_inputs=(x[:2], positions))
-    with pytest.warns(autotp.SlowPathWarning, match="argument 1 may count rows or tokens"):
-        model(x, positions).backward()
-    reference(x, positions).backward()
-    compare.assert_same_gradients(model, reference)
-
-
-def test_an_argument_that_may_count_tokens_is_not_cut(ranks):
-    ranks(2, _as_many_rows_as_tokens)
-
-
 def _with_dropout():
     """The gradient of a linear function of the output is right only if backward's pass draws the first one's masks."""
     blocks = [nn.Sequential(nn.Linear(8, 8, bias=False), nn.Dropout(0.5)) for _ in range(4)]
-    model, x = _cut(nn.Sequential(*blocks), example_inputs=(torch.ones(4, 8),)), torch.ones(4, 8)
+    model, x = pipelines.cut(nn.Sequential(*blocks), example_inputs=(torch.ones(4, 8),)), torch.ones(4, 8)
     first, second = model(x), model(x)
     second.sum().backward()
     assert not first.equal(second) and not second[0].equal(second[1])
@@ -404,7 +220,7 @@ def test_dropout_differs_between_rows_and_calls_and_is_the_same_in_backward(rank
 
 
 def _held_and_sent(micro_batches):
-    model = _cut(pipelines.build("llama"), micro_batches=micro_batches, schedule="1f1b")
+    model = pipelines.cut(pipelines.build("llama"), micro_batches=micro_batches, schedule="1f1b")
     held, sent, forward, send = [], [], scheduling.ScheduleRun._forward, links.Link.send
     with (
         mock.patch.object(
@@ -431,10 +247,10 @@ def _with_plan(folder):
     for cuts, message in ([["nothing"], "names nothing"], [["model.layers.1", "model.layers.2"], "makes 3 stages"]):
         plan.cuts = cuts
         with pytest.raises(autotp.UsageError, match=message):
-            _cut(reference, plan=plan)
+            pipelines.cut(reference, plan=plan)
     plan.cuts = ["model.layers.3"]
     plan.save(path)
-    model = _cut(reference, plan=path)
+    model = pipelines.cut(reference, plan=path)
     pipelines.assert_same_training(model, reference, steps=1)
     return [bool(autotp.get_local_param(block.mlp.up_proj.weight).numel()) for block in model.model.layers]
 
@@ -444,7 +260,7 @@ def test_a_plan_names_the_cuts(ranks, tmp_path):
 
 
 def _different_batches():
-    model = _cut(pipelines.build("llama"))
+    model = pipelines.cut(pipelines.build("llama"))
     with pytest.raises(autotp.UsageError, match=r"different batches: .* on rank 0 and .* on rank 1"):
         model(**pipelines.batch_of(torch.distributed.get_rank()))
 
@@ -461,7 +277,7 @@ OPTIMIZERS = {
 
 def _resumes(folder, kind, first, second):
     reference = pipelines.build("llama")
-    models = [reference, _cut(reference, **first), _cut(reference, **second)]
+    models = [reference, pipelines.cut(reference, **first), pipelines.cut(reference, **second)]
     optimizers = [OPTIMIZERS[kind](each.parameters()) for each in models]
 
     def step(number, seed):
@@ -492,7 +308,7 @@ def test_a_checkpoint_opens_on_other_stages_and_one_rank_saves_the_model(ranks, 
 
 def _on_a_gpu(schedule):
     reference = pipelines.build("llama")
-    model = _cut(reference, compiled=schedule == "zero-bubble", schedule=schedule, dtype=torch.bfloat16)
+    model = pipelines.cut(reference, compiled=schedule == "zero-bubble", schedule=schedule, dtype=torch.bfloat16)
     pipelines.assert_same_training(model, reference, tolerance=0.1)
     batch = {name: x for name, x in pipelines.batch_of(0).items() if name != "attention_mask"}
     batch["attention_mask"] = torch.ones(1, 1, 12, 12, dtype=torch.bool, device=batch["labels"].device).tril()

@@ -24,6 +24,7 @@ GIVEN = "micro_batches"  # the keyword under which a script passes its own
 COUNT = "num_items_in_batch"  # transformers' keyword for what to divide a summed loss by
 _POSITIONS = ("logits_to_keep", "cache_position")  # transformers' keywords that count tokens, however many they hold
 _NESTS = (tuple, list, dict)
+_PLAIN = (Tensor, int, float, str, torch.dtype, torch.device)
 _UNCUT = (
     "the batch runs through the pipeline in one piece, so only one stage works at a time: {}. "
     "Pass several batches as model(micro_batches=[first, second, ...])"
@@ -68,12 +69,13 @@ def as_they_are(batches: list[Arguments]) -> list[MicroBatch]:
 
 
 def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> list[MicroBatch]:
-    args, kwargs = arguments
+    kwargs = arguments[1]
     for_all = {name: kwargs[name] for name in _POSITIONS if name in kwargs}
-    arguments = args, {name: value for name, value in kwargs.items() if name not in for_all}
+    arguments = _without_positions(arguments)
     rows, loss = _rows_of(arguments), running.known_loss
     count = min(context.options.micro_batches or MICRO_BATCHES_A_RANK * context.mesh["pp"].size, rows)
-    if count > 1 and (obstacle := _obstacle(module, arguments, rows) or context.rows_meet):
+    traced_obstacle = None if context.options.micro_batches else context.rows.obstacle
+    if count > 1 and (obstacle := _obstacle(module, arguments, rows) or traced_obstacle):
         context.slow_paths.warn_once("micro-batches", _UNCUT.format(obstacle))
         count = 1
     if context.mesh.ep.size > 1:  # each forward is an exchange with the other ranks
@@ -103,21 +105,38 @@ def _rows_of(arguments: Arguments) -> int:
     return max(next((len(tensor) for tensor in tensors if tensor.ndim), 1), 1)
 
 
+def _without_positions(arguments: Arguments) -> Arguments:
+    return arguments[0], {name: value for name, value in arguments[1].items() if name not in _POSITIONS}
+
+
+def _named(arguments: Arguments) -> list[tuple[str, Any]]:
+    found = [(f"argument {number}", value) for number, value in enumerate(arguments[0])] + [*arguments[1].items()]
+    for _, value in found:
+        found += value.items() if type(value) is dict else ()
+    return found
+
+
+def not_by_rows(arguments: Arguments) -> str | None:
+    """Describes a tensor that neither has the rows first nor is for all of them, if there is one."""
+    arguments = _without_positions(arguments)
+    rows = _rows_of(arguments)
+    for name, x in _named(arguments):
+        if isinstance(x, Tensor):
+            is_for_all = x.ndim == 0 or (x.ndim > 1 and len(x) == 1 and not x.is_floating_point())
+            if not is_for_all and (len(x) != rows or x.layout != torch.strided):
+                return f"{name} is {tuple(x.shape)}, and the batch has {rows} rows"
+    return None
+
+
 def _obstacle(module: nn.Module, arguments: Arguments, rows: int) -> str | None:
     """Why the rows cannot be told apart, if they cannot."""
-    waiting = [(f"argument {number}", value) for number, value in enumerate(arguments[0])] + [*arguments[1].items()]
-    are_square = any(isinstance(value, Tensor) and value.shape[:2] == (rows, rows) for _, value in waiting)
-    for name, value in waiting:
-        if type(value) is dict:
-            waiting += value.items()
-        elif isinstance(value, Tensor):
-            if value.shape == (rows,) and are_square:
-                return f"{name} may count rows or tokens, since the batch has {rows} of both"
-            is_for_all = value.ndim == 0 or (value.ndim > 1 and len(value) == 1 and not value.is_floating_point())
-            if not is_for_all and (len(value) != rows or value.layout != torch.strided):
-                return f"{name} is {tuple(value.shape)}, and the batch has {rows} rows"
-        elif not (value is None or isinstance(value, (int, float, str, torch.dtype, torch.device))):
+    named = _named(arguments)
+    are_square = any(isinstance(value, Tensor) and value.shape[:2] == (rows, rows) for _, value in named)
+    for name, value in named:
+        if isinstance(value, Tensor) and value.shape == (rows,) and are_square:
+            return f"{name} may count rows or tokens, since the batch has {rows} of both"
+        if not (value is None or type(value) is dict or isinstance(value, _PLAIN)):
             return f"{name} is a {type(value).__name__}"
     if not hasattr(module, "config") and any(vars(inner).get("batch_first") is False for inner in module.modules()):
         return "a layer has batch_first=False, so the first dimension may count tokens"
-    return None
+    return not_by_rows(arguments)

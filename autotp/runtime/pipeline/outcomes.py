@@ -17,6 +17,7 @@ from torch import Tensor
 from autotp.core.mesh import Axis
 from autotp.passes import torch_internals as internals
 from autotp.runtime.compact.batches import IGNORED
+from autotp.runtime.context import RowFacts
 from autotp.runtime.generation.kv_cache import NoCache, find_cache
 from autotp.runtime.loss.logits import Logits
 from autotp.runtime.means.following import LabelMeans
@@ -56,10 +57,11 @@ class Outcome:
 
 class Outcomes:
     def __init__(
-        self, batches: list[MicroBatch], wants_all: bool, device: torch.device, dp: Axis | None = None
+        self, batches: list[MicroBatch], rows: RowFacts, wants_all: bool, device: torch.device, dp: Axis | None = None
     ) -> None:
         """With ``dp``, all its ranks take the same estimate."""
         self._batches, self._wants_all, self._device, self._dp = batches, wants_all, device, dp
+        self._rows = rows
         self.each: list[Outcome] = []
         self.loss: int | None = None  # its position among the outputs' tensors
         self.correction: Tensor | float = 1.0  # what the weights must yet be multiplied by
@@ -72,12 +74,12 @@ class Outcomes:
 
     def add(self, outputs: Any, stage: StageRun, means: LabelMeans, taken: list[Mean]) -> Outcome:
         batch = self._batches[len(self.each)]
-        nest, given = _take_tensors(outputs, self._positions)
+        nest, given = take_tensors(outputs, self._positions)
         self._have_names &= isinstance(outputs, Mapping)
         if len(given) == len(self._positions):
             self._nest = nest
         if not self.each:
-            self.loss = _find_loss(outputs, list(given.values()))
+            self.loss = find_loss(outputs, list(given.values()))
         values = {position: stage.value_of(x) for position, x in given.items() if self._is_wanted(x, batch)}
         tensors = {position: whole(x.read() if isinstance(x, Postponed) else x) for position, x in values.items()}
         taken = [mean for mean in taken if mean.is_weighed] if torch.is_grad_enabled() else means.unweighed[:1]
@@ -86,8 +88,11 @@ class Outcomes:
             self._are_sums[position] = not given[position].is_floating_point()
         if not self.each:
             self._estimate = self._estimate_labels(taken[0] if taken else None)
-            if self.loss is not None and not taken and batch.arguments[1].get(COUNT) is None:
+        if not self.each and batch.arguments[1].get(COUNT) is None:
+            if self.loss is not None and not taken:
                 self._are_sums[self.loss] = means.is_sum(values[self.loss])
+            known = self._rows.are_sums
+            self._are_sums |= {position: known[key] for key, position in self._positions.items() if key in known}
         weight = taken[0].count.to(self._device) / self._estimate if taken else batch.share
         self.each.append(Outcome(tensors, {position: x.shape for position, x in given.items()}, weight, taken))
         return self.each[-1]
@@ -132,8 +137,9 @@ class Outcomes:
             output["is_sent"] &= output["shape"] is not None
         tensors = [self._join(position, count, bool(means)) for position, x in enumerate(outputs) if x["is_sent"]]
         is_sum = self.loss is not None and self._are_sums[self.loss]
+        kind = means[0].kind if means and not is_sum else None
         facts = torch.stack([count, count.new_ones(()) * (1.0 if is_sum else self.correction)])
-        return header | {"outputs": outputs, "mean": means[0].kind if means else None}, [*tensors, facts]
+        return header | {"outputs": outputs, "mean": kind}, [*tensors, facts]
 
     def _refusal(self, weighs_over_dp: bool) -> str | None:
         are_complete = [len(each.shapes) == len(self._positions) for each in self.each]
@@ -172,7 +178,7 @@ class Outcomes:
         return total.to(parts[0])
 
 
-def _take_tensors(outputs: Any, positions: dict[Hashable, int]) -> tuple[Json, dict[int, Tensor]]:
+def take_tensors(outputs: Any, positions: dict[Hashable, int]) -> tuple[Json, dict[int, Tensor]]:
     """The outputs with positions in place of their tensors. A cache that nobody has asked for is -1."""
     tensors: dict[int, Tensor] = {}
     entries = outputs.items() if isinstance(outputs, Mapping) else ()
@@ -193,7 +199,7 @@ def _take_tensors(outputs: Any, positions: dict[Hashable, int]) -> tuple[Json, d
         raise cannot_follow("forward", error) from None
 
 
-def _find_loss(outputs: Any, tensors: list[Tensor]) -> int | None:
+def find_loss(outputs: Any, tensors: list[Tensor]) -> int | None:
     """The output of that name, or else the first if it is one number."""
     named = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
     position = next((number for number, tensor in enumerate(tensors) if tensor is named), 0)
