@@ -67,7 +67,7 @@ def _survey(model: nn.Module, arguments: Arguments) -> RowFacts:
     totals = RowTotals(traced, lambda node: bool(_dims_of_rows(node, prime)), doubled)
     growths = {key: totals.growth.get(node, math.nan) for key, node in scalars.nodes.items()}
     are_sums = {key: growth == 1 for key, growth in growths.items() if growth == (key not in scalars.seeming_sums)}
-    return RowFacts(next(_meetings(traced, totals, prime, rows), None), are_sums if COUNT not in arguments[1] else {})
+    return RowFacts(next(_meetings(traced, totals, prime, rows), None), are_sums)
 
 
 class _Scalars:
@@ -102,7 +102,8 @@ def _with_rows(arguments: Arguments, present: int, rows: int) -> ExampleCall:
     def resized(x: Tensor) -> Tensor:
         return x.new_empty(rows, *x.shape[1:], device="meta") if x.shape[:1] == (present,) else x
 
-    return ExampleCall(*internals.pytree.tree_map_only(Tensor, resized, arguments))
+    args, kwargs = internals.pytree.tree_map_only(Tensor, resized, arguments)
+    return ExampleCall(args, {name: None if name == COUNT else value for name, value in kwargs.items()})
 
 
 def _dims_of_rows(node: fx.Node, prime: int) -> list[list[int]]:

@@ -9,6 +9,8 @@ from testbed import compare, pipelines
 from torch import nn
 
 import autotp
+from autotp.runtime.context import RowFacts
+from autotp.sharding.row_mixing import survey_rows
 
 
 def block():
@@ -145,3 +147,10 @@ def _as_many_rows_as_tokens():
 
 def test_an_argument_that_may_count_tokens_is_not_cut(ranks):
     ranks(2, _as_many_rows_as_tokens)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("more", [{}, {"attention_mask": None}, {"num_items_in_batch": torch.tensor(7)}], ids=str)
+def test_a_mean_over_labels_and_a_routers_loss_are_no_obstacle(name, more):
+    model = pipelines.build(name, 2, output_router_logits=True)
+    assert survey_rows(model, pipelines.batch_of(0) | more) == RowFacts()
