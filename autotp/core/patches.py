@@ -47,6 +47,7 @@ PEFT_ENTRIES = (
     *(f"peft.PeftModelFor{task}.{method}" for task in _PEFT_TASKS for method in ("__init__", "add_adapter")),
 )
 LIGHTNING_CLASSES = ("lightning.Fabric", "lightning.Trainer", "pytorch_lightning.Trainer")
+_NORM = "tensors norm_type error_if_nonfinite foreach"
 _HEAD = "weight bias targets temperature chunk_size final_logit_softcapping logit_scale"
 _TWO_HEADS = (
     "ctx student_hidden student_weight student_bias teacher_hidden teacher_weight teacher_bias beta temperature "
@@ -55,7 +56,7 @@ _TWO_HEADS = (
 PATCHES = (
     Patch(
         {
-            "torch.nn.utils.clip_grad._get_total_norm": Takes("tensors norm_type error_if_nonfinite foreach"),
+            "torch.nn.utils.clip_grad._get_total_norm": Takes(_NORM, f"{_NORM} dtype"),
             "torch.nn.utils.clip_grad._clip_grads_with_norm_": Takes("parameters ..."),
         },
         _SHARDED,

@@ -102,9 +102,11 @@ def keep_stock_clipping_on_the_device() -> None:
 def _over_all_shards(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(stock)
     def total_norm(
-        tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+        tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None, dtype: Any = None
     ) -> Tensor:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        if dtype is not None:  # clipping gives none
+            return stock(tensors, norm_type, error_if_nonfinite, foreach, dtype)
         if not any(isinstance(tensor, WholeTensor) for tensor in tensors):
             return stock(tensors, norm_type, error_if_nonfinite, foreach)
         with scope.together(), internals.named_range("autotp::clip"):
