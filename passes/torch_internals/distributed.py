@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from types import FrameType
@@ -26,6 +28,8 @@ from .versions import require
 require(symmetric_memory, "_is_test_mode")
 require(_world, "group_count pg_names")
 _SIZES_MAY_DIFFER = ("all_to_all", ":gather", ":scatter")  # between the ranks of one collective
+_TRANSFER = re.compile(r"(\d+)(->|<-)(\d+)$")  # as in "nccl:send 0->1"
+_NEW_NCCL = ("nccl2", "nccl-lazy")
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -92,38 +96,48 @@ class Collective(NamedTuple):
 def group_progress(on_gpu: bool) -> dict[str, tuple[int, int]]:
     """For each group, the numbers of its last collective that was begun and of the last that finished. This is cheap.
 
-    On a GPU a collective is begun when the host enqueues it, which may be long before it runs.
+    On a GPU a collective is begun when the host enqueues it, which may be long before it runs. Before the first
+    one, the number is -1.
     """
-    statuses = _recorded(on_gpu, with_entries=False).get("pg_status", {})
     return {
-        group: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
-        for group, status in statuses.items()
+        f"{recorder} {group}": (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        for recorder, record in enumerate(_records(on_gpu, with_entries=False))
+        for group, status in record.get("pg_status", {}).items()
     }
 
 
 def unfinished_collectives(on_gpu: bool) -> list[Collective]:
     """From torch's flight recorder, the oldest first. A full recorder takes a tenth of a second to read."""
-    entries = _recorded(on_gpu, with_entries=True).get("entries", [])
+    entries = [entry for record in _records(on_gpu, with_entries=True) for entry in record.get("entries", [])]
     if on_gpu:  # the parts of a coalesced call are never retired, but a group finishes its calls in order
-        last_retired = {entry.get("pg_id"): index for index, entry in enumerate(entries) if entry["retired"]}
-        entries = [entry for index, entry in enumerate(entries) if index > last_retired.get(entry.get("pg_id"), -1)]
+        last_retired = {_group_of(entry): index for index, entry in enumerate(entries) if entry["retired"]}
+        entries = [entry for index, entry in enumerate(entries) if index > last_retired.get(_group_of(entry), -1)]
     sizes = {name: group.size() for group, name in list(_world.pg_names.items())}
     return [_collective_of_entry(entry, sizes) for entry in entries if not entry["retired"]]
 
 
+def _group_of(entry: dict[str, Any]) -> str:
+    return entry["process_group"][0]
+
+
 def _collective_of_entry(entry: dict[str, Any], sizes: Mapping[Any, int]) -> Collective:
-    name, (group, _) = entry["profiling_name"], entry.get("process_group", ("", ""))
+    name, group = entry["profiling_name"], _group_of(entry)
     text = f"{name} of {entry['input_sizes']}"
     call = name if any(kind in name for kind in _SIZES_MAY_DIFFER) else f"{text} {entry.get('input_dtypes')}"
     is_of_script = "thread_id" in entry and not entry["thread_name"].startswith("pt_autograd")
     thread = int(entry["thread_id"]) if is_of_script else None
+    if transfer := _TRANSFER.search(name):
+        own, arrow, peer = transfer.groups()
+        source, target = (own, peer) if arrow == "->" else (peer, own)
+        return Collective("a transfer", f"{group} from {source} to {target}", 2, thread)
     return Collective(text, f"{group} {entry.get('collective_seq_id')} {call}", sizes.get(group, 0), thread)
 
 
 def collective_of_frame(frame: FrameType) -> Collective | None:
     """The call that a frame of ``distributed_c10d`` runs.
 
-    The recorder lacks gloo's transfers, and a call that waits for its group to connect, as NCCL's first does.
+    The recorder lacks a call that waits for its group to connect, as NCCL's first does. An older torch's also lacks
+    gloo's transfers.
     """
     name, values = frame.f_code.co_name, frame.f_locals
     if "group_size" in values and name == _new_process_group_helper.__name__:
@@ -141,7 +155,11 @@ def collective_of_frame(frame: FrameType) -> Collective | None:
     return Collective("a transfer", f"{group.group_name} from {source} to {target}", 2)
 
 
-def _recorded(on_gpu: bool, with_entries: bool) -> dict[str, Any]:
-    """NCCL has a recorder of its own, which only builds for GPUs have."""
-    dump = getattr(_distributed_c10d, "_dump_nccl_trace_json", None) if on_gpu else _dump_fr_trace_json
-    return json.loads(dump(includeCollectives=with_entries, onlyActive=False)) if dump else {}
+def _records(on_gpu: bool, with_entries: bool) -> list[dict[str, Any]]:
+    """Each backend has a recorder of its own. In torch 2.16, "nccl" means a new backend, which is named nccl2."""
+    dumps = [_dump_fr_trace_json]
+    if on_gpu:
+        has_several = "backend" in _dump_fr_trace_json.__doc__
+        dumps = [functools.partial(_dump_fr_trace_json, backend=name) for name in _NEW_NCCL if has_several]
+        dumps += filter(None, [getattr(_distributed_c10d, "_dump_nccl_trace_json", None)])  # a CPU build lacks it
+    return [json.loads(dump(includeCollectives=with_entries, onlyActive=False)) for dump in dumps]

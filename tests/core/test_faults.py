@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -268,25 +269,47 @@ def test_a_call_on_one_rank_is_named_however_busy_the_other_process_is(ranks, tm
     ranks(2, saves_alone_beside_a_busy_thread, tmp_path)
 
 
-@pytest.fixture
-def nccl():
-    """A stand-in for NCCL's records. Group 1 has two collectives to go, and group 2 many."""
+@pytest.fixture(params=["nccl", "nccl2"])
+def nccl(request):
+    """A stand-in for the records of either backend. Group 1 has two collectives to go, and group 2 many."""
     statuses = {
         group: {"last_enqueued_collective": begun, "last_completed_collective": "5"}
         for group, begun in (("1", "7"), ("2", "90"))
     }
-    common = {"pg_id": 1, "profiling_name": "nccl:all_reduce"}
+    common = {"process_group": ["1", ""], "profiling_name": "nccl:all_reduce"}
     entries = [
         common | {"retired": False, "input_sizes": [[1]]},  # a part of a coalesced call
         common | {"retired": True, "input_sizes": [[2]]},
         common | {"retired": False, "input_sizes": [[8, 4]]},
     ]
 
-    def dump(includeCollectives, onlyActive):
-        return json.dumps({"pg_status": statuses} | ({"entries": entries} if includeCollectives else {}))
+    def dump(includeCollectives, onlyActive, backend="gloo"):
+        """As torch's, it names its backend parameter here."""
+        record = {"pg_status": statuses} | ({"entries": entries} if includeCollectives else {})
+        return json.dumps(record if backend == request.param else {})
 
-    with mock.patch.object(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, create=True):
-        yield statuses
+    with (
+        mock.patch.object(
+            torch._C._distributed_c10d, "_dump_nccl_trace_json", partial(dump, backend="nccl"), create=True
+        ),
+        mock.patch("autotp.passes.torch_internals.distributed._dump_fr_trace_json", dump),
+    ):
+        yield statuses, entries
+
+
+def test_a_groups_first_collective_may_have_the_number_0(nccl):
+    statuses, _ = nccl
+    statuses.clear()
+    statuses["1"] = {"last_enqueued_collective": "0", "last_completed_collective": "-1"}
+    waits = Waits(threading.get_ident())
+    assert waits.sample() == 0 < waits.sample()
+
+
+def test_both_ends_of_a_transfer_know_it_by_one_name(nccl):
+    _, entries = nccl
+    entries[:] = [entries[-1] | {"profiling_name": f"nccl:{name}"} for name in ("send 0->1", "recv 1<-0", "recv 0<-1")]
+    sent, received, other = unfinished_collectives(on_gpu=True)
+    assert sent == received != other and sent.ranks == 2
 
 
 def test_a_gpu_waits_only_while_none_of_its_groups_advances(nccl):
@@ -294,7 +317,7 @@ def test_a_gpu_waits_only_while_none_of_its_groups_advances(nccl):
     assert waits.sample() == 0 < waits.sample()
     assert "nccl:all_reduce of [[8, 4]]" in waits.describe()
     for finished in range(6, 9):
-        nccl["2"]["last_completed_collective"] = str(finished)
+        nccl[0]["2"]["last_completed_collective"] = str(finished)
         assert waits.sample() == 0
 
 

@@ -170,6 +170,7 @@ def test_wrong_settings_are_refused(arguments, message):
 
 
 def test_check_allows_for_the_rounding_of_float8():
+    torch.manual_seed(0)
     result = autotp.check(Blocks(1), tokens(), dtype=precision("rowwise"), inductor=False)
     error = max(result.gradient_errors.values())
     assert result.ok and error > 0.01 and 2 * error < result.tolerance < 4 * error, (

@@ -43,7 +43,7 @@ class Note(NamedTuple):
 def _is_under_way(notes: list[Note]) -> bool:
     """Whether some collective has all its ranks. It then waits only for a long transfer, or for a slow GPU."""
     present = Counter(each for note in notes for each in note.collectives.items())
-    return any(count == needed for (_, needed), count in present.items())
+    return any(count >= needed > 0 for (_, needed), count in present.items())
 
 
 class Board:
