@@ -28,6 +28,29 @@ _MOST_OPS_AFTER_A_GUESS = 100_000
 _MOST_KNOWN_ELEMENTS = 2**16
 
 
+def _index_by_masks(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    numbers: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            numbers += [index.new_empty(index.numel(), dtype=torch.long)] * index.ndim
+        else:
+            numbers.append(index)
+    return aten.index.Tensor(x, numbers)
+
+
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    return x.new_empty(max(minlength, 1), dtype=torch.long if weights is None else weights.dtype)
+
+
+# For ops whose shapes depend on values: a mask is taken to be all true, and a count to have its least length.
+_GUESSED_SHAPES: dict[Any, Callable[..., Tensor]] = {
+    aten.nonzero.default: lambda mask: mask.new_empty((mask.numel(), mask.ndim), dtype=torch.long),
+    aten.masked_select.default: lambda x, mask: x.new_empty(torch.broadcast_shapes(x.shape, mask.shape).numel()),
+    aten.index.Tensor: _index_by_masks,
+    aten.bincount.default: _bincount,
+}
+
+
 class Endless(BaseException):
     """The code makes no progress on guessed values. It is not an ``Exception``, which the code itself might catch."""
 
@@ -46,6 +69,7 @@ class Recorder(internals.TorchDispatchMode):
         self.find_place: Callable[[], str] | None = None
         self.has_known_sizes = False  # some inputs have their values, though the rest have none
         self.has_guessed_number = False  # and not only answers of yes or no
+        self.has_guessed_mask = False
         self._guess = guess
         self._guesses = self._ops_after_a_guess = 0
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holding the tensor keeps its id from being reused
@@ -101,10 +125,10 @@ class Recorder(internals.TorchDispatchMode):
             self.has_guessed_number |= not is_flag
             return bool(self._guess) if is_flag else self._guess
         except internals.DynamicOutputShapeException:
-            if op is not aten.nonzero.default:
+            if op not in _GUESSED_SHAPES:
                 raise
-            mask = args[0]
-            return mask.new_empty((mask.numel(), mask.ndim), dtype=torch.long)
+            self.has_guessed_mask |= op is not aten.bincount.default
+            return _GUESSED_SHAPES[op](*args, **kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         node = self._add_op(op, args, kwargs, result)

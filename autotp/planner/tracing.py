@@ -138,7 +138,7 @@ class Trace:
         self._outputs = _tensors_in(self._run_forward(copied, arguments))
         self.graph.output([recorder.node_of(tensor) for tensor in self._outputs])
 
-        self.has_guessed_number = recorder.has_guessed_number
+        self.has_guessed_number, self.has_guessed_mask = recorder.has_guessed_number, recorder.has_guessed_mask
         self.read_raw = {node for node, name in self.weights.items() if recorder.has_seen(raw_parameters[name])}
         unread = {name for node, name in self.weights.items() if not node.users}
         self.skipped = self._find_skipped(copied, unread)

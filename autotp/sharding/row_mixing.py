@@ -33,6 +33,7 @@ _LEAST_PRIME = 131  # twice this is longer than the chunks that scans go through
 _GROUPS = 6  # the rows may be pairs or triples
 _ALONG_A_DIM = ("_log_softmax", "_softmax", "cumprod", "cumsum", "flip", "logcumsumexp", "roll", "slice", "sort")
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_UNCOUNTED = "forward may take a mean over what a mask has picked, which is more in some rows than in others"
 _UNTRACED = "forward could not be traced on another number of rows, to see whether they depend on each other"
 
 
@@ -67,7 +68,8 @@ def _survey(model: nn.Module, arguments: Arguments) -> RowFacts:
     totals = RowTotals(traced, lambda node: bool(_dims_of_rows(node, prime)), doubled)
     growths = {key: totals.growth.get(node, math.nan) for key, node in scalars.nodes.items()}
     are_sums = {key: growth == 1 for key, growth in growths.items() if growth == (key not in scalars.seeming_sums)}
-    return RowFacts(next(_meetings(traced, totals, prime, rows), None), are_sums)
+    may_be_uncounted = traced.has_guessed_mask and not scalars.has_count and set(growths.values()) - {1}
+    return RowFacts(next(_meetings(traced, totals, prime, rows), _UNCOUNTED if may_be_uncounted else None), are_sums)
 
 
 class _Scalars:
@@ -76,17 +78,19 @@ class _Scalars:
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         self.nodes: dict[Hashable, fx.Node] = {}
         self.seeming_sums: set[Hashable] = set()
+        self.has_count = False  # of labels, by which a step would weigh each micro-batch
         vars(model.train())["forward"] = functools.partial(self._call, model.forward, recorder)
 
     def _call(self, forward: Any, recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         noted, positions = NoteMeans(), dict[Hashable, int]()
         with FindMeans(means := LabelMeans(noted, args, kwargs)):
             outputs = forward(*args, **kwargs)
+        self.has_count = bool(noted.means)
         tensors = list(take_tensors(outputs, positions)[1].values())
         for position, (key, tensor) in enumerate(zip(positions, tensors, strict=True)):
             if tensor.ndim == 0 and tensor.is_floating_point():
                 self.nodes[key] = recorder.node_of(tensor)
-            if position == find_loss(outputs, tensors) and not noted.means and means.is_sum(tensor):
+            if position == find_loss(outputs, tensors) and not self.has_count and means.is_sum(tensor):
                 self.seeming_sums.add(key)
         return outputs
 

@@ -48,6 +48,7 @@ ACROSS_ROWS = {
     "sum and penalty": lambda y, net: y.square().sum() + net.blocks[1][0].weight.square().sum(),
     "all rows but one": lambda y, _: y.square().sum() / (len(y) - 1),
     "shares of a count": lambda y, _: (y / (y > 0).sum()).square().sum(),
+    "mean of what a mask picks": lambda y, _: y[y > 0].square().mean(),
     "no other number of rows": lambda y, _: y.square().mean() if len(y) < 9 else None.loss,
 }
 BY_ROWS = {
@@ -63,6 +64,8 @@ BY_ROWS = {
     "sum over the elements": lambda y, _: y.square().sum() / (y.numel() + 1e-8),
     "sum over a count": lambda y, _: (y * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "sum over a tensor of the rows": lambda y, _: y.square().sum() / torch.tensor(len(y)),
+    "sum of what a mask picks": lambda y, _: -y[y > 0].square().sum(),
+    "sum of selected": lambda y, _: y.masked_select(y > 0).square().sum() / 3,
     "a sum beside the loss": lambda y, _: (y.square().mean(), y.sin().sum()),
 }
 
@@ -154,3 +157,24 @@ def test_an_argument_that_may_count_tokens_is_not_cut(ranks):
 def test_a_mean_over_labels_and_a_routers_loss_are_no_obstacle(name, more):
     model = pipelines.build(name, 2, output_router_logits=True)
     assert survey_rows(model, pipelines.batch_of(0) | more) == RowFacts()
+
+
+class Masked(nn.Sequential):
+    def __init__(self):
+        super().__init__(block(), block())
+
+    def forward(self, x, labels):
+        return F.cross_entropy(super().forward(x)[labels > 0], labels[labels > 0])
+
+
+def _on_picked_labels():
+    reference, x = Masked(), torch.randn(3, 4, 8)
+    labels = torch.tensor([[1, 2, 3, 4], [0, 0, 0, 0], [0, 5, 0, 0]])
+    model = pipelines.cut(reference, example_inputs=(x, labels))
+    for each in (model, reference, model, reference):
+        each(x, labels).backward()
+    compare.assert_same_gradients(model, reference)
+
+
+def test_a_mean_over_the_labels_that_a_mask_picks_is_cut(ranks):
+    ranks(2, _on_picked_labels)
