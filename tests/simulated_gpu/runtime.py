@@ -1,7 +1,6 @@
 """``torch.cuda``. torch's own Python code runs wherever it can, on the functions that a CUDA build would give it."""
 
 import ctypes
-import types
 
 import torch
 from torch import cuda
@@ -103,8 +102,15 @@ def _set_stream(**identity):
     torch._C._accelerator_setStream(torch.Stream(**identity))
 
 
+class _DeviceProperties:
+    """Dynamo takes an object of ``torch.cuda``'s class for a constant."""
+
+    def __init__(self, **properties):
+        vars(self).update(properties)
+
+
 def _properties(index):
-    return types.SimpleNamespace(
+    return _DeviceProperties(
         name="simulated GPU",
         uuid=f"simulated-{index}",
         major=9,
@@ -149,7 +155,7 @@ vars(torch._C).update(
     _cuda_emptyCache=lambda: None,
     _host_emptyCache=lambda: None,
 )
-cuda._get_device_properties = _properties
+cuda._get_device_properties, cuda._CudaDeviceProperties = _properties, _DeviceProperties
 _replace(
     [cuda, cuda.random, cuda.memory, cuda.streams, cuda.graphs],
     is_available=lambda: True,
