@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from marks import slow
 from testbed import compare
 from testbed.models import make_tokenizer
 
@@ -99,7 +100,7 @@ def test_the_newest_checkpoint_is_taken_beside_a_file_latest(command):
     assert logged("log-3", "step", "lr") == [[3, 0.125]] and "after 3 steps" in command("inspect run")
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("kind", [slow("llama"), slow("gpt2"), "mixtral"])
 def test_export_merges_an_adapter(command, kind):
     save_model("base", kind)
     command("train base --data data.jsonl --lora 2 --lr 0.05 --steps 2 --out run")

@@ -177,7 +177,7 @@ def shared_heads(**options):
 
 
 @pytest.mark.parametrize(
-    ("world", "options"), [(4, {}), (4, {"offload": "cpu"}), slow(8, {"zero": 2})], ids=["tp", "offload", "stage 2"]
+    ("world", "options"), [(4, {}), slow(4, {"offload": "cpu"}), slow(8, {"zero": 2})], ids=["tp", "offload", "stage 2"]
 )
 def test_rows_that_two_ranks_hold_stay_equal(ranks, world, options):
     ranks(world, shared_heads, **options)

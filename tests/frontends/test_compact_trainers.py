@@ -52,7 +52,7 @@ def train(folder, base, options=None, labels="answers", callbacks=(), **changes)
     ("base", "changes", "skips"),
     [
         (transformers.Trainer, {}, True),
-        (OwnLoss, {}, False),
+        pytest.param(OwnLoss, {}, False, marks=pytest.mark.slow),
         pytest.param(transformers.Trainer, {"label_smoothing_factor": 0.1}, True, marks=pytest.mark.slow),
         pytest.param(
             transformers.Trainer, {"label_smoothing_factor": 0.1, "labels": "all"}, False, marks=pytest.mark.slow

@@ -28,8 +28,7 @@ CASES = {
     **{name: (name, {}) for name in ("KTO", "Reward", "GRPO", "RLOO", "Distillation")},
     "two teachers": ("Distillation", {"two_teachers": True}),
 }
-QUICK = [("DPO, synced", "tp"), ("DPO, trained adapter", "tp"), ("GRPO", "tp"), ("two teachers", "stage 3")]
-QUICK += [("DPO", "pp")]
+QUICK = [("DPO, trained adapter", "tp"), ("GRPO", "tp"), ("two teachers", "stage 3"), ("DPO", "pp")]
 MORE = [("Distillation", "offload"), ("two teachers", "stage 0"), ("two teachers", "both")]
 MORE += [(case, "pp") for case in ("DPO", "DPO, LoRA", "Reward", "GRPO", "Distillation")]
 

@@ -236,7 +236,7 @@ def resume(name, options, path):
 
 @pytest.mark.parametrize(
     "name",
-    ["Muon", "Adafactor", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Muon in float32", "Shampoo"))],
+    ["Muon", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Adafactor", "Muon in float32", "Shampoo"))],
 )
 def test_training_and_resuming_on_another_mesh(ranks, tmp_path, name):
     model, optimizer = model_and_optimizer(name, None)

@@ -127,6 +127,6 @@ def architecture(name, tp):
         compare.assert_same_step(model, reference, batch)
 
 
-@pytest.mark.parametrize(("name", "tp"), [("gemma2", 2), ("cohere", 1)])
+@pytest.mark.parametrize(("name", "tp"), [pytest.param("gemma2", 2, marks=pytest.mark.slow), ("cohere", 1)])
 def test_models_that_cap_or_scale_their_logits(ranks, name, tp):
     ranks(tp, architecture, name, tp)

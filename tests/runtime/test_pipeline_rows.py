@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import slow
 from testbed import compare, pipelines
 from torch import nn
 
@@ -93,7 +94,7 @@ def test_sums_are_added_and_means_are_averaged(ranks, way):
     ranks(2, _is_as_the_whole_batch, way)
 
 
-@pytest.mark.parametrize("options", [{"micro_batches": 2}, {"compiled": True}], ids=str)
+@pytest.mark.parametrize("options", [{"micro_batches": 2}, slow({"compiled": True})], ids=str)
 @pytest.mark.parametrize("way", ["sum of means", "sum over a constant"])
 def test_so_they_are_under_other_options(ranks, way, options):
     ranks(2, _is_as_the_whole_batch, way, **options)
@@ -152,7 +153,7 @@ def test_an_argument_that_may_count_tokens_is_not_cut(ranks):
     ranks(2, _as_many_rows_as_tokens)
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", slow("qwen2_moe")])
 @pytest.mark.parametrize("more", [{}, {"attention_mask": None}, {"num_items_in_batch": torch.tensor(7)}], ids=str)
 def test_a_mean_over_labels_and_a_routers_loss_are_no_obstacle(name, more):
     model = pipelines.build(name, 2, output_router_logits=True)

@@ -148,7 +148,7 @@ def any_plan(seed):
 @pytest.mark.parametrize(
     "seed",
     [
-        0,
+        pytest.param(0, marks=pytest.mark.slow),
         pytest.param(1, marks=pytest.mark.slow),
         2,
         3,

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import slow
 from testbed import compare, models
 from torch import nn
 
@@ -86,7 +87,8 @@ def peak_blocks(depth, zero, compiled=False, autocast=False):
 
 
 @pytest.mark.parametrize(
-    ("compiled", "autocast"), [(False, False), pytest.param(True, False, marks=pytest.mark.slow), (True, True)]
+    ("compiled", "autocast"),
+    [(False, False), slow(True, False), slow(True, True)],
 )
 def test_the_peak_does_not_grow_with_depth(ranks, compiled, autocast):
     shallow, deep = (max(ranks(2, peak_blocks, depth, 3, compiled, autocast)) for depth in (4, 24))
