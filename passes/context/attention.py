@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import torch_internals as internals
 from ..call import Arguments, Call, named
 from ..kernel_operands import run_kernel
 from ..rules.attention_rules import by_heads
@@ -63,7 +64,8 @@ def run_on_queries(call: Call, stripe: Stripe, mover: Mover, args: Arguments) ->
     if call.results[1] and call.results[1].ndim == 4:
         statistics = statistics[..., None]
     # The others are a generator's state and the like, which only the kernel's own backward would have read.
-    others = [query.new_zeros(spec.sizes, dtype=spec.dtype) if spec else 0 for spec in call.results[2:]]
+    absent = [None if isinstance(each.type, torch.TensorType) else 0 for each in internals.schema_of(call.op).returns]
+    others = [query.new_zeros(x.sizes, dtype=x.dtype) if x else absent[n] for n, x in enumerate(call.results) if n > 1]
     return (out, statistics, *others)
 
 

@@ -2,6 +2,7 @@
 
 QUICK = [
     "tests/api/test_gpu_ranks.py::test_gradients[llama uncompiled]",
+    "tests/api/test_gpu_ranks.py::test_short_rows_under_cp[FLASH]",
     "tests/api/test_gpu_programs.py::test_the_command_trains_a_pretrained_model",
     "tests/api/test_gpu_programs.py::test_tokens_come_from_a_cuda_graph[uncompiled]",
     "tests/api/test_gpu_programs.py::test_generation_that_gathers_each_weight_anew",
