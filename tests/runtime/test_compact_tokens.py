@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import compiles_float32_experts
 from testbed import axes, compare, real_batches
 from torch import nn
 
@@ -78,7 +79,7 @@ def composes(name, options, change=None):
     ("world", "name", "options", "change"),
     [
         (2, "llama", {"tp": 2}, None),
-        (2, "mixtral", {"ep": 2, "zero": 3}, None),
+        pytest.param(2, "mixtral", {"ep": 2, "zero": 3}, None, marks=compiles_float32_experts),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
