@@ -79,7 +79,14 @@ def reads_data_attribute(node: fx.Node) -> bool:
 
 
 def registers_hook(node: fx.Node) -> bool:
-    """Whether a node of Dynamo's graph stands for ``register_hook`` on a tensor that the graph has computed."""
+    """Whether a node of Dynamo's graph stands for ``register_hook`` on a tensor that the graph has computed.
+
+    torch 2.11 makes it an autograd function of its own, whose forward is a view at no line of the user's.
+    """
+    if applies_custom_function(node):
+        forward = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
+        views = forward.graph.find_nodes(op="call_method", target="view_as")
+        return any("_functorch" in (view.stack_trace or "").rpartition("File ")[2] for view in views)
     return isinstance(node.target, HigherOrderOperator) and node.target.name() == "register_hook"
 
 
