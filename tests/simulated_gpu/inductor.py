@@ -6,8 +6,14 @@ from torch._inductor.utils import should_fallback_by_default
 
 
 def _stays_torchs_own(node):
-    """Collectives keep their lowerings, which tell Inductor how long a buffer is in use."""
-    return getattr(node.target, "namespace", None) in ("aten", "prims") and should_fallback_by_default(node)
+    """Collectives keep their lowerings, which tell Inductor how long a buffer is in use.
+
+    That of a broadcast would first copy its input with a Triton kernel.
+    """
+    is_plain = getattr(node.target, "namespace", None) in ("aten", "prims")
+    return (is_plain or node.target is torch.ops._c10d_functional.broadcast.default) and should_fallback_by_default(
+        node
+    )
 
 
 config.fallback_by_default = True
