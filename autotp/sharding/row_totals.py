@@ -88,8 +88,9 @@ class RowTotals:
     def _is_constant(self, node: fx.Node) -> bool:
         """A tensor that forward has made from plain numbers may hold the number of rows."""
         if node.op == "placeholder":
-            return node in self.learnt or node in self._traced.inputs
-        return bool(node.all_input_nodes) and all(map(self._is_constant, node.all_input_nodes))
+            return True
+        is_made = name_of(node).startswith("lift_fresh") or not node.all_input_nodes
+        return not is_made and all(map(self._is_constant, node.all_input_nodes))
 
 
 def _of_reduction(node: fx.Node) -> float | None:

@@ -297,10 +297,11 @@ def nccl(request):
         yield statuses, entries
 
 
-def test_a_groups_first_collective_may_have_the_number_0(nccl):
+@pytest.mark.parametrize(("begun", "ended"), [("0", "-1"), ("5", "500")], ids=["the first", "after many transfers"])
+def test_a_collective_is_unfinished_whatever_its_number(nccl, begun, ended):
     statuses, _ = nccl
     statuses.clear()
-    statuses["1"] = {"last_enqueued_collective": "0", "last_completed_collective": "-1"}
+    statuses["1"] = {"last_enqueued_collective": begun, "last_completed_collective": ended}
     waits = Waits(threading.get_ident())
     assert waits.sample() == 0 < waits.sample()
 

@@ -67,6 +67,7 @@ BY_ROWS = {
     "sum over a tensor of the rows": lambda y, _: y.square().sum() / torch.tensor(len(y)),
     "sum of what a mask picks": lambda y, _: -y[y > 0].square().sum(),
     "sum of selected": lambda y, _: y.masked_select(y > 0).square().sum() / 3,
+    "sum over a buffer": lambda y, net: y.square().sum() / (net.norm.running_var[0] + 6),
     "a sum beside the loss": lambda y, _: (y.square().mean(), y.sin().sum()),
 }
 

@@ -32,7 +32,7 @@ class _FlightRecorder:
 
     def sample(self) -> None:
         before, self.progress = self.progress, group_progress(self._on_gpu)
-        self.behind = {group: (begun, ended) for group, (begun, ended) in self.progress.items() if begun > ended}
+        self.behind = {group: (begun, ended) for group, (begun, ended) in self.progress.items() if 0 <= begun != ended}
         stalled = {group: numbers for group, numbers in self.behind.items() if before.get(group) == numbers}
         if stalled != self.stalled:
             self.stalled, self._unfinished = stalled, None
