@@ -1,6 +1,7 @@
 """What a model's own code does between its layers, under pp."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import torch.nn.functional as F
 from testbed import compare, pipelines
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from autotp.runtime.pipeline.buffers import StageBuffers
+from autotp.runtime.pipeline.stage import StageRun
 
 
 @dataclasses.dataclass
@@ -123,3 +127,12 @@ def test_what_cannot_be_cut_is_refused(ranks, way, message):
     with pytest.raises(AssertionError, match=message):
         ranks(2, _net, way)
     ranks.close() if way in ("function", "view", "attached") else None  # the other stage may be waiting
+
+
+def test_a_result_is_not_taken_for_an_earlier_one_that_had_its_address():
+    """In generation, a stage gets its own results back. The first tensors are then freed, and their ids reused."""
+    stage, tensor = StageRun(SimpleNamespace(count=2), 0, torch.device("cpu"), StageBuffers([])), torch.zeros(2)
+    earlier = stage._event("earlier", lambda: tensor, [], [])
+    stage.take(stage.journal, dict.fromkeys(stage.held(), torch.ones(2)))
+    later = stage._event("later", lambda: tensor, [], [])
+    assert (stage.value_of(earlier).tolist(), stage.value_of(later).tolist()) == ([1, 1], [0, 0])

@@ -254,6 +254,7 @@ class StageRun:
         return handle
 
     def _bind(self, handle: Postponed, result: StageResult) -> None:
+        self._by_value.pop(id(source_of(handle).value), None)  # another tensor may get the id of one that is freed
         handle.source = result
         if result.value is not None:
             self._by_value[id(result.value)] = handle
