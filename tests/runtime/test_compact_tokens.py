@@ -79,7 +79,7 @@ def composes(name, options, change=None):
     ("world", "name", "options", "change"),
     [
         (2, "llama", {"tp": 2}, None),
-        pytest.param(2, "mixtral", {"ep": 2, "zero": 3}, None, marks=compiles_float32_experts),
+        pytest.param(2, "mixtral", {"ep": 2, "zero": 3}, None, marks=[compiles_float32_experts, pytest.mark.slow]),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
