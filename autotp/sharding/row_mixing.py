@@ -130,10 +130,9 @@ def _meetings(traced: Trace, totals: RowTotals, prime: int, rows: int) -> Iterat
     if has_rows and any(len(x) % rows for each in results for x in floats_of(each) if x.ndim):
         yield "an output does not have the rows in its first dimension"
     for each in filter(totals.learnt.__contains__, results):
-        growth = totals.growth.get(each, 0)
-        if each in totals.faults or not (growth in (0, 1) or math.isnan(growth)):
+        if each in totals.faults or totals.growth.get(each, 0) not in (0, 1):
             place = totals.faults.get(each, each.meta.get("place", "forward"))
-            yield f"{place} makes an output that is neither a sum nor a mean over the rows"
+            yield f"{place} makes an output that may be neither a sum nor a mean over the rows"
 
 
 def _works_across(node: fx.Node, rows: int) -> bool:

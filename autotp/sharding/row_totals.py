@@ -15,7 +15,8 @@ from torch import Tensor, fx
 from autotp.passes.call import Call, as_list, name_of
 from autotp.planner.tracing import Trace
 
-_SUMS = ("sum", "nansum", "dot", "mv", "mm", "bmm", "addmm", "index_add", "scatter_add", "count_nonzero")
+_COUNTS = ("count_nonzero", "bincount", "histc")
+_SUMS = ("sum", "nansum", "dot", "mv", "mm", "bmm", "addmm", "index_add", "scatter_add", *_COUNTS)
 _MEANS = ("mean", "nanmean")
 _PICKS = ("select", "unbind", "index", "index_select", "slice")  # as code does that goes through the rows one by one
 _ADDITIONS = ("add", "sub", "rsub", "stack", "cat")
@@ -67,7 +68,8 @@ class RowTotals:
             if all(are_learnt_totals) or (name == "div" and are_learnt_totals[1]):
                 return None
             return first + second if name == "mul" else first - second
-        totals = [self.growth[each] for each in node.all_input_nodes if each in self.growth]
+        numbers = [each for each in node.all_input_nodes if name_of(each) != "eq"]  # as in count + (count == 0)
+        totals = [self.growth[each] for each in numbers if each in self.growth]
         if name in _ADDITIONS and node in self.learnt:
             terms = [self.growth.get(each, 0.0) for each in node.all_input_nodes if each in self.learnt]
             return math.nan if any(map(math.isnan, terms)) else terms[0] if len(set(terms)) == 1 else None

@@ -50,6 +50,10 @@ ACROSS_ROWS = {
     "all rows but one": lambda y, _: y.square().sum() / (len(y) - 1),
     "shares of a count": lambda y, _: (y / (y > 0).sum()).square().sum(),
     "mean of what a mask picks": lambda y, _: y[y > 0].square().mean(),
+    "sum over a tensor of the rows": lambda y, _: y.square().sum() / torch.tensor(len(y)),
+    "sum over a tensor of a constant": lambda y, _: y.square().sum() / torch.tensor(1000.0),
+    "sum over a number that is read": lambda y, _: y.square().sum() / (1000 + int((y > 9).sum())),
+    "sum times a number that is read": lambda y, _: -y.square().sum() * (1 + (y > 9).sum().item()),
     "no other number of rows": lambda y, _: y.square().mean() if len(y) < 9 else None.loss,
 }
 BY_ROWS = {
@@ -64,7 +68,6 @@ BY_ROWS = {
     "mean times the rows": lambda y, _: y.square().mean() * len(y),
     "sum over the elements": lambda y, _: y.square().sum() / (y.numel() + 1e-8),
     "sum over a count": lambda y, _: (y * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
-    "sum over a tensor of the rows": lambda y, _: y.square().sum() / torch.tensor(len(y)),
     "sum of what a mask picks": lambda y, _: -y[y > 0].square().sum(),
     "sum of selected": lambda y, _: y.masked_select(y > 0).square().sum() / 3,
     "sum over a buffer": lambda y, net: y.square().sum() / (net.norm.running_var[0] + 6),
