@@ -200,7 +200,7 @@ def is_list_of_sizes(tensor: Tensor) -> bool:
 
 def _is_work_on_sizes(op: Any, args: Any, kwargs: Any) -> bool:
     """Whether an op makes integers from nothing, as ``arange`` does, or takes only integers that have their values."""
-    tensors = [leaf for leaf in internals.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = internals.tensors_in((args, kwargs))
     if not tensors:
         made = run_for_shapes(op, args, kwargs)
         return isinstance(made, Tensor) and not made.is_floating_point() and made.numel() <= _MOST_KNOWN_ELEMENTS

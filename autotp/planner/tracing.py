@@ -132,10 +132,10 @@ class Trace:
         self.weights = {recorder.node_of(parameter): name for name, parameter in self._parameters.items()}
 
         arguments = internals.pytree.tree_map_only(Tensor, self._input_for, arguments)
-        self.inputs = {recorder.node_of(tensor) for tensor in _tensors_in(arguments)}
+        self.inputs = {recorder.node_of(tensor) for tensor in internals.tensors_in(arguments)}
         if watch:
             watch(copied, recorder)
-        self._outputs = _tensors_in(self._run_forward(copied, arguments))
+        self._outputs = internals.tensors_in(self._run_forward(copied, arguments))
         self.graph.output([recorder.node_of(tensor) for tensor in self._outputs])
 
         self.has_guessed_number, self.has_guessed_mask = recorder.has_guessed_number, recorder.has_guessed_mask
@@ -260,7 +260,3 @@ def _gradients(loss: Tensor, seed: Tensor, weights: list[Tensor]) -> Sequence[Te
         return torch.autograd.grad([loss], weights, [seed], allow_unused=True)
     loss.backward(seed)
     return [weight.grad for weight in weights]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NoReturn
 
@@ -31,15 +31,6 @@ from autotp.zero.loss_scale.scaling import Scaler
 from .slow_paths import SlowPaths
 
 
-@dataclass(frozen=True)
-class RowFacts:
-    """What a trace has shown of the model's rows, under pp."""
-
-    obstacle: str | None = None  # why micro-batches would change its numbers
-    # For the outputs that a step alone would misjudge, whether they are sums over the rows and not means.
-    are_sums: dict[Hashable, bool] = field(default_factory=dict)
-
-
 @dataclass(eq=False)
 class Context:
     """One for each sharded model. Its modules and parameters all point to it."""
@@ -64,7 +55,6 @@ class Context:
     compactor: Any = None  # decides which positions each forward computes
     compaction: Any = None  # what it has decided, while a region runs on compact tensors
     pipeline: Any = None  # runs each call through the stages, under pp
-    rows: RowFacts = field(default_factory=RowFacts)
     flex_attention: Callable[..., Any] | None = None  # compiled for this model, and so freed with it
     count: ClassVar[int] = 0  # of those that this process has made
 

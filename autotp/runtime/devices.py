@@ -33,7 +33,7 @@ def device_property(cls: Any) -> property:
 
 def call_on(device: torch.device, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Make ``call(args, kwargs)`` with its tensors on the device."""
-    tensors = [leaf for leaf in internals.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = internals.tensors_in((args, kwargs))
     outputs = call(*map_tensors(lambda tensor: to_device(tensor, device), (args, kwargs), Tensor))
     is_from_host = bool(tensors) and all(tensor.is_cpu for tensor in tensors) and device.type != "cpu"
     return map_tensors(_on_host, outputs, Tensor) if is_from_host else outputs

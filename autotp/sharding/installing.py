@@ -37,6 +37,7 @@ from autotp.zero.building import make_coordinator, needs_coordinator, region_siz
 from autotp.zero.offload.host import Host
 
 from . import copying, originals, resizing
+from .row_mixing import survey_rows
 from .stage_survey import layers_of
 
 
@@ -66,7 +67,8 @@ def install(model: nn.Module, context: Context, host: Host | None, wrapped: orig
     if type(model).zero_grad is nn.Module.zero_grad:
         vars(model)["zero_grad"] = types.MethodType(_zero_grad, model)
     if mesh["pp"].size > 1:
-        context.pipeline = Pipeline(context, model, list(layers_of(model).values()))
+        survey = functools.partial(survey_rows, dtype=context.options.precision.dtype)
+        context.pipeline = Pipeline(context, model, list(layers_of(model).values()), survey)
     intercept_calls(model, regions, experts)
     replace_save_pretrained(model)
     adapters.adapt(model, originals.plain_copy)

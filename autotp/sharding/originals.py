@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from autotp.core.layout import layout_of, own_shard
+from autotp.core.layout import is_packed, layout_of, mark_as_packed, own_shard
 from autotp.core.model_copy import copy_structure
 from autotp.optim.state import local_state
 from autotp.passes import torch_internals as internals
@@ -50,6 +52,21 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 def plain_copy(module: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> nn.Module:
     return copy_structure(module, stand_in, plain_class, plain_attributes)
+
+
+def at_whole_shapes(model: nn.Module) -> nn.Module:
+    """A plain copy whose parameters have their whole shapes, and no values."""
+
+    @functools.cache
+    def stand_in(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor
+        layout = layout_of(tensor)
+        empty = torch.empty(layout.shape if layout else tensor.shape, dtype=tensor.dtype, device="meta")
+        outline = nn.Parameter(empty, tensor.requires_grad)
+        return mark_as_packed(outline) if is_packed(tensor) else outline
+
+    return plain_copy(model, stand_in)
 
 
 def parameter_attributes(parameter: Tensor) -> dict[str, Any]:

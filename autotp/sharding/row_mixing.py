@@ -9,27 +9,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor, fx, nn
 
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.passes.call import Call, as_list, name_of
-from autotp.planner.example_inputs import Arguments, ExampleCall, Inputs, as_arguments, guess_inputs
+from autotp.planner.example_inputs import Arguments, ExampleCall
 from autotp.planner.recording import Recorder
 from autotp.planner.tracing import Trace, trace
-from autotp.runtime.context import RowFacts
 from autotp.runtime.means.following import FindMeans, LabelMeans
-from autotp.runtime.pipeline.micro_batches import COUNT, not_by_rows
 from autotp.runtime.pipeline.outcomes import NoteMeans, find_loss, take_tensors
+from autotp.runtime.pipeline.row_facts import RowFacts
 
+from .originals import at_whole_shapes
 from .row_totals import RowTotals, floats_of
 
 _LEAST_PRIME = 131  # twice this is longer than the chunks that scans go through token by token
+_PRIMES = 2  # a size that forward computes, such as the length less one, may have the first by chance
 _GROUPS = 6  # the rows may be pairs or triples
 _ALONG_A_DIM = ("_log_softmax", "_softmax", "cumprod", "cumsum", "flip", "logcumsumexp", "roll", "slice", "sort")
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
@@ -37,26 +40,26 @@ _UNCOUNTED = "forward may take a mean over what a mask has picked, which is more
 _UNTRACED = "forward could not be traced on another number of rows, to see whether they depend on each other"
 
 
-def survey_rows(model: nn.Module, example_inputs: Inputs | None) -> RowFacts:
-    for arguments in guess_inputs(model) if example_inputs is None else [as_arguments(example_inputs)]:
-        if example_inputs is not None and (obstacle := not_by_rows(arguments)):
-            return RowFacts(f"in the example, {obstacle}")
-        with contextlib.suppress(UsageError):
-            return _survey(model, arguments)
-    return RowFacts(_UNTRACED)
+def survey_rows(module: nn.Module, arguments: Arguments, rows: int, dtype: torch.dtype | None = None) -> RowFacts:
+    """For a call that has so many ``rows``, and computes in ``dtype``."""
+    outline, given = at_whole_shapes(module), [x for x in internals.tensors_in(arguments) if x.ndim]
+    for prime in itertools.islice(_primes_not_in([*outline.parameters(), *outline.buffers(), *given]), _PRIMES):
+        try:
+            facts = _survey(outline, functools.partial(_with_rows, arguments, rows), prime, dtype)
+        except UsageError:
+            return RowFacts(_UNTRACED)
+        if facts.obstacle is None:
+            break
+    return facts
 
 
-def _survey(model: nn.Module, arguments: Arguments) -> RowFacts:
-    given = [x for x in internals.pytree.tree_leaves(arguments) if isinstance(x, Tensor) and x.ndim]
-    if not given:
-        return RowFacts()
-    prime = _prime_not_in([*model.parameters(), *model.buffers(), *given])
+def _survey(model: nn.Module, with_rows: Callable[[int], ExampleCall], prime: int, dtype: Any) -> RowFacts:
     rows = prime * _GROUPS
 
     def trace_on(count: int) -> tuple[Trace, _Scalars]:
         tries: list[_Scalars] = []
-        inputs = _with_rows(arguments, len(given[0]), count)
-        return trace(model, inputs, with_values=False, watch=lambda *each: tries.append(_Scalars(*each))), tries[-1]
+        traced = trace(model, with_rows(count), False, dtype=dtype, watch=lambda *each: tries.append(_Scalars(*each)))
+        return traced, tries[-1]
 
     @functools.cache
     def doubled() -> Trace | None:
@@ -79,7 +82,7 @@ class _Scalars:
         self.nodes: dict[Hashable, fx.Node] = {}
         self.seeming_sums: set[Hashable] = set()
         self.has_count = False  # of labels, by which a step would weigh each micro-batch
-        vars(model.train())["forward"] = functools.partial(self._call, model.forward, recorder)
+        vars(model)["forward"] = functools.partial(self._call, model.forward, recorder)
 
     def _call(self, forward: Any, recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
         noted, positions = NoteMeans(), dict[Hashable, int]()
@@ -95,19 +98,17 @@ class _Scalars:
         return outputs
 
 
-def _prime_not_in(tensors: list[Tensor]) -> int:
-    sizes, prime = {size for tensor in tensors for size in tensor.shape if size}, _LEAST_PRIME
-    while any(size % prime == 0 for size in sizes):
-        prime = sympy.nextprime(prime)
-    return prime
+def _primes_not_in(tensors: list[Tensor]) -> Iterator[int]:
+    sizes = {size for tensor in tensors for size in tensor.shape if size}
+    primes = filter(sympy.isprime, itertools.count(_LEAST_PRIME))
+    return (prime for prime in primes if all(size % prime for size in sizes))
 
 
 def _with_rows(arguments: Arguments, present: int, rows: int) -> ExampleCall:
     def resized(x: Tensor) -> Tensor:
         return x.new_empty(rows, *x.shape[1:], device="meta") if x.shape[:1] == (present,) else x
 
-    args, kwargs = internals.pytree.tree_map_only(Tensor, resized, arguments)
-    return ExampleCall(args, {name: None if name == COUNT else value for name, value in kwargs.items()})
+    return ExampleCall(*internals.pytree.tree_map_only(Tensor, resized, arguments))
 
 
 def _dims_of_rows(node: fx.Node, prime: int) -> list[list[int]]:
@@ -125,6 +126,8 @@ def _meetings(traced: Trace, totals: RowTotals, prime: int, rows: int) -> Iterat
         is_regrouped = any(len(sizes) > 1 or sizes[0] % rows for sizes in found)
         if takes_total or (is_learnt and node.op != "placeholder" and (is_regrouped or _works_across(node, rows))):
             yield f"{node.meta.get('place', 'forward')} makes rows depend on each other"
+    for node in filter(totals.learnt.__contains__, _single_rows(nodes, totals, prime, rows)):
+        yield f"{node.meta.get('place', 'forward')} takes single rows, and may combine them in any way"
     results = output.all_input_nodes
     has_rows = any(_dims_of_rows(each, prime) for each in totals.learnt.intersection(results))
     if has_rows and any(len(x) % rows for each in results for x in floats_of(each) if x.ndim):
@@ -133,6 +136,15 @@ def _meetings(traced: Trace, totals: RowTotals, prime: int, rows: int) -> Iterat
         if each in totals.faults or totals.growth.get(each, 0) not in (0, 1):
             place = totals.faults.get(each, each.meta.get("place", "forward"))
             yield f"{place} makes an output that may be neither a sum nor a mean over the rows"
+
+
+def _single_rows(nodes: list[fx.Node], totals: RowTotals, prime: int, rows: int) -> Iterator[fx.Node]:
+    """What comes from rows that were picked by their numbers. The tokens that an expert picks are not among it."""
+    found: set[fx.Node] = set()
+    for node in filter(totals.picked.__contains__, nodes):
+        if any(each in found or [rows] in _dims_of_rows(each, prime) for each in node.all_input_nodes):
+            found.add(node)
+            yield node
 
 
 def _works_across(node: fx.Node, rows: int) -> bool:

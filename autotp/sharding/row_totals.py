@@ -33,7 +33,7 @@ class RowTotals:
         self.learnt = set(traced.weights)  # the floats that depend on weights
         self.growth: dict[fx.Node, float] = {}
         self.faults: dict[fx.Node, str] = {}  # the totals that are neither sums nor means, with where that began
-        self._picked: set[fx.Node] = set()  # single rows
+        self.picked: set[fx.Node] = set()  # single rows
         for position, node in enumerate(traced.graph.nodes):
             if node.op == "call_function":
                 self._follow(node, position)
@@ -47,10 +47,10 @@ class RowTotals:
         if any(map(self._has_rows, inputs)) and name_of(node) not in _PICKS:
             growth = _of_reduction(node)
         elif any(each in self.growth for each in inputs):
-            growth = math.nan if self._picked.intersection(inputs) else self._of_arithmetic(node, position)
+            growth = math.nan if self.picked.intersection(inputs) else self._of_arithmetic(node, position)
         else:
-            if any(self._has_rows(each) or each in self._picked for each in inputs):
-                self._picked.add(node)
+            if any(self._has_rows(each) or each in self.picked for each in inputs):
+                self.picked.add(node)
             return
         self.growth[node] = math.nan if growth is None else growth
         if node in self.learnt:

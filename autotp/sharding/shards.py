@@ -6,7 +6,6 @@ A parameter keeps its name and its whole shape, and holds only this rank's shard
 from __future__ import annotations
 
 import dataclasses
-import functools
 import importlib.util
 import pprint
 import sys
@@ -24,9 +23,8 @@ from autotp.core import patches
 from autotp.core.counting import count_groups_as_processes
 from autotp.core.errors import UsageError
 from autotp.core.gpus import take_gpu
-from autotp.core.layout import ExpertLayout, Layout, is_packed, keep_own_shard, layout_of, mark_as_packed
+from autotp.core.layout import ExpertLayout, Layout, keep_own_shard, layout_of
 from autotp.core.mesh import Mesh, arrange, divided, everyone, local_device, shared_errors, sizes_in
-from autotp.core.model_copy import copy_structure
 from autotp.core.options import Options, Zero
 from autotp.ops.kernels.routing import route_kernels
 from autotp.ops.liger import refuse_later_patch
@@ -40,7 +38,7 @@ from autotp.planner.experts import expert_weights
 from autotp.planner.plan_cache import cached_plan
 from autotp.planner.planning import derive_plan, optional_weights, plan_of_parts
 from autotp.planner.plans import Entry, Plan
-from autotp.runtime.context import Context, RowFacts, context_of
+from autotp.runtime.context import Context, context_of
 from autotp.runtime.parameters.wrappers import refuse_wrapped
 from autotp.runtime.regions.flex import route_flex_attention
 from autotp.runtime.regions.float8 import require_float8
@@ -55,8 +53,7 @@ from . import first_batch
 from .adding import replace_lora_on_parameters, watch_peft
 from .cutting import stages_as_before, stages_of_weights
 from .installing import install
-from .originals import uninstall
-from .row_mixing import survey_rows
+from .originals import at_whole_shapes, uninstall
 from .stage_survey import uses_by_registration, uses_in_order
 
 
@@ -93,8 +90,7 @@ def shard_model(
         seed = mesh.text_of_rank_0(str(int(torch.randint(2**62, (), device="cpu"))))
         sources = initial_values(model, int(seed))
     plan, waits = _agreed_plan(model, options, mesh, may_wait)
-    stages, rows = _agreed_stages(model, options, mesh, plan, may_wait)
-    waits |= rows is None
+    stages, stages_wait = _agreed_stages(model, options, mesh, plan, may_wait)
     with shared_errors():
         if options.precision.float8:
             require_float8(device)
@@ -111,7 +107,7 @@ def shard_model(
             host.take_share_of_cores(mesh)
     _keep_own_shards(model, layouts, mesh, host)
     count_groups_as_processes(tp, options.cp, options.pp, is_for_front_end=False)
-    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits else None, rows=rows or RowFacts())
+    context = Context(mesh, options, plan_from_batch=_plan_from_batch if waits or stages_wait else None)
     context.history = begin_history(context, mesh, desk_for(everyone()))
     install(model, context, host)
     return context
@@ -158,7 +154,7 @@ def _shard_again(
         replace_lora_on_parameters(model)
         wrapped = uninstall(model)
         context.options = options
-        outline = _at_whole_shapes(model)
+        outline = at_whole_shapes(model)
         everyone().require_same("the model", _describe(outline))
         with shared_errors():
             _require_values(model, ())
@@ -166,7 +162,6 @@ def _shard_again(
             plan = make_plan(outline, context)
             if make_plan is first_batch.plan_of_rank_0 and options.pp > 1:
                 uses_in_order(outline, options.example_inputs)  # for its refusals
-                context.rows = survey_rows(outline, options.example_inputs)
             stages = stages_as_before(model) if options.pp > 1 else {}
             layouts = _lay_out(outline, plan, stages, mesh, options.zero_settings)
             if options.plan is not None or context.optimizers:  # the user's choices, and optimizer state, stay
@@ -180,21 +175,6 @@ def _shard_again(
         _keep_own_shards(model, layouts, mesh, host)
         install(model, context, host, wrapped)
     return plan
-
-
-def _at_whole_shapes(model: nn.Module) -> nn.Module:
-    """A copy whose parameters have their whole shapes, and no values."""
-
-    @functools.cache
-    def stand_in(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, nn.Parameter):
-            return tensor
-        layout = layout_of(tensor)
-        empty = torch.empty(layout.shape if layout else tensor.shape, dtype=tensor.dtype, device="meta")
-        outline = nn.Parameter(empty, tensor.requires_grad)
-        return mark_as_packed(outline) if is_packed(tensor) else outline
-
-    return copy_structure(model, stand_in)
 
 
 def _require_shardable(model: nn.Module, known: Collection[str]) -> None:
@@ -260,20 +240,20 @@ def _agreed_plan(
 
 def _agreed_stages(
     model: nn.Module, options: Options, mesh: Mesh, plan: Plan, may_wait: bool
-) -> tuple[Mapping[str, tuple[int, ...]], RowFacts | None]:
-    """The stages of each parameter under pp, and what is known of the rows, unless the model cannot be traced yet."""
+) -> tuple[Mapping[str, tuple[int, ...]], bool]:
+    """The stages of each parameter under pp, and whether the model can only be traced on its first batch."""
     if options.pp == 1:
-        return {}, RowFacts()
+        return {}, False
     with shared_errors():
         try:
-            uses, rows = uses_in_order(model, options.example_inputs), survey_rows(model, options.example_inputs)
+            uses, waits = uses_in_order(model, options.example_inputs), False
         except CannotGuessInputs:
             if not may_wait:
                 raise
-            uses, rows = uses_by_registration(model), None
+            uses, waits = uses_by_registration(model), True
         stages = stages_of_weights(model, uses, options, plan.cuts)
     mesh.require_same("the stage of a weight", stages)
-    return stages, rows
+    return stages, waits
 
 
 def _plan_for(model: nn.Module, tp: int, options: Options, trusts_cache: bool) -> Plan:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._C import DisableTorchFunctionSubclass, _DisableAutocast
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
@@ -191,3 +191,8 @@ def overloads_of(op: Any) -> list[OpOverload]:
 def is_composite(op: OpOverload) -> bool:
     """Whether torch replaces the op by the ops that it calls, so that no graph holds it."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those in nested tuples, lists, dicts and model outputs."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]

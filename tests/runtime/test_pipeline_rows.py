@@ -1,6 +1,7 @@
 """Cutting a batch into micro-batches keeps the whole batch's numbers."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from testbed import compare, pipelines
 from torch import nn
 
 import autotp
-from autotp.runtime.context import RowFacts
+from autotp.runtime.pipeline.row_facts import RowFacts
 from autotp.sharding.row_mixing import survey_rows
 
 
@@ -54,6 +55,11 @@ ACROSS_ROWS = {
     "sum over a tensor of a constant": lambda y, _: y.square().sum() / torch.tensor(1000.0),
     "sum over a number that is read": lambda y, _: y.square().sum() / (1000 + int((y > 9).sum())),
     "sum times a number that is read": lambda y, _: -y.square().sum() * (1 + (y > 9).sum().item()),
+    "half of the rows' sums": lambda y, _: sum(row.sum() for row in y) / 2,
+    "rows by their numbers": lambda y, _: y[0] @ y[1],
+    "from the first row": lambda y, _: (y - y[0]).square().mean(),
+    "the last row": lambda y, _: y[-1:].square().mean(),
+    "rows split apart": lambda y, _: -y.split(1)[1].sin().sum(),
     "no other number of rows": lambda y, _: y.square().mean() if len(y) < 9 else None.loss,
 }
 BY_ROWS = {
@@ -115,25 +121,75 @@ class WithTable(nn.Sequential):
         return (super().forward(x) @ table.T).logsumexp(1).mean()
 
 
-def _with_table(way, example_rows, message):
+def _with_table(way):
     reference, x, table = WithTable(way), torch.randn(4, 8), torch.randn(4, 8)
-    model = pipelines.cut(reference, example_inputs=(x[:example_rows], table))
-    with pytest.warns(autotp.SlowPathWarning, match=message):
+    model = pipelines.cut(reference)
+    with pytest.warns(autotp.SlowPathWarning, match="in one piece"):
         model(x, table).backward()
     reference(x, table).backward()
     compare.assert_same_gradients(model, reference)
 
 
-@pytest.mark.parametrize(
-    ("way", "example_rows", "message"),
-    [
-        ("classes", 2, r"in the example, argument 1 is \(4, 8\)"),
-        ("classes", 4, "depend on each other"),
-        ("standardised", 4, "depend on each other"),
-    ],
-)
-def test_an_argument_that_has_the_size_of_the_rows_by_chance_is_not_cut(ranks, way, example_rows, message):
-    ranks(2, _with_table, way, example_rows, message)
+@pytest.mark.parametrize("way", ["classes", "standardised"])
+def test_an_argument_that_has_the_size_of_the_rows_by_chance_is_not_cut(ranks, way):
+    ranks(2, _with_table, way)
+
+
+class Switched(nn.Sequential):
+    """No guessed input reaches the code in which its rows meet."""
+
+    def __init__(self):
+        super().__init__(block(), block())
+        self.centres = False
+
+    def forward(self, x, targets=None, way="plain", weight=0.0):
+        y = super().forward(x)
+        if targets is not None:
+            return 1 - 2 * (y * targets).sum() / (y.square() + targets.square()).sum()
+        if self.centres or way == "centred" or weight or not self[1].training:
+            y = y - y.mean(0)
+        return y.abs().mean()
+
+
+SWITCHES = {
+    "targets": lambda _: {"targets": torch.linspace(0, 1, 32).view(4, 8)},
+    "a word": lambda _: {"way": "centred"},
+    "a number": lambda _: {"weight": 0.5},
+    "an attribute": lambda model: setattr(model, "centres", True) or {},
+    "a layer's mode": lambda model: model[1].eval() and {},
+}
+
+
+def _after_a_switch(switch):
+    reference, x, rows = Switched(), torch.randn(4, 8), []
+    model = pipelines.cut(reference)
+    for layer in model:
+        layer.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    for each in (model, reference):
+        each(x).backward()
+    assert set(rows) == {1}
+    with pytest.warns(autotp.SlowPathWarning, match="in one piece"):
+        for each in (model, reference):
+            each(x, **SWITCHES[switch](each)).backward()
+    compare.assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_kind_of_call_is_traced(ranks, switch):
+    ranks(2, _after_a_switch, switch)
+
+
+def _in_a_copy():
+    reference, x = Pairwise("dice"), torch.randn(4, 8)
+    model = copy.deepcopy(pipelines.cut(reference, example_inputs=(x,)))
+    with pytest.warns(autotp.SlowPathWarning, match="in one piece"):
+        model(x).backward()
+    reference(x).backward()
+    compare.assert_same_gradients(model, reference)
+
+
+def test_so_is_a_copy_of_the_model(ranks):
+    ranks(2, _in_a_copy)
 
 
 class Placed(nn.Sequential):
@@ -158,10 +214,19 @@ def test_an_argument_that_may_count_tokens_is_not_cut(ranks):
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral", slow("qwen2_moe")])
-@pytest.mark.parametrize("more", [{}, {"attention_mask": None}, {"num_items_in_batch": torch.tensor(7)}], ids=str)
+@pytest.mark.parametrize("more", [{}, {"attention_mask": None}], ids=str)
 def test_a_mean_over_labels_and_a_routers_loss_are_no_obstacle(name, more):
     model = pipelines.build(name, 2, output_router_logits=True)
-    assert survey_rows(model, pipelines.batch_of(0) | more) == RowFacts()
+    assert survey_rows(model, ((), pipelines.batch_of(0) | more), 5) == RowFacts()
+
+
+class Shifted(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)[:, 1:].square().mean()
+
+
+def test_a_length_near_the_traced_number_of_rows_is_no_obstacle():
+    assert survey_rows(Shifted(block(), block()), ((torch.randn(2, 263, 8),), {}), 2) == RowFacts()
 
 
 class Masked(nn.Sequential):

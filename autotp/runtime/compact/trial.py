@@ -196,7 +196,7 @@ class _TrialRun(TorchFunctionMode):
             return result
         name = getattr(function, "__name__", "")
         results = [x for x in as_list(args[0] if name == "__setitem__" else result) if isinstance(x, Tensor)]
-        operands = [x for x in internals.pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)] if results else []
+        operands = internals.tensors_in((args, kwargs)) if results else []
         for x in (*operands, *results):
             self._note_sizes(x)
         read = operands[:1] if name in READ_THE_FIRST else operands

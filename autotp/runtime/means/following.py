@@ -52,7 +52,7 @@ class LabelMeans:
         # Means that were taken with gradients off. ``None`` stands for what was computed from one.
         self._unweighed: dict[int, tuple[Tensor, Mean | None]] = {}
         self._is_in_call = False
-        for tensor in _tensors_in((args, kwargs)):
+        for tensor in internals.tensors_in((args, kwargs)):
             if not tensor.requires_grad:
                 self._trails[tensor] = _Trail()
 
@@ -100,7 +100,7 @@ class LabelMeans:
             tensor.copy_(self._shares.weighed(tensor.clone(), mean))
 
     def _follow(self, function: Callable[..., Any], name: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        operands = _tensors_in(args[0]) if name in calls.JOINS and args else [*args, *kwargs.values()]
+        operands = internals.tensors_in(args[0]) if name in calls.JOINS and args else [*args, *kwargs.values()]
         operands = [each for each in operands if isinstance(each, Tensor)]
         trail = self._trail_of(name, operands)
         if name in calls.LOSSES:
@@ -214,10 +214,6 @@ def _is_over_labels_or_rows(trail: _Trail, count: float) -> bool:
 
 def _number_of(kind: str) -> int:
     return 1 + zlib.crc32(kind.encode())
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _has_gradient(tensors: list[Tensor]) -> bool:

@@ -32,8 +32,8 @@ from . import micro_batches, relay
 from .buffers import StageBuffers
 from .encoding import decode, decode_kind, mapped
 from .links import Link, Message
-from .micro_batches import Arguments
 from .passes import Passes, PipelineHabits, RunModule, Sums
+from .row_facts import Arguments, KnownRows, Survey
 from .seeds import Seeds
 from .stages import Stages
 
@@ -47,8 +47,9 @@ _NOT_BY_ROWS = (
 class Pipeline:
     """One for each model."""
 
-    def __init__(self, context: Context, model: nn.Module, regions: Sequence[nn.Module]) -> None:
+    def __init__(self, context: Context, model: nn.Module, regions: Sequence[nn.Module], survey: Survey) -> None:
         self._context = context
+        self.rows = KnownRows(survey)
         self.stages = Stages(model, regions, context.mesh["pp"].size)
         self.habits = PipelineHabits()
         self.buffers_in = functools.cache(StageBuffers.places_in)
@@ -85,9 +86,10 @@ class Pipeline:
             return inputs.setdefault(tensor, tensor.detach().requires_grad_()) if has_gradient else tensor
 
         each = mapped(detached, [cast(*arguments) for arguments in listed or [given]], (tuple, list, dict))
-        batches = (
-            micro_batches.as_they_are(each) if listed else micro_batches.cut_by_rows(module, each[0], self._context)
-        )
+        if listed:
+            batches = micro_batches.as_they_are(module, each, self._context)
+        else:
+            batches = micro_batches.cut_by_rows(module, each[0], self._context)
         passes = Passes(self._context, module, run, batches, list(inputs.values()), link)
         has_labels = each[0][1].get("labels") is not None
         return _Outputs(self._context, module, passes, has_labels).for_script(list(inputs))

@@ -17,9 +17,9 @@ from autotp.runtime.context import Context
 from autotp.runtime.running import KnownLoss, running
 
 from .encoding import mapped
+from .row_facts import Arguments, RowFacts
 
 Keywords = dict[str, Any]
-Arguments = tuple[tuple[Any, ...], Keywords]
 GIVEN = "micro_batches"  # the keyword under which a script passes its own
 COUNT = "num_items_in_batch"  # transformers' keyword for what to divide a summed loss by
 _POSITIONS = ("logits_to_keep", "cache_position")  # transformers' keywords that count tokens, however many they hold
@@ -37,6 +37,7 @@ class MicroBatch:
     rows: int
     share: float  # of the call, where no labels tell
     known_loss: KnownLoss | None
+    facts: RowFacts
 
     def fresh(self) -> Arguments:
         """Each run of forward gets its own copies, since it may write to them."""
@@ -63,9 +64,10 @@ def given_batches(args: tuple[Any, ...], kwargs: Keywords) -> list[Arguments] | 
     return [(args, others | dict(each)) if isinstance(each, Mapping) else ((*each, *args), others) for each in given]
 
 
-def as_they_are(batches: list[Arguments]) -> list[MicroBatch]:
+def as_they_are(module: nn.Module, batches: list[Arguments], context: Context) -> list[MicroBatch]:
     loss = running.known_loss and running.known_loss._replace(labels=None)
-    return [MicroBatch(mapped(_part, each, _NESTS), _rows_of(each), 1 / len(batches), loss) for each in batches]
+    facts = _facts_of(module, batches[0], context) if len(batches) > 1 else RowFacts()
+    return [MicroBatch(mapped(_part, each, _NESTS), _rows_of(each), 1 / len(batches), loss, facts) for each in batches]
 
 
 def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> list[MicroBatch]:
@@ -74,8 +76,11 @@ def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> li
     arguments = _without_positions(arguments)
     rows, loss = _rows_of(arguments), running.known_loss
     count = min(context.options.micro_batches or MICRO_BATCHES_A_RANK * context.mesh["pp"].size, rows)
-    traced_obstacle = None if context.options.micro_batches else context.rows.obstacle
-    if count > 1 and (obstacle := _obstacle(module, arguments, rows) or traced_obstacle):
+    obstacle, facts = _obstacle(module, arguments, rows), RowFacts()
+    if count > 1 and not obstacle:
+        facts = _facts_of(module, arguments, context)
+        obstacle = None if context.options.micro_batches else facts.obstacle
+    if count > 1 and obstacle:
         context.slow_paths.warn_once("micro-batches", _UNCUT.format(obstacle))
         count = 1
     if context.mesh.ep.size > 1:  # each forward is an exchange with the other ranks
@@ -87,9 +92,16 @@ def cut_by_rows(module: nn.Module, arguments: Arguments, context: Context) -> li
 
         own_loss = loss and loss._replace(labels=mapped(own_rows, loss.labels, ()))
         own_args, own_kwargs = mapped(own_rows, arguments, _NESTS)
-        return MicroBatch((own_args, own_kwargs | for_all), stop - start, (stop - start) / rows, own_loss)
+        return MicroBatch((own_args, own_kwargs | for_all), stop - start, (stop - start) / rows, own_loss, facts)
 
     return list(itertools.starmap(micro_batch, itertools.pairwise(rows * n // count for n in range(count + 1))))
+
+
+def _facts_of(module: nn.Module, arguments: Arguments, context: Context) -> RowFacts:
+    """A given count would hide whether the loss is a mean."""
+    args, kwargs = _without_positions(arguments)
+    arguments = args, {name: None if name == COUNT else value for name, value in kwargs.items()}
+    return context.pipeline.rows.of(module, arguments, _rows_of(arguments))
 
 
 def _part(tensor: Tensor, rows: Any = ...) -> Tensor:
@@ -116,10 +128,8 @@ def _named(arguments: Arguments) -> list[tuple[str, Any]]:
     return found
 
 
-def not_by_rows(arguments: Arguments) -> str | None:
+def _not_by_rows(arguments: Arguments, rows: int) -> str | None:
     """Describes a tensor that neither has the rows first nor is for all of them, if there is one."""
-    arguments = _without_positions(arguments)
-    rows = _rows_of(arguments)
     for name, x in _named(arguments):
         if isinstance(x, Tensor):
             is_for_all = x.ndim == 0 or (x.ndim > 1 and len(x) == 1 and not x.is_floating_point())
@@ -139,4 +149,4 @@ def _obstacle(module: nn.Module, arguments: Arguments, rows: int) -> str | None:
             return f"{name} is a {type(value).__name__}"
     if not hasattr(module, "config") and any(vars(inner).get("batch_first") is False for inner in module.modules()):
         return "a layer has batch_first=False, so the first dimension may count tokens"
-    return not_by_rows(arguments)
+    return _not_by_rows(arguments, rows)

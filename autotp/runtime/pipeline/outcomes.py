@@ -17,7 +17,6 @@ from torch import Tensor
 from autotp.core.mesh import Axis
 from autotp.passes import torch_internals as internals
 from autotp.runtime.compact.batches import IGNORED
-from autotp.runtime.context import RowFacts
 from autotp.runtime.generation.kv_cache import NoCache, find_cache
 from autotp.runtime.loss.logits import Logits
 from autotp.runtime.means.following import LabelMeans
@@ -57,11 +56,10 @@ class Outcome:
 
 class Outcomes:
     def __init__(
-        self, batches: list[MicroBatch], rows: RowFacts, wants_all: bool, device: torch.device, dp: Axis | None = None
+        self, batches: list[MicroBatch], wants_all: bool, device: torch.device, dp: Axis | None = None
     ) -> None:
         """With ``dp``, all its ranks take the same estimate."""
         self._batches, self._wants_all, self._device, self._dp = batches, wants_all, device, dp
-        self._rows = rows
         self.each: list[Outcome] = []
         self.loss: int | None = None  # its position among the outputs' tensors
         self.correction: Tensor | float = 1.0  # what the weights must yet be multiplied by
@@ -91,7 +89,7 @@ class Outcomes:
         if not self.each and batch.arguments[1].get(COUNT) is None:
             if self.loss is not None and not taken:
                 self._are_sums[self.loss] = means.is_sum(values[self.loss])
-            known = self._rows.are_sums
+            known = batch.facts.are_sums
             self._are_sums |= {position: known[key] for key, position in self._positions.items() if key in known}
         weight = taken[0].count.to(self._device) / self._estimate if taken else batch.share
         self.each.append(Outcome(tensors, {position: x.shape for position, x in given.items()}, weight, taken))

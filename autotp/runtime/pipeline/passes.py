@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from autotp.core.errors import UsageError
 from autotp.passes import torch_internals as internals
 from autotp.planner.schedules import Schedule, StageJob
-from autotp.runtime.context import Context, RowFacts
+from autotp.runtime.context import Context
 from autotp.runtime.means.following import LabelMeans
 from autotp.runtime.running import running
 from autotp.zero.coordinator import Coordinator
@@ -24,9 +24,10 @@ from autotp.zero.weight import Weight
 from .buffers import StageBuffers
 from .encoding import Json
 from .links import Link, Message
-from .micro_batches import Arguments, MicroBatch
+from .micro_batches import MicroBatch
 from .outcomes import NoteMeans, Outcomes
 from .parts import put_together
+from .row_facts import Arguments
 from .scheduling import Parts, Roots, ScheduleRun
 from .seeds import Seeds
 from .stage import StageRun
@@ -87,7 +88,7 @@ class Passes:
         self._stamps = self._present_stamps()
         self._first: Outcomes | None = None  # of the first pass, whose weights the later ones use
         # Of the running pass
-        self._outcomes = Outcomes(batches, RowFacts(), False, link.device)
+        self._outcomes = Outcomes(batches, False, link.device)
         self._buffers = StageBuffers([])
         self._wants_all = False
         self._gradients: Callable[[], Gradients] = dict
@@ -139,8 +140,7 @@ class Passes:
         pp, weights = self._link.pp, self._coordinator.weights
         mesh = self._context.mesh
         dp = mesh["dp"] if mesh.ep.size > 1 and self._coordinator.shares.is_on != bool(self._habits.misses) else None
-        rows = self._context.rows if self._module is self._context.root else RowFacts()
-        self._outcomes = Outcomes(self._batches, rows, wants_all, self._link.device, dp)
+        self._outcomes = Outcomes(self._batches, wants_all, self._link.device, dp)
         self._buffers = StageBuffers(self._context.pipeline.buffers_in(self._module))
         self._wants_all, self._gradients = wants_all, gradients
         name = self._context.pipeline.schedule

@@ -84,10 +84,6 @@ def attaches_loss(joint: fx.GraphModule) -> bool:
     return any(origin_of(node) not in (None, _Origin.BLANK, _Origin.SCALED) for node in gradients)
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 @dataclass
 class _SharedByViews:
     """What a tensor shares with its views."""
@@ -102,7 +98,7 @@ class _FollowOps(internals.TorchDispatchMode):
         super().__init__()
         self.has_lost_track = False  # the gradient has gone where no op shows it
         self._memories = WeakIdKeyDictionary()
-        for grad in _tensors_in(grads):
+        for grad in internals.tensors_in(grads):
             self._memories[grad] = _SharedByViews(_Origin.SCALED)
 
     def origin_of(self, value: Any) -> _Origin | None:
@@ -115,7 +111,7 @@ class _FollowOps(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         origin = _origin_of_result(op, args, kwargs or {}, self.origin_of)
         result = op(*args, **(kwargs or {}))
-        tensors = _tensors_in(result)
+        tensors = internals.tensors_in(result)
         is_hidden = not tensors or op.namespace == "c10d"  # a number for Python, or a write to an argument
         self.has_lost_track |= is_hidden and origin >= _Origin.SCALED
         for tensor in tensors:
@@ -137,7 +133,7 @@ class _FollowCalls(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") in ("data_ptr", "numpy", "__array__", "tolist", "backward", "grad"):
-            origins = map(self.ops.origin_of, _tensors_in((args, kwargs)))
+            origins = map(self.ops.origin_of, internals.tensors_in((args, kwargs)))
             self.ops.has_lost_track |= _Origin.SCALED in origins
         return function(*args, **(kwargs or {}))
 
@@ -171,7 +167,7 @@ class AttachedLosses:
                 internals.wrap_backward(node, functools.partial(self._run_backward, kind))
 
     def _nodes_behind(self, outputs: Any, first_node: int) -> set[Any]:
-        waiting = [tensor.grad_fn for tensor in _tensors_in(outputs)]
+        waiting = [tensor.grad_fn for tensor in internals.tensors_in(outputs)]
         visited = set()
         while waiting:
             node = waiting.pop()

@@ -30,7 +30,7 @@ def _noting_roots(stock: Callable[..., None]) -> Callable[..., None]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         outer_roots = _roots[:]
         if not outer_roots:
-            _roots[:] = [leaf for leaf in internals.pytree.tree_leaves(tensors) if isinstance(leaf, Tensor)]
+            _roots[:] = internals.tensors_in(tensors)
         try:
             stock(tensors, *args, **kwargs)
         finally:
