@@ -12,6 +12,7 @@ import collections
 import itertools
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -79,6 +80,7 @@ def main():
     parser.add_argument("--case", type=ast.literal_eval, action="append", help="run only this one, as it was printed")
     parser.add_argument("--shrink", action="store_true", help="find the least case of each failure")
     arguments = parser.parse_args()
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # on a CPU, loops without vector types compile sooner
     ranks = Ranks(timeout=1800)
     if arguments.case:
         results = [check(PLAINEST | case, ranks, arguments.shrink) for case in arguments.case]
