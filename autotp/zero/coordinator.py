@@ -171,6 +171,7 @@ class Coordinator:
 
     def _take_gradients(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
         if self.sums:
+            self.sums.nodes.add(internals.running_node())
             return self.sums.add(unit, grads)
         if self._has_stages:
             raise UsageError(OUTSIDE_THE_SCHEDULE)

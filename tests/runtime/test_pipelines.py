@@ -193,14 +193,26 @@ def _loss_from_hooks(has_labels):
         block.mlp.register_forward_hook(lambda _, args, output: kept.append(output))
     batch = pipelines.batch_of(0)
     loss = model(**batch).loss if has_labels else _own_loss(model(batch["input_ids"]).logits)
-    message = "backward through the graph a second time" if has_labels else "that a hook or an attribute has kept"
-    with pytest.raises((autotp.UsageError, RuntimeError), match=message):
+    with pytest.raises(autotp.UsageError, match="that a hook or an attribute has kept"):
         (loss + sum(each.square().mean() for each in kept)).backward()
 
 
 @pytest.mark.parametrize("has_labels", [False, True])
 def test_a_loss_from_what_hooks_have_kept_is_refused(ranks, has_labels):
     ranks(2, _loss_from_hooks, has_labels)
+
+
+def _with_hooks_that_only_look():
+    reference, kept = pipelines.build("llama", 2), []
+    model = pipelines.cut(reference)
+    for block in model.model.layers:
+        block.mlp.register_forward_hook(lambda _, args, output: kept.append(output))
+    pipelines.assert_same_training(model, reference)
+    assert kept
+
+
+def test_hooks_may_keep_what_the_loss_does_not_use(ranks):
+    ranks(2, _with_hooks_that_only_look)
 
 
 def _with_dropout():

@@ -27,6 +27,7 @@ from autotp.runtime.tensors.blank import Blank, stand_in
 from autotp.runtime.tensors.outputs import Postponed, leaving_for, release
 from autotp.runtime.tensors.split_tensor import map_tensors
 from autotp.zero.label_counts import Mean
+from autotp.zero.pipeline.sums import OUTSIDE_THE_SCHEDULE
 
 from . import micro_batches, relay
 from .buffers import StageBuffers
@@ -183,6 +184,8 @@ class _Outputs:
         given: dict[int, Any] = {n: x for n, x in zip(self._differentiable, grads, strict=True) if x is not None}
         is_of_loss = given.keys() == {self._header["loss"]}
         sums, self._sums = self._sums, None
+        if sums and any(map(internals.will_run_in_backward, sums.nodes)):
+            raise UsageError(OUTSIDE_THE_SCHEDULE)
         self._habits.uses_loss[self._module] = is_of_loss
         if sums and is_of_loss and (factor := self._factor(given[self._header["loss"]])) is not None:
             _scale(sums, factor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -60,6 +60,7 @@ class Sums:
 
     of_weights: dict[Weight, Tensor]
     of_inputs: list[Tensor | None]
+    nodes: Iterable[Any]  # of autograd, which have given them and are still alive
 
 
 class Passes:
@@ -154,7 +155,7 @@ class Passes:
         used = {weight for weight, flag in zip(weights, flags, strict=False) if flag}
         self._coordinator.reducer.across_stages.complete(sums, used)
         of_inputs = [self._summed_gradient(leaf) if has_backward else None for leaf in self._inputs]
-        return Sums(sums.totals, of_inputs), bool(has_drawn), [claim - 1 for claim in flags[len(weights) :]]
+        return Sums(sums.totals, of_inputs, sums.nodes), bool(has_drawn), [claim - 1 for claim in flags[len(weights) :]]
 
     def _summed_gradient(self, leaf: Tensor) -> Tensor:
         total = torch.zeros_like(leaf, memory_format=torch.contiguous_format)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,8 @@ class GradientSums:
     def __init__(self) -> None:
         self.totals: dict[Weight, Tensor] = {}
         self.deferred: list[Callable[[], None]] | None = None  # takes the products that a backward may leave for later
+        # The autograd nodes that have handed in gradients. One outlives the schedule only behind a kept tensor.
+        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @torch.no_grad()
     def add(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
