@@ -263,6 +263,11 @@ PATCHES = (
         "More recompilations and guards are allowed, and backward and collectives keep their order and types",
     ),
     Patch(
+        {"torch._C._dynamo.eval_frame._set_lru_cache": Has()},
+        "From the first compiled block",
+        "Dynamo tries its oldest graphs first, so that a checkpoint runs a call again in the same graph",
+    ),
+    Patch(
         {"torch._dynamo.utils._get_dynamo_config_for_logging": _ANY},
         "While autotp compiles, before torch 2.13",
         "It would log an error about those settings",

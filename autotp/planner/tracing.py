@@ -235,6 +235,7 @@ class Trace:
                 torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
                 torch.enable_grad(),
                 torch.compiler.set_stance("force_eager"),  # or Dynamo would skip for good what the model compiles
+                internals.without_saving_hooks(),
                 internals.flex_attention_replaced(flex.stand_in),
                 self._without_values(),
                 self._recorder,

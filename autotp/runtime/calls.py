@@ -414,7 +414,8 @@ def _run_padded(module: nn.Module, state: ModuleState, args: tuple[Any, ...], kw
     try:
         outputs = _run_uncompiled(module, state, args, kwargs)
     except Exception:
-        region.forget_failures()  # the input was at fault, not the capture
+        if cause:  # the input was at fault, not the capture
+            region.forget_failures()
         raise
     if cause:
         state.context.slow_paths.warn_once(

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
+from torch._C._dynamo.eval_frame import _set_lru_cache
 from torch._dynamo import config, run, utils
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
@@ -31,6 +32,8 @@ _CAPTURE_SETTINGS: dict[str, Any] = {
 }
 require(config, " ".join(["recompile_limit", "ignore_logging_functions", *_CAPTURE_SETTINGS]))
 require(InstructionTranslator, "current_tx")
+# A checkpoint counts what is saved for backward, and its hooks would take a trace's tensors for real ones.
+without_saving_hooks = utils._disable_saved_tensors_hooks_during_tracing
 expect_any_size = torch._dynamo.maybe_mark_dynamic  # have even the first graph take any size of a dimension
 assume = torch._check  # tell a trace something about its sizes that it cannot prove
 _get_data_attr = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
@@ -58,6 +61,11 @@ def never_compiled(function: Function) -> Function:
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     """``function``, run by a graph that Dynamo already has if one's guards pass, and otherwise as Python code."""
     return run(function)
+
+
+def try_oldest_graphs_first() -> None:
+    """Dynamo would begin with the latest, so a checkpoint might run a call again in another graph than at first."""
+    _set_lru_cache(False)
 
 
 @contextlib.contextmanager

@@ -78,6 +78,10 @@ LEAST_CASES = {
         **{"tp": 2, "ep": 2, "dp": 2},
         **{"model": "mixtral", "checkpointing": "reentrant"},
     },
+    "compact tokens are compiled inside a checkpoint": {
+        **{"ep": 2, "dp": 2, "model": "mixtral", "checkpointing": "plain", "entry": "compile"},
+        **{"compact_tokens": True, "rows": 3, "length": 19, "prompts": "shared"},
+    },
     "float16 with split logits and the script's loss": {"tp": 2, "dtype": "float16", "loss": "the script's"},
 }
 

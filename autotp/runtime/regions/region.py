@@ -142,19 +142,22 @@ class Region:
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
+        internals.try_oldest_graphs_first()
         return torch.compile(self._function, backend=self._backend, fullgraph=True)
 
-    def _run(self, *arguments: Any) -> Any:
+    def _run(self, may_capture: bool, *arguments: Any) -> Any:
         """Run a known graph, or else capture one. Dynamo's settings are slow to change, and only that needs them."""
         try:
             return self._known_graph(*arguments)
         except _NoGraph:
-            pass
+            if not may_capture:
+                raise
         if self.context.compaction:
             expect_any_batch(arguments[1:], self.context.compaction)
         with internals.capture_settings(_RECOMPILE_LIMIT):
             return self._compiled(*arguments)
 
+    @internals.without_saving_hooks()
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Compiled:
         coordinator = self.context.coordinator
         if coordinator and (coordinator.shares.is_on or self.context.pipeline) and may_take_mean(module):
@@ -191,14 +194,16 @@ class Region:
             return self._call(module, args, kwargs, packed, (module.training, torch.is_grad_enabled()))[0]
 
     def _call(self, module: nn.Module, args: Any, kwargs: Any, packed: Callable[[Any], Any], mode: Hashable) -> Any:
-        if mode in self._failed_modes:
+        """A call that has had a graph keeps it after another call's capture has failed, for a checkpoint repeats it."""
+        may_capture = mode not in self._failed_modes
+        if not (may_capture or self.compilations):
             raise CaptureFailed
         scaler = self.context.scaler
         unscaling = unscaling_for_hooks_on((args, kwargs), scaler) if scaler.scales else contextlib.nullcontext()
         try:
             with internals.named_range(self._profiler_range), traceable_recording(), unscaling:
                 packed_kwargs = {name: packed(value) for name, value in kwargs.items()}
-                return self._run(module, tuple(map(packed, args)), packed_kwargs)
+                return self._run(may_capture, module, tuple(map(packed, args)), packed_kwargs)
         except internals.CAPTURE_ERRORS as error:
             _log.debug("cannot capture %s", self.name, exc_info=True)
             failure = CaptureFailed(graph_breaks.describe(error))
