@@ -17,6 +17,7 @@ from .extents import Shape, estimate, extent
 from .operations import Op, operation_of
 
 Arguments = dict[str, Any]
+UNREDUCED, AVERAGED, SUMMED = range(3)  # the values of ATen's argument ``reduction``
 
 
 @dataclass(frozen=True)

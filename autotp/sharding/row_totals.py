@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autotp.passes.call import Call, as_list, name_of
+from autotp.passes.call import AVERAGED, SUMMED, UNREDUCED, Call, as_list, name_of
 from autotp.planner.tracing import Trace
 
 _COUNTS = ("count_nonzero", "bincount", "histc")
@@ -22,7 +22,7 @@ _PICKS = ("select", "unbind", "index", "index_select", "slice")  # as code does 
 _ADDITIONS = ("add", "sub", "rsub", "stack", "cat")
 _MOVES = ("", "neg", "_to_copy", "clone", "detach", "alias", "view", "_unsafe_view", "squeeze", "unsqueeze", "expand")
 _LINEAR = (*_MOVES, *_SUMS, *_MEANS, *_PICKS, "t", "transpose", "permute", "where", "masked_fill", "nan_to_num")
-_GROWTH_BY_REDUCTION = {1: 0.0, 2: 1.0}  # ATen's numbers for "mean" and "sum"
+_GROWTH_BY_REDUCTION = {AVERAGED: 0.0, SUMMED: 1.0}
 
 
 class RowTotals:
@@ -102,7 +102,7 @@ def _of_reduction(node: fx.Node) -> float | None:
         return float(name in _SUMS)
     if not name:  # one of an op's several results
         return math.nan
-    return _GROWTH_BY_REDUCTION.get(Call.of_node(node).arguments.get("reduction", 0))
+    return _GROWTH_BY_REDUCTION.get(Call.of_node(node).arguments.get("reduction", UNREDUCED))
 
 
 def floats_of(node: fx.Node) -> list[Tensor]:

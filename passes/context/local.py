@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Arguments, Call, members, replaced
+from ..call import AVERAGED, SUMMED, UNREDUCED, Arguments, Call, members, replaced
 from ..kernel_operands import run_kernel
 from ..placement import PARTIAL, WHOLE
 from ..rules.attention_rules import HEADS_FIRST
@@ -22,7 +22,6 @@ from .stripes import Stripe
 
 aten = torch.ops.aten
 _SIZES = ("size", "shape", "input_sizes")  # arguments that give the shape of the result
-_NONE, _MEAN, _SUM = range(3)  # ATen's reduction codes
 
 
 def run_local(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Any:
@@ -104,13 +103,13 @@ def _triangle(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> 
 
 
 def _nll_loss(call: Call, strategy: Strategy, mover: Mover, args: Arguments) -> Any:
-    if args["reduction"] == _NONE:
+    if args["reduction"] == UNREDUCED:
         return _run(call, args)
     target = mover.without_padding(args["target"], _first_stripe(strategy).at(0), filler=args["ignore_index"])
     dtype = args["self"].dtype
-    sums = torch.stack(_run(call, args, target=target, reduction=_SUM))
+    sums = torch.stack(_run(call, args, target=target, reduction=SUMMED))
     total, weight = mover.move(sums.to(torch.promote_types(dtype, torch.float32)), PARTIAL, WHOLE).unbind()
-    loss = total / weight if args["reduction"] == _MEAN else total
+    loss = total / weight if args["reduction"] == AVERAGED else total
     return loss.to(dtype, copy=True), weight.to(dtype, copy=True)
 
 

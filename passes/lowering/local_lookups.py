@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Arguments
+from ..call import AVERAGED, SUMMED, UNREDUCED, Arguments
 from ..spans import Spans
 from .local_statistics import widened
 from .site import Site, lowering
 
 _IGNORED = -100
-_NONE, _MEAN, _SUM = range(3)  # ATen's reduction codes
 
 
 def localize(index: Tensor, piece: Spans, length: int, elsewhere: int) -> tuple[Tensor, Tensor]:
@@ -95,10 +94,10 @@ def _nll_loss(site: Site, args: Arguments) -> Any:
     args = args | {"target": target, "ignore_index": _IGNORED}
     if site.call.is_backward:
         return site.run(args)
-    if args["reduction"] == _NONE:
+    if args["reduction"] == UNREDUCED:
         losses, weight = site.run(args)
         return site.group.all_reduce(losses), weight
-    total, weight = site.group.all_reduce(widened(torch.stack(site.run(args, reduction=_SUM))))
-    loss = total / weight if args["reduction"] == _MEAN else total
+    total, weight = site.group.all_reduce(widened(torch.stack(site.run(args, reduction=SUMMED))))
+    loss = total / weight if args["reduction"] == AVERAGED else total
     dtype = args["self"].dtype
     return loss.to(dtype, copy=True), weight.to(dtype, copy=True)

@@ -68,5 +68,6 @@ def _compiled(function: Function, context: Context) -> Function:
         return compile_graph(module, inputs, context, inductor=wants_inductor(context, inputs))
 
     if context.flex_attention is None:
+        internals.try_oldest_graphs_first()
         context.flex_attention = torch.compile(with_own_code(function, "flex"), backend=backend, fullgraph=True)
     return context.flex_attention
