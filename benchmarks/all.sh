@@ -47,7 +47,6 @@ pipeline.py idle
 compact_architectures.py
 combinations.py
 combinations.py --inductor --count 30
-combinations.py --inductor --count 30 --ranks 2
 combinations.py --pp 2 --count 130
 combinations.py --ranks 8 --count 10
 LIST
