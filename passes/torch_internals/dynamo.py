@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
-from torch._C._dynamo.eval_frame import _set_lru_cache
+from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
 from torch._dynamo import config, run, utils
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException

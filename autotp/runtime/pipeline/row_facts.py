@@ -41,7 +41,7 @@ def _switches_of(module: nn.Module) -> Hashable:
 
 
 def _form_of(arguments: Arguments, rows: int) -> Hashable:
-    def form(value: Any) -> Hashable:
+    def form(value: Any) -> object:
         if isinstance(value, Tensor):
             return value.ndim, value.dtype, value.shape[:1] == (rows,)
         return bool(value) if isinstance(value, (int, float)) else value if isinstance(value, str) else type(value)
