@@ -114,7 +114,9 @@ def test_bad_input_is_one_line(folder, tmp_path, case):
         "log": ([folder, "--log", tmp_path / "no" / "log"], "cannot write the log"),  # only rank 0 can see this
     }[case]
     result = autotp_command("train", *arguments, "--tp", 2)
-    assert result.returncode == 2 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+    # bitsandbytes logs a line about that kernel when it is imported, on some CPUs
+    lines = [line for line in result.stderr.splitlines() if "gemm_4bit_forward" not in line]
+    assert result.returncode == 2 and message in result.stderr and len(lines) == 1, result.stderr
 
 
 @pytest.mark.slow
